@@ -1,0 +1,62 @@
+# Every target sets up what it needs in .venv, and rebuilds only what changed.
+PYTHON ?= python3
+VENV ?= .venv
+# Extra arguments, as in: make test ARGS='-k softmax'
+ARGS ?=
+
+PY := $(VENV)/bin/python
+INSTALL := $(PY) -m pip install --quiet --constraint requirements/constraints.txt
+CYTHON_FILES := $(shell find fastattn -name '*.pyx' -o -name '*.px[di]')
+CXX_FILES := $(shell find fastattn/csrc -name '*.h' -o -name '*.cpp')
+
+.PHONY: demo test test-install test-integrations bench lint format build clean
+.NOTPARALLEL:
+
+demo: build
+	$(PY) examples/demo.py $(ARGS)
+
+test: build $(VENV)/test.installed
+	$(PY) -m pytest $(ARGS)
+
+test-install: build $(VENV)/test.installed
+	$(PY) -m pytest tests/install $(ARGS)
+
+test-integrations: build $(VENV)/test.installed $(VENV)/integrations.installed
+	$(PY) -m pytest tests/integrations $(ARGS)
+
+bench: build $(VENV)/bench.installed $(VENV)/openvino.installed
+	$(PY) -m benches $(ARGS)
+
+lint: $(VENV)/base.installed $(VENV)/lint.installed
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(VENV)/bin/cython-lint $(CYTHON_FILES)
+	$(PY) -m mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/lint.installed
+	$(PY) -m ruff check --fix-only .
+	$(PY) -m ruff format .
+	$(VENV)/bin/clang-format -i $(CXX_FILES)
+
+build: $(VENV)/base.installed
+	$(PY) setup.py --quiet build_ext --inplace
+
+clean:
+	rm -rf build dist *.egg-info fastattn/*.so .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	find benches examples fastattn tests -name __pycache__ -prune -exec rm -rf {} +
+
+# The .pth file puts the checkout on the path. `pip install -e` would, but it compiles afresh.
+$(VENV)/created:
+	$(PYTHON) -m venv $(VENV)
+	pwd > "$$($(PY) -c 'import site; print(site.getsitepackages()[0])')/fastattn-checkout.pth"
+	touch $@
+
+$(VENV)/%.installed: requirements/%.txt requirements/constraints.txt $(VENV)/created
+	$(INSTALL) --requirement $<
+	touch $@
+
+# Without its dependencies, to leave out the telemetry package. NumPy is all that it needs.
+$(VENV)/openvino.installed: $(VENV)/created
+	$(INSTALL) --no-deps openvino
+	touch $@

@@ -1,0 +1,154 @@
+"""Process-wide state: the instruction set, the thread count and fork handling."""
+
+import operator
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import threadpoolctl
+
+from fastattn import _kernels
+
+__all__ = ["get_num_threads", "info", "set_num_threads"]
+
+# OpenMP ends the process when it cannot start a thread, so absurd counts must not reach it.
+_MAX_THREADS = 1024
+
+
+def set_num_threads(n: int) -> None:
+    """Set how many threads a call may use, for every Python thread of the process.
+
+    `n` is from 1 to 1024 and may exceed the number of cores. Results do not depend on it.
+    """
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"n must be an integer number of threads, got {n!r}")
+    count = operator.index(n)
+    if not 1 <= count <= _MAX_THREADS:
+        raise ValueError(f"n must be from 1 to {_MAX_THREADS} threads, got {count}")
+    _kernels.set_num_threads(count)
+
+
+def get_num_threads() -> int:
+    """Return how many threads a call may use.
+
+    It starts at `OMP_NUM_THREADS`, or else at the lesser of the CPU affinity and the container's
+    quota. `set_num_threads` and threadpoolctl change it, and the last setting wins.
+    """
+    return _kernels.get_num_threads()
+
+
+def info() -> dict[str, Any]:
+    """Describe how calls run in this process.
+
+    The keys are "isa" (the instruction set in use), "available_isas" (those that this CPU runs,
+    worst to best), "threads" (as `get_num_threads`) and "openmp" (False in a serial build).
+    """
+    return {
+        "isa": _kernels.current_isa(),
+        "available_isas": _kernels.available_isas(),
+        "threads": get_num_threads(),
+        "openmp": _kernels.has_openmp(),
+    }
+
+
+class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
+    """Lets threadpoolctl read and limit the thread count."""
+
+    user_api = "openmp"
+    internal_api = "fastattn"
+    filename_prefixes = ("_kernels",)
+    check_symbols = ("fastattn_thread_count",)
+
+    def get_num_threads(self) -> int:
+        return get_num_threads()
+
+    def set_num_threads(self, num_threads: int) -> None:
+        # The limit is meant for every library at once, so clamp it instead of raising.
+        set_num_threads(max(1, min(num_threads, _MAX_THREADS)))
+
+    def get_version(self) -> None:
+        return None
+
+
+def _read_words(path: Path) -> list[str]:
+    try:
+        return os.fsdecode(path.read_bytes()).split()
+    except OSError:
+        return []
+
+
+def _cgroup_folders(root: Path) -> Iterator[Path]:
+    """Yield each folder that may hold a CPU quota on this process: its groups and their parents."""
+    mount = root / "sys/fs/cgroup"
+    yield mount
+    for line in _read_words(root / "proc/self/cgroup"):
+        # id:controllers:path, where v2 names no controllers.
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers or "cpu" in controllers.split(","):
+            group = PurePosixPath(path.lstrip("/"))
+            for level in (group, *group.parents):
+                yield mount / controllers / level
+
+
+def _cpu_quotas(root: Path) -> Iterator[int]:
+    """Yield each cgroup v2 or v1 quota on this process, rounded up to whole CPUs."""
+    for folder in _cgroup_folders(root):
+        words = _read_words(folder / "cpu.max") or [
+            *_read_words(folder / "cpu.cfs_quota_us"),
+            *_read_words(folder / "cpu.cfs_period_us"),
+        ]
+        try:
+            quota, period = map(int, words)
+        except ValueError:  # No such files, or "max".
+            continue
+        if quota > 0 and period > 0:
+            yield -(-quota // period)
+
+
+def _requested_threads() -> int | None:
+    """The outermost level of `OMP_NUM_THREADS`, which is a list such as "4,2"."""
+    setting = os.environ.get("OMP_NUM_THREADS", "").strip()
+    if not setting:
+        return None
+    first = setting.partition(",")[0].strip()
+    if first.isdecimal() and int(first) > 0:
+        return int(first)
+    message = f"fastattn ignores OMP_NUM_THREADS={setting!r}: expected a positive integer"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return None
+
+
+def _usable_cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _default_threads(root: Path = Path("/")) -> int:
+    count = _requested_threads() or min([_usable_cpus(), *_cpu_quotas(root)])
+    return min(count, _MAX_THREADS)
+
+
+def _select_requested_isa() -> None:
+    name = os.environ.get("FASTATTN_ISA", "").strip().lower()
+    if not name:
+        return
+    available = _kernels.available_isas()
+    if name not in available:
+        raise ValueError(
+            f"FASTATTN_ISA={name!r} is not an instruction set that this machine runs: "
+            f"choose from {', '.join(available)}, or unset it to get the best"
+        )
+    _kernels.select_isa(name)
+
+
+_select_requested_isa()
+set_num_threads(_default_threads())
+threadpoolctl.register(_Controller)
+os.register_at_fork(
+    before=_kernels.before_fork,
+    after_in_parent=_kernels.after_fork_in_parent,
+    after_in_child=_kernels.after_fork_in_child,
+)

@@ -1,0 +1,163 @@
+"""Builds the one extension. The package's metadata is in pyproject.toml."""
+
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, PlatformError
+
+PACKAGE = Path("fastattn")
+CSRC = PACKAGE / "csrc"
+KERNELS = PACKAGE / "_kernels.pyx"
+
+# No contraction: every fma is explicit, so full and tail tiles round alike.
+COMMON_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", f"-I{CSRC}"]
+AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
+X86_TARGETS = {
+    "avx2": AVX2_FLAGS,
+    "avx512": [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
+}
+
+# Inherited flags to drop, by prefix. Fast math loses NaN and turns on flush-to-zero for the whole
+# process; link-time optimisation could move AVX code into a baseline caller.
+UNSAFE_FLAGS = ("-Ofast", "-ffast-math", "-ffinite-math-only", "-funsafe-math", "-flto")
+# CPython's wrapping integers keep the compiler from simplifying the tiles' loop counters.
+WRAPPING_FLAGS = ("-fwrapv", "-fno-strict-overflow")
+
+X86_PROBE = """
+#ifndef __x86_64__
+#error another architecture
+#endif
+int main() {}
+"""
+# The pause call is OpenMP 5. Without it a forked child would hang, so older run times do not count.
+OPENMP_PROBE = """
+#include <omp.h>
+int main() {
+  int threads = 0;
+#pragma omp parallel reduction(+ : threads)
+  threads += 1;
+  return omp_pause_resource_all(omp_pause_soft) + threads;
+}
+"""
+
+
+def without(prefixes: tuple[str, ...], command: Iterable[str]) -> list[str]:
+    return [word for word in command if not word.startswith(prefixes)]
+
+
+def accepts(command: Sequence[str], program: str) -> bool:
+    """Whether `command` compiles and links `program`, which is never run."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "probe.cpp")
+        source.write_text(program)
+        arguments = [*command, str(source), "-o", str(source.with_suffix(""))]
+        return subprocess.run(arguments, capture_output=True, check=False).returncode == 0
+
+
+def make(
+    output: Path, command: Sequence[str], inputs: Iterable[Path], tool: str, log: Path
+) -> Path:
+    """Run `command -o output`, unless the log shows that the same recipe made `output`.
+
+    A recipe is the command, the tool's version and the contents of the inputs.
+    """
+    recipe = hashlib.sha256(repr((command, tool)).encode())
+    for path in sorted(inputs):
+        recipe.update(hashlib.sha256(path.read_bytes()).digest())
+    stamp = log / f"{output.name}.recipe"
+    if output.exists() and stamp.exists() and stamp.read_text() == recipe.hexdigest():
+        return output
+
+    stamp.unlink(missing_ok=True)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    arguments = [*command, "-o", str(output)]
+    print(shlex.join(arguments), flush=True)
+    if subprocess.run(arguments, check=False).returncode != 0:
+        raise CompileError(f"could not build {output}")
+    stamp.write_text(recipe.hexdigest())
+    return output
+
+
+class BuildKernels(build_ext):
+    """Compiles each target with its own flags: in parallel, and only what changed."""
+
+    def build_extension(self, ext: Extension) -> None:
+        compiler, linker, compiler_version = self._toolchain()
+        temp = Path(self.build_temp)
+        temp.mkdir(parents=True, exist_ok=True)
+        if self.force:
+            for stamp in temp.glob("*.recipe"):
+                stamp.unlink()
+
+        targets = {"baseline": [], **(X86_TARGETS if accepts(compiler, X86_PROBE) else {})}
+        openmp = ["-fopenmp"] if accepts([*compiler, "-fopenmp"], OPENMP_PROBE) else []
+        if not openmp:
+            self.warn("the compiler has no OpenMP 5, so fastattn will run on one thread")
+
+        def compile_object(source: Path, command: list[str], headers: Iterable[Path]) -> Path:
+            command = [*command, "-c", str(source)]
+            output = temp / f"{source.stem}.o"
+            return make(output, command, [source, *headers], compiler_version, temp)
+
+        def compile_target(name: str) -> Path:
+            command = [*without(WRAPPING_FLAGS, compiler), *targets[name]]
+            return compile_object(CSRC / "targets" / f"{name}.cpp", command, CSRC.rglob("*.h"))
+
+        def compile_kernels() -> Path:
+            cython = [sys.executable, "-m", "cython", "-3", "--cplus", str(KERNELS)]
+            inputs = [KERNELS, *PACKAGE.rglob("*.px[di]")]
+            source = make(temp / "_kernels.cpp", cython, inputs, version("Cython"), temp)
+            includes = [f"-I{folder}" for folder in (PACKAGE, *self.compiler.include_dirs)]
+            return compile_object(source, [*compiler, *openmp, *includes], CSRC.glob("*.h"))
+
+        with ThreadPoolExecutor(self.parallel or os.cpu_count()) as pool:
+            jobs = [
+                pool.submit(compile_kernels),
+                *(pool.submit(compile_target, t) for t in targets),
+            ]
+        # Of duplicate weak symbols the linker keeps the first, so baseline code goes first.
+        objects = [job.result() for job in jobs]
+        link = [*linker, *map(str, objects), *openmp]
+        make(Path(self.get_ext_fullpath(ext.name)), link, objects, compiler_version, temp)
+
+    def copy_extensions_to_source(self) -> None:
+        """Swap the file in by renaming: overwriting would crash processes that have it loaded."""
+        for ext in self.extensions:
+            name = self.get_ext_filename(ext.name)
+            built, in_place = Path(self.build_lib, name), Path(name)
+            if not in_place.exists() or in_place.read_bytes() != built.read_bytes():
+                staged = in_place.with_suffix(f".{os.getpid()}.tmp")
+                shutil.copy(built, staged)
+                staged.replace(in_place)
+
+    def _toolchain(self) -> tuple[list[str], list[str], str]:
+        """The compile command, the link command and the compiler's version text."""
+        if self.compiler.compiler_type != "unix":
+            raise PlatformError("fastattn needs GCC or Clang; on Windows, install it under WSL")
+        commands = vars(self.compiler)
+        compiler = [*without(UNSAFE_FLAGS, commands["compiler_so_cxx"]), *COMMON_FLAGS]
+        linker = without(UNSAFE_FLAGS, commands["linker_so_cxx"])
+        try:
+            banner = subprocess.check_output([*commands["compiler_cxx"], "--version"], text=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise PlatformError(
+                f"fastattn needs a C++17 compiler: install g++ or clang++, or set CXX ({error})"
+            ) from error
+        return compiler, linker, banner
+
+
+setup(
+    ext_modules=[Extension("fastattn._kernels", [str(KERNELS)], language="c++")],
+    cmdclass={"build_ext": BuildKernels},
+)
