@@ -30,7 +30,7 @@ bench: build $(VENV)/bench.installed $(VENV)/openvino.installed
 lint: $(VENV)/base.installed $(VENV)/lint.installed
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
-	$(VENV)/bin/cython-lint $(CYTHON_FILES)
+	PATH="$(abspath $(VENV))/bin:$$PATH" cython-lint $(CYTHON_FILES)
 	$(PY) -m mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 

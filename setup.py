@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -134,7 +135,7 @@ class BuildKernels(build_ext):
     def copy_extensions_to_source(self) -> None:
         """Swap the file in by renaming: overwriting would crash processes that have it loaded."""
         for ext in self.extensions:
-            name = self.get_ext_filename(ext.name)
+            name = ext.name.replace(".", os.sep) + sysconfig.get_config_var("EXT_SUFFIX")
             built, in_place = Path(self.build_lib, name), Path(name)
             if not in_place.exists() or in_place.read_bytes() != built.read_bytes():
                 staged = in_place.with_suffix(f".{os.getpid()}.tmp")
