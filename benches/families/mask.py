@@ -1,0 +1,53 @@
+"""Paddle-Lite's padding mask. The peers are given the boolean mask ready-made."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import fastattn
+from benches.limits import copy_of
+from benches.peers import load
+from benches.spec import Array, Call, Case, Peer, Row, Target, gaussian, offsets_of
+
+SOURCES, HEADS, LENGTH = 32, 8, 128
+MASK_VALUE = -9e7
+
+
+def with_numpy(scores: Array, hidden: Array) -> Call:
+    return partial(np.where, hidden, np.float32(MASK_VALUE), scores)
+
+
+def with_torch(scores: Array, hidden: Array) -> Call:
+    torch = load("torch")
+    x, mask = torch.from_numpy(scores), torch.from_numpy(hidden)
+    out = torch.empty_like(x)
+    return lambda: out.copy_(x).masked_fill_(mask, MASK_VALUE)
+
+
+def build() -> Case:
+    lengths = np.random.default_rng(0).integers(1, LENGTH + 1, SOURCES)
+    (grouped,) = gaussian((HEADS, SOURCES, LENGTH, LENGTH))
+    hidden = np.arange(LENGTH) >= lengths[:, None, None]
+    scores = grouped.reshape(-1, LENGTH)
+    out = np.empty_like(scores)
+    offsets, source_offsets = np.arange(0, len(scores) + 1, LENGTH), offsets_of(lengths)
+
+    def ours() -> Any:
+        return fastattn.attention_padding_mask(
+            scores, offsets=offsets, source_offsets=source_offsets, mask_value=MASK_VALUE, out=out
+        )[0]
+
+    def as_rows(masked: object) -> Array:
+        return np.asarray(masked).reshape(scores.shape)
+
+    peers = [
+        Peer("NumPy", lambda _: with_numpy(grouped, hidden), unpack=as_rows),
+        Peer("PyTorch", lambda _: with_torch(grouped, hidden), ["torch"], unpack=as_rows),
+    ]
+    return Case(ours, peers, copy_of(scores, out))
+
+
+ROWS = [
+    Row("padding-mask", f"{SOURCES} sources, {HEADS} heads, {LENGTH} x {LENGTH}", build, Target(3))
+]

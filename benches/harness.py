@@ -1,0 +1,105 @@
+"""Running one benchmark: check that the contestants agree, race them, record the results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from benches.peers import missing, use_threads
+from benches.results import Reading, Results, Scaling, Timing
+from benches.spec import Benchmark, Case, Gauge, Limit, Peer, Row
+from benches.timing import Runner, race
+
+# Relative. Peers that sum a million terms in one float32 chain need this much.
+TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Plan:
+    compare: Sequence[int]  # thread counts at which peers and limits run
+    sweep: Sequence[int]  # thread counts of the scaling sweep: none, or from 1 up
+    seconds: float  # per row and thread count
+    with_peers: bool
+
+
+class DisagreementError(Exception):
+    """Two contestants computed different things, so their times cannot be compared."""
+
+
+def run(benchmark: Benchmark, plan: Plan, results: Results) -> None:
+    if isinstance(benchmark, Gauge):
+        results.readings += [
+            Reading(benchmark.name, n, benchmark.read(n), benchmark.unit, benchmark.ceiling)
+            for n in plan.compare
+        ]
+    else:
+        _run_row(benchmark, plan, results)
+
+
+def _run_row(row: Row, plan: Plan, results: Results) -> None:
+    compare, sweep = (plan.compare, plan.sweep) if row.threaded else (plan.compare[:1], [])
+    case = row.build()
+    # Yardsticks are our own code, so they run even without peers.
+    peers = [peer for peer in case.peers if plan.with_peers or peer.unpack is None]
+    peers = [peer for peer in peers if _installed(peer, results)]
+    limit = case.limit if case.limit and _installed(case.limit, results) else None
+    if case.expected:
+        _check(case.ours(), case.expected(), f"{row.name}: the reference")
+
+    # All thread counts share one race, so that drift cancels in the speed-ups too.
+    ours = {n: Runner(case.ours, n) for n in sorted({*compare, *sweep})}
+    rivals = {n: {peer.name: _enter(peer, n, row, case) for peer in peers} for n in compare}
+    bounds = {n: _enter_limit(limit, n) for n in compare} if limit else {}
+    runners = [*ours.values(), *(runner for runner, _ in bounds.values())]
+    runners += [runner for entered in rivals.values() for runner in entered.values()]
+    race(runners, plan.seconds * len(ours))
+
+    limit_times = {n: runner.best * factor for n, (runner, factor) in bounds.items()}
+    results.timings += [
+        Timing(
+            row=row.name,
+            threads=n,
+            ours=ours[n].best,
+            peers={name: runner.best for name, runner in rivals[n].items()},
+            target=row.target,
+            limit_name=limit.name if limit else None,
+            limit=limit_times.get(n),
+        )
+        for n in compare
+    ]
+    results.scaling += [
+        Scaling(row.name, n, ours[n].best, ours[1].best / ours[n].best) for n in sweep
+    ]
+
+
+def _installed(contestant: Peer | Limit, results: Results) -> bool:
+    absent = missing(contestant.needs)
+    if absent:
+        results.skipped[contestant.name] = f"{', '.join(absent)} not installed"
+    return not absent
+
+
+def _enter(peer: Peer, threads: int, row: Row, case: Case) -> Runner:
+    call = peer.prepare(threads)
+    if peer.unpack:
+        use_threads(threads)
+        _check(case.ours(), peer.unpack(call()), f"{row.name}: {peer.name}")
+    return Runner(call, threads, is_peer=True)
+
+
+def _enter_limit(limit: Limit, threads: int) -> tuple[Runner, float]:
+    use_threads(threads)
+    call, factor = limit.prepare(threads)
+    return Runner(call, threads), factor
+
+
+def _check(ours: Any, theirs: Any, who: str) -> None:
+    """Compare two arrays, or two tuples of arrays."""
+    pairs = zip(ours, theirs, strict=True) if isinstance(ours, tuple) else [(ours, theirs)]
+    for a, b in pairs:
+        if a.shape != b.shape:
+            raise DisagreementError(f"{who} gives shape {b.shape}, and fastattn {a.shape}")
+        # Results near zero are judged against a typical one, which mask values must not inflate.
+        if not np.allclose(a, b, rtol=TOLERANCE, atol=TOLERANCE * min(1, np.abs(b).mean())):
+            raise DisagreementError(f"{who} and fastattn differ by {np.abs(a - b).max():.3g}")

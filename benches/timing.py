@@ -1,0 +1,69 @@
+"""Best times on a machine whose speed drifts: contestants alternate in many short turns."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from benches.peers import use_threads
+from benches.spec import Call
+
+TURN = 0.015  # seconds that a contestant keeps the machine
+NAP = 0.01  # seconds between looks at whether its workers still spin; above a scheduler tick
+MAX_NAPS = 30  # some pools can be told never to sleep
+SAMPLE = 1e-4  # shorter calls are timed in batches, so that the clock's cost vanishes
+HEATS = 2  # rounds that every contestant runs, outside the time budget
+OUTCLASSED = 2.0  # a peer this many times slower than another stops after the heats
+
+
+@dataclass
+class Runner:
+    """One call at one thread count, and its best time so far."""
+
+    call: Call
+    threads: int
+    is_peer: bool = False
+    best: float = math.inf
+
+    def take_turn(self) -> None:
+        use_threads(self.threads)
+        call = self.call
+        deadline = time.perf_counter() + TURN
+        # The first call wakes the pool and warms the cache, so it never has a turn to itself.
+        samples = 0
+        while samples < 2 or time.perf_counter() < deadline:
+            repeats = max(1, int(SAMPLE / self.best))
+            start = time.perf_counter()
+            for _ in range(repeats):
+                call()
+            self.best = min(self.best, (time.perf_counter() - start) / repeats)
+            samples += 1
+        if self.threads > 1:
+            _let_pools_sleep()
+
+
+def _let_pools_sleep() -> None:
+    """Idle workers spin for a while, on the cores that the next contestant needs."""
+    for _ in range(MAX_NAPS):
+        before = time.process_time()
+        time.sleep(NAP)
+        if time.process_time() - before < NAP / 10:
+            return
+
+
+def race(runners: Sequence[Runner], seconds: float) -> None:
+    """Run the heats, then whole rounds of those still in contention for about `seconds`."""
+    for runner in [*runners] * HEATS:
+        runner.take_turn()
+    finalists = [runner for runner in runners if not _outclassed(runner, runners)]
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        for runner in finalists:
+            runner.take_turn()
+
+
+def _outclassed(runner: Runner, field: Sequence[Runner]) -> bool:
+    return runner.is_peer and any(
+        other.is_peer and other.threads == runner.threads and OUTCLASSED * other.best < runner.best
+        for other in field
+    )
