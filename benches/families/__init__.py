@@ -13,6 +13,8 @@ MODULES = (
     "softmax",
     "mask",
     "tiny",
+    "attention",
+    "growth",
 )
 
 FAMILIES: dict[str, Sequence[Benchmark]] = {

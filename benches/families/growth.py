@@ -1,0 +1,59 @@
+"""How fused attention grows with length: no memory beyond the output, linear time in a window."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import fastattn
+from benches.limits import fma_peak
+from benches.spec import Benchmark, Case, Gauge, Peer, Row, Target, gaussian
+
+TOKENS, DIM = 32_768, 64
+HEADS, REACH, PIECE = 4, 64, 2048  # of the windowed rows
+STATUS = Path("/proc/self/status")
+
+
+def resident_bytes(field: str) -> int:
+    """VmRSS is now and VmHWM the peak. Unlike these, getrusage's peak is inherited."""
+    fields = dict(line.split(":", 1) for line in STATUS.read_text().splitlines())
+    return int(fields[field].split()[0]) * 1024
+
+
+def first_call_megabytes(threads: int) -> float:
+    """Scratch, stacks and code pages all count, since nothing has run before."""
+    fastattn.set_num_threads(threads)
+    q, k, v, out = gaussian(*[(1, 1, TOKENS, DIM)] * 4)
+    before = resident_bytes("VmRSS")
+    fastattn.attention(q, k, v, causal=True, out=out)
+    return (resident_bytes("VmHWM") - before) / threads / 1e6
+
+
+def memory(threads: int) -> float:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
+        return fresh_process.submit(first_call_megabytes, threads).result()
+
+
+def windowed(length: int) -> Case:
+    """The yardstick is the same tokens as a batch of short entries: linear time is a ratio of 1."""
+    arrays = gaussian(*[(1, HEADS, length, DIM)] * 4)
+    pieces = [x.reshape(-1, HEADS, PIECE, DIM) for x in arrays]
+    whole, in_pieces = (
+        partial(fastattn.attention, q, k, v, window=(REACH, REACH), out=out)
+        for q, k, v, out in (arrays, pieces)
+    )
+    position = np.arange(length)
+    pairs = np.minimum(position, REACH).sum() * 2 + length
+    yardstick = Peer(f"{length // PIECE} x {PIECE:,} tokens", lambda _: in_pieces, unpack=None)
+    return Case(whole, [yardstick], fma_peak(float(4 * HEADS * DIM * pairs)))
+
+
+ROWS: list[Benchmark] = [
+    Row(f"window-{n}", "time per token as at 2,048 tokens", partial(windowed, n), Target(0.85))
+    for n in (4096, 8192, 16_384, TOKENS)
+]
+if STATUS.exists():
+    about = f"peak memory beyond the output at {TOKENS:,} tokens"
+    ROWS.append(Gauge("memory", about, memory, "MB a thread", ceiling=4))
