@@ -64,7 +64,7 @@ def _taps(b: _Array, rows: int, taps: int) -> list[_Array]:
 def attention_dot_products(a: _Array, b: _Array, context_dim: int, *, alpha: float = 1.0) -> _Array:
     """c[i, j] = alpha * dot(a[i], b[i + j * shift])."""
     dots = [np.einsum("...d,...d->...", a, tap) for tap in _taps(b, len(a), context_dim)]
-    return alpha * np.stack(dots, axis=-1)
+    return np.asarray(alpha * np.stack(dots, axis=-1))
 
 
 def apply_scales_to_output(b: _Array, c: _Array, *, alpha: float = 1.0) -> _Array:
@@ -78,7 +78,7 @@ def apply_scales_to_input(a: _Array, c: _Array, row_shift: int, *, alpha: float 
     rows, taps = len(a), c.shape[-1]
     b = np.zeros((rows + (taps - 1) * row_shift, *a.shape[1:]), np.result_type(a, c))
     for j, tap in enumerate(_taps(b, rows, taps)):
-        tap += alpha * c[..., j, None] * a
+        tap[...] += alpha * c[..., j, None] * a
     return b
 
 
