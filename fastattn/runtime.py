@@ -149,6 +149,6 @@ set_num_threads(_default_threads())
 threadpoolctl.register(_Controller)
 os.register_at_fork(
     before=_kernels.before_fork,
-    after_in_parent=_kernels.after_fork_in_parent,
-    after_in_child=_kernels.after_fork_in_child,
+    after_in_parent=_kernels.after_fork,
+    after_in_child=_kernels.after_fork,
 )

@@ -1,0 +1,196 @@
+"""Argument checks, and the one place where input is converted to what kernels can read."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastattn._kernels import Split
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = "np.dtype[Any]"
+
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+INT64: DType = np.dtype(np.int64)
+_INT64_MAX = 2**63 - 1
+
+
+def as_array(name: str, value: object) -> Array:
+    """View anything that NumPy or DLPack can."""
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill it first")
+    try:
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            return np.from_dlpack(value)
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be read as an array: {error}") from error
+    except (TypeError, RuntimeError, BufferError) as error:
+        raise TypeError(f"{name} cannot be read as an array: {error}") from error
+
+
+def is_float(dtype: DType) -> bool:
+    """Whether this is float16, float32, float64 or bfloat16, in either byte order."""
+    return dtype.char in "efd" or dtype.name == "bfloat16"
+
+
+def floats(name: str, value: object) -> Array:
+    """View a data operand."""
+    array = as_array(name, value)
+    if not is_float(array.dtype):
+        raise TypeError(
+            f"{name} must be float16, bfloat16, float32 or float64, got {array.dtype.name}"
+        )
+    return array
+
+
+def result_type(first: Array, *others: Array) -> DType:
+    """The widest type of the data operands; float16 with bfloat16 gives float32."""
+    dtype = first.dtype
+    for other in others:
+        if other.dtype != dtype and other.dtype.char != dtype.char:
+            dtype = FLOAT64 if 8 in (dtype.itemsize, other.itemsize) else FLOAT32
+    return dtype if dtype.isnative else dtype.newbyteorder()
+
+
+def compute_type(dtype: DType) -> DType:
+    """The type that kernels work in, for results of this type."""
+    return FLOAT64 if dtype.itemsize == 8 else FLOAT32
+
+
+def is_readable(array: Array, dtype: DType) -> bool:
+    """Whether a kernel for `dtype` can use the array where it lies."""
+    return (
+        array.dtype == dtype
+        and (array.strides[-1] == array.itemsize or array.shape[-1] <= 1)
+        and array.flags.aligned
+    )
+
+
+def readable(array: Array, dtype: DType) -> Array:
+    """The array, copied only if it must be, and then with its broadcast axes left unexpanded."""
+    if is_readable(array, dtype):
+        return array
+    distinct = tuple(slice(None) if stride else slice(1) for stride in array.strides[:-1])
+    copy = array[distinct].astype(dtype, order="C")
+    return copy if copy.shape == array.shape else np.broadcast_to(copy, array.shape)
+
+
+def expect_shape(name: str, array: Array, shape: tuple[int, ...], reason: str) -> None:
+    """Refuse any other shape. `reason` says where the expected one comes from."""
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape} ({reason}), got {array.shape}")
+
+
+def integer(name: str, value: Any, minimum: int | None = None) -> int:
+    """A Python or NumPy integer that fits 64 bits."""
+    try:
+        if isinstance(value, (bool, np.bool_)):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {number}")
+    if abs(number) > _INT64_MAX:
+        raise ValueError(f"{name} must fit in 64 bits, got {number}")
+    return number
+
+
+def real(name: str, value: Any) -> float:
+    """A real number, infinities and NaN included."""
+    if type(value) is float:
+        return value
+    if not isinstance(value, numbers.Real):
+        array = as_array(name, value)
+        if array.ndim or not (array.dtype.kind in "iu" or is_float(array.dtype)):
+            raise TypeError(f"{name} must be a real number, got {value!r}")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} must fit in a float, got {value}") from None
+
+
+def finite(name: str, value: object) -> float:
+    """A finite real number."""
+    number = real(name, value)
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be finite, got {number}")
+    return number
+
+
+def key_scale(scale: object, key_dim: int) -> float:
+    """The `scale` argument, where None means 1 / sqrt(key_dim)."""
+    return 1 / math.sqrt(key_dim or 1) if scale is None else finite("scale", scale)
+
+
+def integers(name: str, value: object) -> Array:
+    """Integers of any type and shape, as contiguous int64."""
+    array = as_array(name, value)
+    if array.dtype == INT64 and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    if array.dtype.kind not in "iu" and array.size:
+        raise TypeError(f"{name} must hold integers of at most 64 bits, got {array.dtype.name}")
+    if array.dtype.kind == "u" and array.size and int(array.max()) > _INT64_MAX:
+        raise ValueError(f"{name} must be below 2**63, got {array.max()}")
+    return array.astype(INT64, order="C")
+
+
+def split_by(name: str, value: object, *, are_lengths: bool) -> Split:
+    """Validate lengths or offsets. Of a nested LoD, a list of levels, the last level is taken."""
+    if isinstance(value, (list, tuple)) and value and _is_level(value[-1]):
+        value = value[-1]
+    array = integers(name, value)
+    if array.ndim != 1:
+        raise ValueError(
+            f"{name} must be a vector, or a list of vectors for a nested LoD, "
+            f"got shape {array.shape}"
+        )
+    return Split(name, array, are_lengths)
+
+
+def _is_level(item: object) -> bool:
+    return isinstance(item, (list, tuple, range)) or getattr(item, "ndim", 0) > 0
+
+
+def split_rows(rows: int, lengths: object, offsets: object, prefix: str = "") -> Split:
+    """Divide `rows` by exactly one of the arguments `{prefix}lengths` and `{prefix}offsets`."""
+    if (lengths is None) == (offsets is None):
+        given = "neither" if lengths is None else "both"
+        raise ValueError(
+            f"exactly one of {prefix}lengths and {prefix}offsets is needed, got {given}"
+        )
+    if offsets is None:
+        name, rule = prefix + "lengths", "sum to"
+        split = split_by(name, lengths, are_lengths=True)
+    else:
+        name, rule = prefix + "offsets", "end at"
+        split = split_by(name, offsets, are_lengths=False)
+    if split.rows != rows:
+        raise ValueError(f"{name} must {rule} the number of rows, {rows}, got {split.rows}")
+    return split
+
+
+def entry_lengths(name: str, value: object, entries: int, limit: int) -> Split:
+    """The real length of each entry of a batch that is padded to `limit`."""
+    split = split_by(name, value, are_lengths=True)
+    if split.count != entries:
+        raise ValueError(f"{name} must have one length per entry, {entries}, got {split.count}")
+    if split.longest > limit:
+        raise ValueError(f"{name} must be at most the padded length, {limit}, got {split.longest}")
+    return split
+
+
+def lengths_of(split: Split) -> Array:
+    """The length of each sequence."""
+    offsets = np.frombuffer(split.buffer, INT64)
+    lengths: Array = offsets[1:] - offsets[:-1]
+    return lengths

@@ -1,0 +1,14 @@
+# distutils: language = c++
+# cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
+# cython: auto_pickle=False
+"""The operators' loops. Callers have checked every shape; nothing here is public."""
+
+include "_loops/tiles.pxi"
+include "_loops/targets.pxi"
+include "_loops/scheduler.pxi"
+include "_loops/arrays.pxi"
+include "_loops/ragged.pxi"
+
+include "_loops/band.pxi"
+include "_loops/sequence.pxi"
+include "_loops/padding.pxi"

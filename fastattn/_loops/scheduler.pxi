@@ -1,0 +1,132 @@
+# The one place where threads start and scratch memory is found.
+#
+# An operator is a job (a struct of its operands) and a function that does one numbered task of it.
+# Tasks write disjoint memory, and no result depends on which thread ran which.
+
+from cpython.pythread cimport (
+    NOWAIT_LOCK,
+    WAIT_LOCK,
+    PyThread_acquire_lock,
+    PyThread_allocate_lock,
+    PyThread_release_lock,
+    PyThread_type_lock,
+)
+from cython.parallel cimport parallel, prange, threadid
+from libc.stdlib cimport free, malloc
+
+
+cdef extern from "platform.h" nogil:
+    int thread_count "fastattn_thread_count"
+
+cdef extern from "platform.h" namespace "fastattn" nogil:
+    const bint kHasOpenmp
+    const uint64_t kTileFloatMode
+    uint64_t swap_float_mode(uint64_t mode)
+    void dismiss_workers()
+
+ctypedef void (*Task)(const void* job, int64_t task, char* scratch) noexcept nogil
+
+# Work is counted in elements streamed, about 0.3 ns each. Less than this is done before a sleeping
+# worker would have woken.
+cdef double PARALLEL_WORK = 100_000
+
+cdef PyThread_type_lock team_lock = PyThread_allocate_lock()
+cdef int latest_team_size = 1
+
+
+cdef inline int64_t ceil_div(int64_t a, int64_t b) noexcept nogil:
+    return (a + b - 1) // b
+
+
+cdef inline int64_t aligned(int64_t size) noexcept nogil:
+    return ceil_div(size, kAlignment) * kAlignment
+
+
+cdef void run_alone(Task do, const void* job, int64_t tasks, char* scratch) noexcept nogil:
+    cdef int64_t task
+    cdef uint64_t mode = swap_float_mode(kTileFloatMode)
+    for task in range(tasks):
+        do(job, task, scratch)
+    swap_float_mode(mode)
+
+
+cdef void run_on_team(
+    Task do, const void* job, int64_t tasks, char* scratch, int64_t pitch, int threads
+) noexcept nogil:
+    cdef int64_t task
+    cdef uint64_t mode = 0
+    with parallel(num_threads=threads):
+        mode = swap_float_mode(kTileFloatMode)
+        for task in prange(tasks, schedule="dynamic"):
+            do(job, task, scratch + threadid() * pitch)
+        swap_float_mode(mode)
+
+
+cdef int run(Task do, const void* job, int64_t tasks, double work, int64_t scratch_bytes) except -1:
+    """Do every task, without the GIL, giving each thread aligned scratch of its own.
+
+    The team is whole or unused, since libgomp respawns its workers when the size changes. A call
+    that finds the team busy runs alone.
+    """
+    global latest_team_size
+    cdef int threads = thread_count
+    cdef int64_t pitch = aligned(scratch_bytes)
+    cdef char* memory = NULL
+    cdef char* scratch
+    if not (
+        kHasOpenmp and threads > 1 and tasks > 1 and work >= PARALLEL_WORK
+        and PyThread_acquire_lock(team_lock, NOWAIT_LOCK)
+    ):
+        threads = 1
+    latest_team_size = threads
+    with nogil:
+        memory = <char*>malloc(threads * pitch + kAlignment)
+        scratch = memory + (-<size_t>memory) % kAlignment
+        if memory and threads > 1:
+            run_on_team(do, job, tasks, scratch, pitch, threads)
+        elif memory:
+            run_alone(do, job, tasks, scratch)
+        if threads > 1:
+            PyThread_release_lock(team_lock)
+    if not memory:
+        raise MemoryError(f"cannot allocate {threads * pitch} bytes of scratch memory")
+    free(memory)
+    return 0
+
+
+def set_num_threads(int count):
+    global thread_count
+    thread_count = count
+
+
+def get_num_threads():
+    return thread_count
+
+
+def last_team_size():
+    return latest_team_size
+
+
+def has_openmp():
+    return kHasOpenmp
+
+
+def before_fork():
+    """Wait for the team and end its workers: a child would wait for ever on their absence."""
+    with nogil:
+        PyThread_acquire_lock(team_lock, WAIT_LOCK)
+        dismiss_workers()
+
+
+def after_fork():
+    PyThread_release_lock(team_lock)
+
+
+cdef void burst_task(const void* rounds, int64_t task, char* scratch) noexcept nogil:
+    target.fma_burst((<const int64_t*>rounds)[0])
+
+
+def fma_burst(int64_t rounds):
+    """Keep every thread's multiply-add units full, and return the flops done."""
+    run(burst_task, &rounds, thread_count, PARALLEL_WORK, 0)
+    return target.fma_burst(1) * rounds * thread_count

@@ -1,0 +1,178 @@
+# Operators that work down the rows of each sequence.
+#
+# Task k owns rows k * block to (k + 1) * block: the sequences that start there, so that work is
+# level however lengths are skewed. A sequence longer than a block is cut into pieces of one block,
+# counted from its own start, and each piece belongs to the task that it starts in. At most two
+# pieces start in a task: a later piece of one sequence (slot 0) and the first of another (slot 1).
+
+from libc.math cimport INFINITY, exp
+
+cdef enum:
+    FLAT_BLOCK = 4096  # x and out stay in L1 between passes
+    COLUMN_BLOCK = 256  # also the longest chain of additions
+
+
+cdef struct SequenceJob:
+    const SequenceTiles* tiles
+    SequenceOperands operands
+    const int64_t* offsets
+    int64_t count
+    int64_t block
+    int64_t tasks
+    double* stats  # [task][slot][total, peak][column]
+
+
+cdef inline double* piece_stats(
+    const SequenceJob* job, int64_t sequence, int64_t begin
+) noexcept nogil:
+    cdef int64_t slot = 2 * (begin // job.block) + (begin == job.offsets[sequence])
+    return job.stats + slot * 2 * job.operands.columns
+
+
+cdef inline bint is_long(const SequenceJob* job, int64_t sequence) noexcept nogil:
+    return job.offsets[sequence + 1] - job.offsets[sequence] > job.block
+
+
+cdef void do_piece(
+    const SequenceJob* job, int64_t sequence, int64_t task, bint finishing
+) noexcept nogil:
+    """Reduce or finish the piece of a long sequence that starts in this task, if one does."""
+    cdef int64_t begin = task * job.block + job.offsets[sequence] % job.block
+    cdef int64_t end = min(begin + job.block, job.offsets[sequence + 1])
+    if begin < end and finishing:
+        job.tiles.finish(job.operands, begin, end, piece_stats(job, sequence, begin))
+    elif begin < end:
+        job.tiles.reduce(job.operands, begin, end, piece_stats(job, sequence, begin))
+
+
+cdef void do_block(const SequenceJob* job, int64_t task, bint finishing) noexcept nogil:
+    cdef int64_t first = first_at_least(job.offsets, job.count, task * job.block)
+    cdef int64_t last = first_at_least(job.offsets, job.count, (task + 1) * job.block)
+    if first > 0 and is_long(job, first - 1):
+        do_piece(job, first - 1, task, finishing)
+    if first < last and is_long(job, last - 1):
+        last -= 1
+        do_piece(job, last, task, finishing)
+    if not finishing:
+        job.tiles.whole(job.operands, job.offsets, first, last)
+
+
+cdef enum:
+    BLOCKS_PER_TURN = 4  # that a thread takes at once, so that it streams through memory
+
+
+cdef void reduce_task(const void* job, int64_t turn, char* scratch) noexcept nogil:
+    do_turn(<const SequenceJob*>job, turn, False)
+
+
+cdef void finish_task(const void* job, int64_t turn, char* scratch) noexcept nogil:
+    do_turn(<const SequenceJob*>job, turn, True)
+
+
+cdef void do_turn(const SequenceJob* job, int64_t turn, bint finishing) noexcept nogil:
+    cdef int64_t task
+    for task in range(turn * BLOCKS_PER_TURN, min((turn + 1) * BLOCKS_PER_TURN, job.tasks)):
+        do_block(job, task, finishing)
+
+
+cdef void merge_totals(const SequenceJob* job, int64_t sequence) noexcept nogil:
+    """Give every piece the total of all."""
+    cdef int64_t start = job.offsets[sequence], column, piece
+    cdef int64_t pieces = ceil_div(job.offsets[sequence + 1] - start, job.block)
+    cdef double total
+    for column in range(job.operands.columns):
+        total = 0
+        for piece in range(pieces):
+            total += piece_stats(job, sequence, start + piece * job.block)[column]
+        for piece in range(pieces):
+            piece_stats(job, sequence, start + piece * job.block)[column] = total
+
+
+cdef void merge_softmax(const SequenceJob* job, int64_t sequence) noexcept nogil:
+    """Give every piece the factor that turns its exp(x - its peak) into the sequence's softmax."""
+    cdef int64_t start = job.offsets[sequence], columns = job.operands.columns, column, piece
+    cdef int64_t pieces = ceil_div(job.offsets[sequence + 1] - start, job.block)
+    cdef double total, peak
+    cdef double* stats
+    for column in range(columns):
+        total, peak = 0, -INFINITY
+        for piece in range(pieces):
+            stats = piece_stats(job, sequence, start + piece * job.block) + column
+            peak = max(peak, stats[columns])
+        for piece in range(pieces):
+            stats = piece_stats(job, sequence, start + piece * job.block) + column
+            stats[columns] = exp(stats[columns] - peak)
+            total += stats[0] * stats[columns]
+        for piece in range(pieces):
+            stats = piece_stats(job, sequence, start + piece * job.block) + column
+            stats[0] = stats[columns] / total if total != 0 else 0
+
+
+cdef void merge_softmax_task(const void* given, int64_t task, char* scratch) noexcept nogil:
+    cdef const SequenceJob* job = <const SequenceJob*>given
+    cdef int64_t sequence
+    for sequence in range(job.count):
+        if is_long(job, sequence):
+            merge_softmax(job, sequence)
+
+
+cdef void merge_totals_task(const void* given, int64_t task, char* scratch) noexcept nogil:
+    cdef const SequenceJob* job = <const SequenceJob*>given
+    cdef int64_t sequence
+    for sequence in range(job.count):
+        if is_long(job, sequence):
+            merge_totals(job, sequence)
+
+
+cdef void store_totals_task(const void* given, int64_t task, char* scratch) noexcept nogil:
+    cdef const SequenceJob* job = <const SequenceJob*>given
+    cdef int64_t sequence
+    for sequence in range(job.count):
+        if is_long(job, sequence):
+            merge_totals(job, sequence)
+            job.tiles.finish(
+                job.operands, sequence, sequence + 1,
+                piece_stats(job, sequence, job.offsets[sequence]),
+            )
+
+
+cdef int run_sequences(
+    const SequenceTiles* tiles, Task merge, Task finish, Split split, x, y, out
+) except -1:
+    cdef Array x_view = view(x), y_view = view(y), out_view = view(out)
+    cdef SequenceJob job
+    job.tiles = tiles
+    job.operands = SequenceOperands(
+        rows_from(&x_view, 0), rows_from(&y_view, 0), rows_from(&out_view, 0), x_view.dim
+    )
+    job.offsets, job.count = split.offsets, split.count
+    job.block = FLAT_BLOCK if x_view.dim == 1 else COLUMN_BLOCK
+    job.tasks = split.rows // job.block + 1  # empty sequences may start at the very end
+    cdef int64_t turns = ceil_div(job.tasks, BLOCKS_PER_TURN)
+    cdef double work = 2.0 * split.rows * x_view.dim
+    if split.longest <= job.block:
+        return run(reduce_task, &job, turns, work, 0)
+
+    stats = PyBytes_FromStringAndSize(NULL, job.tasks * 4 * x_view.dim * sizeof(double))
+    job.stats = <double*>PyBytes_AS_STRING(stats)
+    run(reduce_task, &job, turns, work, 0)
+    run(merge, &job, 1, 0, 0)
+    return run(finish, &job, turns, work, 0) if finish else 0
+
+
+# Arrays are (rows, columns), and contiguous if there is one column.
+
+def sequence_softmax(Split split, x, out):
+    cdef const Tiles* tiles = tiles_for(x.itemsize)
+    run_sequences(&tiles.sequence_softmax, merge_softmax_task, finish_task, split, x, None, out)
+
+
+def sequence_softmax_backward(Split split, grad, y, out):
+    cdef const Tiles* tiles = tiles_for(y.itemsize)
+    run_sequences(
+        &tiles.sequence_softmax_backward, merge_totals_task, finish_task, split, grad, y, out
+    )
+
+
+def sequence_sum(Split split, x, out):
+    run_sequences(&tiles_for(x.itemsize).sequence_sum, store_totals_task, NULL, split, x, None, out)

@@ -1,0 +1,136 @@
+"""Where results go: checking `out`, and standing in for it when a kernel cannot write there."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from fastattn._checks import Array, DType, compute_type, is_readable
+
+_OVERLAP_EFFORT = 100_000  # candidate solutions that NumPy may try
+
+
+class Output:
+    """One result. A kernel writes `buffer`, and `finish` returns what the caller should get.
+
+    `buffer` is `out` itself unless that is 16-bit, oddly strided, or shares memory with one of
+    `inputs`. With `in_place`, the kernel allows `out` to be exactly an input. With `dense`, it
+    needs every axis contiguous, not only the last.
+    """
+
+    __slots__ = ("_direct", "_dtype", "_out", "buffer")
+
+    def __init__(
+        self,
+        out: Array | None,
+        shape: tuple[int, ...],
+        dtype: DType,
+        inputs: Sequence[Array] = (),
+        *,
+        accumulate: bool = False,
+        in_place: bool = False,
+        dense: bool = False,
+        name: str = "out",
+    ) -> None:
+        self._out = out
+        self._dtype = dtype
+        self._direct: Array | None = None
+        compute = compute_type(dtype)
+        if out is None:
+            if accumulate:
+                raise ValueError(f"accumulate=True needs {name} to add to, got None")
+            self.buffer: Array = np.empty(shape, compute)
+            return
+        _check_out(name, out, shape, dtype)
+        usable = is_readable(out, compute) and (not dense or out.flags.c_contiguous)
+        if usable and not _clashes(out, inputs, in_place):
+            self.buffer = self._direct = np.asarray(out)
+        elif accumulate:
+            self.buffer = np.array(out, compute, order="C")
+        else:
+            self.buffer = np.empty(shape, compute)
+
+    def finish(self) -> Array:
+        """The result in its own type, and in `out` if that was given."""
+        if self._out is None:
+            return narrowed(self.buffer, self._dtype)
+        if self.buffer is not self._direct:
+            self._out[...] = narrowed(self.buffer, self._dtype)
+        return self._out
+
+
+def narrowed(array: Array, dtype: DType) -> Array:
+    """Round to the result type. As in the kernels, overflow gives infinity and no warning."""
+    if array.dtype == dtype:
+        return array
+    with np.errstate(all="ignore"):
+        return array.astype(dtype)
+
+
+def gradient_outputs(
+    out: Sequence[Array] | None,
+    operands: Sequence[Array],
+    dtype: DType,
+    inputs: Sequence[Array],
+    *,
+    accumulate: bool = False,
+) -> list[Output]:
+    """An output shaped like each of `operands`."""
+    if out is None:
+        return [Output(None, x.shape, dtype, accumulate=accumulate) for x in operands]
+    if not isinstance(out, (tuple, list)) or any(array is None for array in out):
+        raise TypeError(f"out must be a tuple of {len(operands)} arrays, got {type(out).__name__}")
+    if len(out) != len(operands):
+        raise ValueError(f"out must be a tuple of {len(operands)} arrays, got {len(out)}")
+    outputs = [
+        Output(array, x.shape, dtype, inputs, accumulate=accumulate, name=f"out[{i}]")
+        for i, (array, x) in enumerate(zip(out, operands, strict=True))
+    ]
+    for i, j in itertools.combinations(range(len(out)), 2):
+        if _overlap(out[i], out[j]):
+            raise ValueError(f"out[{i}] and out[{j}] must not overlap, but they share memory")
+    return outputs
+
+
+def _check_out(name: str, out: object, shape: tuple[int, ...], dtype: DType) -> None:
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"{name} must be a NumPy array, got {type(out).__name__}")
+    if out.dtype != dtype:
+        raise TypeError(f"{name} must have the result's type, {dtype}, got {out.dtype}")
+    if out.shape != shape:
+        raise ValueError(f"{name} must have the result's shape, {shape}, got {out.shape}")
+    flags = out.flags
+    if not flags.c_contiguous and _overlaps_itself(out):
+        raise ValueError(f"{name} must not overlap itself, got strides {out.strides}")
+    if not flags.writeable:
+        raise ValueError(f"{name} must be writeable, got a read-only array")
+
+
+def _clashes(out: Array, inputs: Sequence[Array], in_place: bool) -> bool:
+    for array in inputs:
+        if _overlap(out, array) and not (in_place and _same_elements(out, array)):
+            return True
+    return False
+
+
+def _overlap(a: Array, b: Array) -> bool:
+    """Whether the arrays share an element. Interleaved ones do not; undecidable ones are said to."""
+    return np.may_share_memory(a, b, _OVERLAP_EFFORT)  # type: ignore[arg-type]
+
+
+def _same_elements(a: Array, b: Array) -> bool:
+    return a is b or (
+        (a.shape, a.strides, a.dtype, a.ctypes.data) == (b.shape, b.strides, b.dtype, b.ctypes.data)
+    )
+
+
+def _overlaps_itself(array: Array) -> bool:
+    # Two elements that coincide first differ along some axis, and by translation one of them can
+    # be taken to have index 0 there.
+    for axis in range(array.ndim):
+        rest = array[(0,) * axis]
+        if _overlap(rest[:1], rest[1:]):
+            return True
+    return False

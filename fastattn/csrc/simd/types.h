@@ -1,0 +1,68 @@
+// Vector types. The including target header has defined kVectorBytes.
+//
+// All per-target code has internal linkage and calls no standard-library template: given a shared
+// weak symbol, the linker could hand AVX code to a baseline caller.
+#pragma once
+
+#include <stdint.h>
+
+#define FASTATTN_INLINE inline __attribute__((always_inline))
+#define FASTATTN_LAMBDA __attribute__((always_inline))
+#define FASTATTN_UNROLL _Pragma("GCC unroll 32")
+
+namespace fastattn {
+namespace {
+
+template <class T, int kBytes = kVectorBytes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(kBytes)));
+  typedef T Unaligned __attribute__((vector_size(kBytes), aligned(1), may_alias));
+};
+
+template <class T>
+using Vec = typename VectorOf<T>::Type;
+using F32 = Vec<float>;
+using F64 = Vec<double>;
+
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T>
+struct Traits;
+template <>
+struct Traits<float> {
+  using Int = int32_t;
+  static constexpr float kLowest = -__FLT_MAX__;
+};
+template <>
+struct Traits<double> {
+  using Int = int64_t;
+  static constexpr double kLowest = -__DBL_MAX__;
+};
+
+// Integer lanes as wide as T's, which is also what comparing two Vec<T> gives.
+template <class T>
+using Ints = Vec<typename Traits<T>::Int>;
+
+template <class T>
+constexpr T kLowest = Traits<T>::kLowest;
+template <class T>
+constexpr T kInfinity = T(__builtin_huge_val());
+
+template <class T>
+FASTATTN_INLINE Vec<T> load(const T* from) {
+  return *reinterpret_cast<const typename VectorOf<T>::Unaligned*>(from);
+}
+
+template <class T>
+FASTATTN_INLINE void store(T* to, Vec<T> v) {
+  *reinterpret_cast<typename VectorOf<T>::Unaligned*>(to) = v;
+}
+
+template <class T>
+FASTATTN_INLINE Vec<T> splat(T x) {
+  return x - Vec<T>{};
+}
+
+}  // namespace
+}  // namespace fastattn

@@ -1,0 +1,98 @@
+// Addressing, walking and copying rows.
+#pragma once
+
+#include "simd/lanes.h"
+#include "tiles.h"
+
+namespace fastattn {
+namespace {
+
+FASTATTN_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+FASTATTN_INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+FASTATTN_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class T>
+FASTATTN_INLINE T* row(const Rows& rows, int64_t i) {
+  return reinterpret_cast<T*>(rows.data + i * rows.stride);
+}
+
+// Asks for `bytes` bytes from `offset` past `base`, which need not be valid memory.
+FASTATTN_INLINE void prefetch(const void* base, int64_t offset, int64_t bytes) {
+  const uintptr_t first = reinterpret_cast<uintptr_t>(base) + offset;
+  for (int64_t at = 0; at < bytes; at += 64)
+    __builtin_prefetch(reinterpret_cast<void*>(first + at));
+}
+
+// Part's interface, for a whole vector.
+template <class T>
+struct Whole {
+  FASTATTN_INLINE Vec<T> load(const T* from) const { return fastattn::load(from); }
+  FASTATTN_INLINE void store(T* to, Vec<T> v) const { fastattn::store(to, v); }
+  FASTATTN_INLINE Vec<T> keep(Vec<T> v, T) const { return v; }
+};
+
+template <class T>
+struct Tail : Part<T> {
+  int64_t lanes;
+
+  FASTATTN_INLINE explicit Tail(int64_t n) : Part<T>(n), lanes(n) {}
+  FASTATTN_INLINE Vec<T> keep(Vec<T> v, T fill) const { return keep_first(lanes, v, fill); }
+};
+
+// Calls visit(k, lanes) for each vector of n elements, so that one body serves whole vectors and
+// the tail: `lanes` is a Whole or a Tail.
+template <class T, class Visit>
+FASTATTN_INLINE void for_each_vector(int64_t n, Visit visit) {
+  int64_t k = 0;
+  for (; k + kLanes<T> <= n; k += kLanes<T>) visit(k, Whole<T>{});
+  if (k < n) visit(k, Tail<T>(n - k));
+}
+
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+};
+
+// Calls visit(Constant<n>) for a run-time n in 1..kMost, to choose a tile's shape.
+template <int kMost, class Visit>
+FASTATTN_INLINE void with_constant(int64_t n, Visit visit) {
+  if constexpr (kMost > 1) {
+    if (n < kMost) return with_constant<kMost - 1>(n, visit);
+  }
+  visit(Constant<kMost>{});
+}
+
+template <class T>
+void copy_rows(int64_t rows, int64_t dim, const Rows& x_rows, const Rows& out_rows,
+               bool accumulate) {
+  const Rows source = x_rows, target = out_rows;
+  for (int64_t i = 0; i < rows; ++i) {
+    const T* x = row<T>(source, i);
+    T* out = row<T>(target, i);
+    prefetch(out, target.ahead, dim * sizeof(T));
+    for_each_vector<T>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+      const Vec<T> v = lanes.load(x + k);
+      lanes.store(out + k, accumulate ? v + lanes.load(out + k) : v);
+    });
+  }
+}
+
+template <class T>
+void mask_rows(int64_t rows, int64_t dim, int64_t kept, double value, const Rows& x_rows,
+               const Rows& out_rows) {
+  const Rows source = x_rows, target = out_rows;
+  const Vec<T> fill = splat(T(value));
+  for (int64_t i = 0; i < rows; ++i) {
+    const T* x = row<T>(source, i);
+    T* out = row<T>(target, i);
+    if (x != out) {
+      for_each_vector<T>(kept, [&](int64_t k, auto lanes)
+                                   FASTATTN_LAMBDA { lanes.store(out + k, lanes.load(x + k)); });
+    }
+    for_each_vector<T>(dim - kept, [&](int64_t k, auto lanes)
+                                       FASTATTN_LAMBDA { lanes.store(out + kept + k, fill); });
+  }
+}
+
+}  // namespace
+}  // namespace fastattn

@@ -1,0 +1,31 @@
+// Instantiates every tile for the target whose simd/ header was included first.
+#pragma once
+
+#include "tiles/band.h"
+#include "tiles/peak.h"
+#include "tiles/sequence.h"
+
+namespace fastattn {
+namespace {
+
+template <class T, class Op>
+constexpr SequenceTiles sequence_tiles(
+    decltype(SequenceTiles::whole) whole = whole_sequences<T, Op>) {
+  return {whole, reduce_piece<T, Op>, finish_piece<T, Op>};
+}
+
+template <class T>
+constexpr Tiles make_tiles() {
+  return {
+      {copy_rows<T>, mask_rows<T>},
+      {dot_products<T>, weighted_sum<T>, band_softmax<T>, band_softmax_backward<T>},
+      sequence_tiles<T, SequenceSoftmax<T>>(softmax_sequences<T>),
+      sequence_tiles<T, SequenceSoftmaxBackward<T>>(),
+      sequence_tiles<T, SequenceSum<T>>(),
+  };
+}
+
+constexpr Target make_target() { return {make_tiles<float>(), make_tiles<double>(), fma_burst}; }
+
+}  // namespace
+}  // namespace fastattn

@@ -1,0 +1,155 @@
+"""Padding: moving between ragged and padded batches, and Paddle-Lite's attention padding mask."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastattn import _checks, _kernels
+from fastattn._checks import Array
+from fastattn._output import Output
+
+__all__ = ["attention_padding_mask", "sequence_mask", "sequence_pad", "sequence_unpad"]
+
+_WIDEST = 2**31 - 1  # pad_begin is int32
+
+
+def sequence_pad(
+    x: ArrayLike,
+    *,
+    lengths: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
+    pad_value: ArrayLike = 0,
+    max_length: int | None = None,
+) -> Array:
+    """Pad each sequence at its end, giving (sequences, max_length, ...) of x's type.
+
+    `pad_value` is a scalar or one step. `max_length` defaults to the longest length, as does -1.
+    """
+    x = _steps("x", x, 1)
+    split = _checks.split_rows(len(x), lengths, offsets)
+    width = -1 if max_length is None else _checks.integer("max_length", max_length)
+    if width == -1:
+        width = split.longest
+    if width < split.longest:
+        raise ValueError(f"max_length must be at least the longest, {split.longest}, got {width}")
+    padding = _pad_step(pad_value, x)
+    padded = np.empty((split.count, width, *x.shape[1:]), padding.dtype)
+    padded[...] = padding
+    padded[sequence_mask(_checks.lengths_of(split), width)] = x
+    return padded
+
+
+def sequence_unpad(padded: ArrayLike, lengths: ArrayLike) -> Array:
+    """Join padded[b, :lengths[b]] over all b: the inverse of `sequence_pad`, and its gradient."""
+    padded = _steps("padded", padded, 2)
+    split = _checks.entry_lengths("lengths", lengths, len(padded), padded.shape[1])
+    x: Array = padded[sequence_mask(_checks.lengths_of(split), padded.shape[1])]
+    return x.astype(_checks.result_type(x), copy=False)
+
+
+def sequence_mask(lengths: ArrayLike, max_length: int | None = None) -> Array:
+    """Return mask[..., j] = j < lengths[...], for j < max_length.
+
+    None or a negative `max_length` means the longest length; a smaller one truncates.
+    """
+    lengths = _checks.integers("lengths", lengths)
+    width = -1 if max_length is None else _checks.integer("max_length", max_length)
+    if width < 0:
+        width = int(lengths.max(initial=0))
+    mask = np.empty((*lengths.shape, width), bool)
+    if mask.size:
+        np.less(np.arange(width), lengths[..., None], out=mask)
+    return mask
+
+
+def attention_padding_mask(
+    scores: ArrayLike,
+    *,
+    offsets: ArrayLike,
+    source_offsets: ArrayLike,
+    mask_value: float,
+    source_ids: ArrayLike | None = None,
+    pad_id: int | None = None,
+    out: Array | None = None,
+) -> tuple[Array, Array]:
+    """Set the scores of padded keys to `mask_value`, and return (masked, pad_begin).
+
+    `offsets` cuts the rows of `scores` into equal groups. Group g belongs to source g % sources,
+    and its columns from that source's `pad_begin` on are masked. That is the source's length, or,
+    given `source_ids` and `pad_id`, where its trailing pad ids start. `out` may be `scores`.
+    """
+    scores = _checks.floats("scores", scores)
+    if scores.ndim != 2 or scores.shape[1] > _WIDEST:
+        raise ValueError(f"scores must be (rows, keys), with keys < 2**31, got {scores.shape}")
+    rows, width = scores.shape
+    groups = _checks.split_rows(rows, None, offsets)
+    sources = _checks.split_by("source_offsets", source_offsets, are_lengths=False)
+    if groups.shortest != groups.longest:
+        raise ValueError(
+            f"offsets must make equal groups, got from {groups.shortest} to {groups.longest} rows"
+        )
+    if groups.count and (not sources.count or groups.count % sources.count):
+        raise ValueError(
+            f"offsets must make a multiple of the {sources.count} sources in source_offsets, "
+            f"got {groups.count} groups"
+        )
+    mask_value = _checks.real("mask_value", mask_value)
+    if source_ids is None and pad_id is None:
+        pad_begin = np.empty(sources.count, np.int32)
+        _kernels.clipped_lengths(sources, width, pad_begin)
+    else:
+        pad_begin = _trailing_pads_begin(source_ids, pad_id, sources, width)
+
+    dtype = _checks.result_type(scores)
+    scores = _checks.readable(scores, _checks.compute_type(dtype))
+    masked = Output(out, scores.shape, dtype, (scores,), in_place=True)
+    _kernels.attention_padding_mask(scores, groups.longest, pad_begin, mask_value, masked.buffer)
+    return masked.finish(), pad_begin
+
+
+def _steps(name: str, value: ArrayLike, axes: int) -> Array:
+    array = _checks.as_array(name, value)
+    if array.dtype.kind not in "biuf" and not _checks.is_float(array.dtype):
+        raise TypeError(f"{name} must hold booleans, integers or floats, got {array.dtype.name}")
+    if array.ndim < axes:
+        raise ValueError(f"{name} must have at least {axes} axes, got shape {array.shape}")
+    return array
+
+
+def _pad_step(pad_value: ArrayLike, x: Array) -> Array:
+    """One step of padding in x's type. Floats may round, but integers must be exact."""
+    given = _steps("pad_value", pad_value, 0)
+    with np.errstate(all="ignore"):
+        value = given.astype(_checks.result_type(x))
+    if x.dtype.kind in "biu" and not np.array_equal(value, given):
+        raise ValueError(f"pad_value must be exact in x's type, {x.dtype.name}, got {pad_value!r}")
+    try:
+        return np.broadcast_to(value.reshape(()) if value.size == 1 else value, x.shape[1:])
+    except ValueError:
+        raise ValueError(
+            f"pad_value must be a scalar or one step, {x.shape[1:]}, got shape {value.shape}"
+        ) from None
+
+
+def _trailing_pads_begin(
+    source_ids: ArrayLike | None, pad_id: int | None, sources: _kernels.Split, width: int
+) -> Array:
+    if source_ids is None or pad_id is None:
+        missing = "source_ids" if source_ids is None else "pad_id"
+        raise ValueError(f"source_ids and pad_id must be given together, got no {missing}")
+    pad_id = _checks.integer("pad_id", pad_id)
+    if sources.count and not sources.shortest == sources.longest == width:
+        raise ValueError(
+            f"source_offsets must make every source as long as scores are wide, {width}, to mask "
+            f"by pad_id, got lengths from {sources.shortest} to {sources.longest}"
+        )
+    ids = _steps("source_ids", source_ids, 1)
+    if ids.shape != (sources.rows, 1):
+        _checks.expect_shape("source_ids", ids, (sources.rows,), "where source_offsets ends")
+    if ids.dtype.kind not in "biu":
+        ids = np.trunc(ids, dtype=np.float64)  # which, unlike float32, holds pad_id exactly
+    is_real = ids.reshape(sources.count, width) != pad_id
+    positions = np.arange(1, width + 1, dtype=np.int32)
+    pad_begin: Array = np.maximum.reduce(is_real * positions, axis=1, initial=0)
+    return pad_begin

@@ -1,0 +1,231 @@
+"""Kaldi's RestrictedAttentionComponent, for whole utterances and for streams."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastattn import _checks
+from fastattn._checks import Array, DType
+from fastattn._kernels import BandLayout, Split
+from fastattn._output import narrowed
+
+__all__ = ["RestrictedAttention", "RestrictedAttentionStream"]
+
+_Edges: TypeAlias = Literal["repeat", "zeros", "valid"]
+_LONGEST_SPAN = 2**40  # frames; keeps the kernels' time arithmetic far from overflow
+
+
+@dataclass(frozen=True, init=False)
+class RestrictedAttention:
+    """Multi-head attention over `left` earlier and `right` later taps, `dilation` frames apart.
+
+    A frame holds the heads side by side, each as [key | value | query | a bias per tap]. An output
+    frame holds each head's weighted values and then, with `output_context`, its weights. The layer
+    has no parameters.
+
+    `edges` says what taps beyond the utterance read: "repeat" its first or last frame, or "zeros",
+    frames that still take their share of the softmax. "valid" drops the outputs that have any.
+    """
+
+    num_heads: int
+    key_dim: int
+    value_dim: int
+    left: int
+    right: int
+    _: KW_ONLY
+    dilation: int
+    output_context: bool
+    scale: float
+
+    def __init__(
+        self,
+        num_heads: int,
+        key_dim: int,
+        value_dim: int,
+        left: int,
+        right: int,
+        *,
+        dilation: int = 1,
+        output_context: bool = True,
+        scale: float | None = None,
+    ) -> None:
+        vars(self).update(
+            num_heads=_checks.integer("num_heads", num_heads, 1),
+            key_dim=_checks.integer("key_dim", key_dim, 1),
+            value_dim=_checks.integer("value_dim", value_dim, 1),
+            left=_checks.integer("left", left, 0),
+            right=_checks.integer("right", right, 0),
+            dilation=_checks.integer("dilation", dilation, 1),
+            output_context=bool(output_context),
+        )
+        vars(self).update(scale=_checks.key_scale(scale, self.key_dim))
+        if not 0 < self._span <= _LONGEST_SPAN:
+            raise ValueError(
+                "(left + right) * dilation must be positive, for at least 2 taps, and at most "
+                f"2**40, got ({left} + {right}) * {dilation}"
+            )
+        if self.scale <= 0:
+            raise ValueError(f"scale must be positive, got {scale}")
+
+    @property
+    def input_dim(self) -> int:
+        """The width of an input frame."""
+        return self.num_heads * (2 * self.key_dim + self.value_dim + self._taps)
+
+    @property
+    def output_dim(self) -> int:
+        """The width of an output frame."""
+        return self.num_heads * (self.value_dim + (self._taps if self.output_context else 0))
+
+    def __call__(
+        self, x: ArrayLike, *, edges: _Edges = "repeat", lengths: ArrayLike | None = None
+    ) -> Array:
+        """Attend over x, which is (time, width) or (time, batch, width).
+
+        With `lengths`, each entry has its own end, and its output past that is zeros.
+        """
+        x = self._frames("x", x)
+        first, count = self._outputs(len(x), edges)
+        return self._attend(x, first, count, edges, _batch_lengths(lengths, x))
+
+    def backward(
+        self,
+        grad: ArrayLike,
+        x: ArrayLike,
+        *,
+        edges: _Edges = "repeat",
+        lengths: ArrayLike | None = None,
+    ) -> Array:
+        """Return the gradient for x, given the gradient of the output."""
+        x, grad = self._frames("x", x), _checks.floats("grad", grad)
+        first, count = self._outputs(len(x), edges)
+        _checks.expect_shape("grad", grad, (count, *x.shape[1:-1], self.output_dim), "the output's")
+        split = _batch_lengths(lengths, x)
+        dtype = _checks.result_type(grad, x)
+        compute = _checks.compute_type(dtype)
+        grad, x = self._heads(_checks.readable(grad, compute)), _checks.readable(x, compute)
+        dx = np.zeros(x.shape, compute)
+        if count:
+            layout = self._layout(first, edges, split, compute)
+            queries, keys, values = self._unpack(x, first, count)
+            weights = np.empty((*queries.shape[:-1], self._taps), compute)
+            layout.forward(self.scale, queries, keys, None, None, weights, False)
+            gradients = self._unpack(dx, first, count)
+            inputs = (grad, queries, keys, values, weights)
+            layout.backward(self.scale, inputs, gradients[0][..., self.key_dim :], gradients, False)
+        return narrowed(dx, dtype)
+
+    def stream(self, edges: _Edges = "repeat") -> RestrictedAttentionStream:
+        """Start a stream, whose outputs join to the same bits as one call on all its frames."""
+        return RestrictedAttentionStream(self, edges)
+
+    @property
+    def _taps(self) -> int:
+        return self.left + 1 + self.right
+
+    @property
+    def _span(self) -> int:
+        return (self.left + self.right) * self.dilation
+
+    def _frames(self, name: str, value: ArrayLike) -> Array:
+        frames = _checks.floats(name, value)
+        if frames.ndim not in (2, 3) or frames.shape[-1] != self.input_dim:
+            raise ValueError(
+                f"{name} must be (time, {self.input_dim}) or (time, batch, {self.input_dim}), "
+                f"got {frames.shape}"
+            )
+        return frames
+
+    def _outputs(self, time: int, edges: _Edges) -> tuple[int, int]:
+        """The first frame that has an output, and how many do."""
+        if not isinstance(edges, str) or edges not in ("repeat", "zeros", "valid"):
+            raise ValueError(f"edges must be 'repeat', 'zeros' or 'valid', got {edges!r}")
+        if edges == "valid":
+            return self.left * self.dilation, max(time - self._span, 0)
+        return 0, time
+
+    def _heads(self, frames: Array) -> Array:
+        return frames.reshape(
+            *frames.shape[:-1], self.num_heads, frames.shape[-1] // self.num_heads
+        )
+
+    def _unpack(self, frames: Array, first: int, count: int) -> tuple[Array, Array, Array]:
+        """Views of the queries of `count` frames from `first`, and of all keys and values."""
+        heads, query_column = self._heads(frames), self.key_dim + self.value_dim
+        return (
+            heads[first : first + count, ..., query_column:],
+            heads[..., : self.key_dim],
+            heads[..., self.key_dim : query_column],
+        )
+
+    def _layout(self, first: int, edges: _Edges, lengths: Split | None, dtype: DType) -> BandLayout:
+        zero_frame = np.zeros(self.input_dim, dtype) if edges == "zeros" else None
+        origin = first - self.left * self.dilation
+        return BandLayout(self._taps, self.dilation, origin, lengths, zero_frame)
+
+    def _attend(
+        self, x: Array, first: int, count: int, edges: _Edges, lengths: Split | None = None
+    ) -> Array:
+        dtype = _checks.result_type(x)
+        compute = _checks.compute_type(dtype)
+        allocate = np.empty if lengths is None else np.zeros
+        y = allocate((count, *x.shape[1:-1], self.output_dim), compute)
+        queries, keys, values = self._unpack(_checks.readable(x, compute), first, count)
+        layout = self._layout(first, edges, lengths, compute)
+        layout.forward(self.scale, queries, keys, values, self._heads(y), None, False)
+        return narrowed(y, dtype)
+
+
+def _batch_lengths(lengths: ArrayLike | None, x: Array) -> Split | None:
+    if lengths is None:
+        return None
+    return _checks.entry_lengths("lengths", lengths, x.shape[1] if x.ndim == 3 else 1, len(x))
+
+
+class RestrictedAttentionStream:
+    """An utterance that arrives in chunks, from `RestrictedAttention.stream`.
+
+    It keeps at most (left + right) * dilation frames, and serves one thread at a time.
+    """
+
+    def __init__(self, layer: RestrictedAttention, edges: _Edges) -> None:
+        self._layer = layer
+        self._edges = edges
+        self._reset()
+
+    def push(self, frames: ArrayLike) -> Array:
+        """Take the next frames, and return every output that they complete, possibly none."""
+        layer = self._layer
+        frames = layer._frames("frames", frames)
+        if self._kept is not None:
+            shape = (len(frames), *self._kept.shape[1:])
+            _checks.expect_shape("frames", frames, shape, "as earlier in this stream")
+            if frames.dtype.char != self._kept.dtype.char:
+                raise TypeError(
+                    f"frames must be {self._kept.dtype.name}, as earlier in this stream, "
+                    f"got {frames.dtype.name}"
+                )
+            frames = np.concatenate([self._kept, frames])
+        count = max(len(frames) - layer.right * layer.dilation - self._next, 0)
+        y = layer._attend(frames, self._next, count, self._edges)
+        dropped = max(self._next + count - layer.left * layer.dilation, 0)
+        self._kept: Array | None = frames[dropped:].copy()
+        self._next: int = self._next + count - dropped
+        return y
+
+    def flush(self) -> Array:
+        """End the utterance: return its remaining outputs, and get ready for the next."""
+        if self._kept is None:
+            return np.empty((0, self._layer.output_dim), np.float32)
+        count = 0 if self._edges == "valid" else len(self._kept) - self._next
+        y = self._layer._attend(self._kept, self._next, count, self._edges)
+        self._reset()
+        return y
+
+    def _reset(self) -> None:
+        self._kept = None
+        self._next, _ = self._layer._outputs(0, self._edges)  # the kept frame whose output is due
