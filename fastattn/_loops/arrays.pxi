@@ -40,4 +40,4 @@ cdef inline char* address(const Array* array, int64_t i, int64_t j, int64_t k) n
 
 cdef inline Rows rows_from(const Array* array, int64_t first) noexcept nogil:
     """The rows of a matrix, from row `first`."""
-    return Rows(address(array, first, 0, 0), array.strides[0], 0)
+    return Rows(address(array, first, 0, 0), array.strides[0])

@@ -24,7 +24,7 @@ cdef void mask_task(const void* given, int64_t task, char* scratch) noexcept nog
     while row < end:
         group = row // job.group_rows
         count = min((group + 1) * job.group_rows, end) - row
-        job.tiles.row.mask(
+        job.tiles.mask(
             count, job.scores.dim, job.pad_begin[group % job.sources], job.value,
             rows_from(&job.scores, row), rows_from(&job.out, row),
         )

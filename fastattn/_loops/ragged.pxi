@@ -2,6 +2,7 @@
 
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from libc.stdint cimport INT64_MAX
 
 
 @cython.final
@@ -19,7 +20,7 @@ cdef class Split:
         """`values` is a contiguous int64 vector, and `name` the argument that it came from."""
         cdef Array given = view(values)
         cdef const int64_t* numbers = <const int64_t*>given.data
-        cdef int64_t i, end = 0, shortest = 0, longest = 0, previous
+        cdef int64_t i, end = 0, shortest = INT64_MAX, longest = 0, previous
         cdef int64_t count = given.dim if are_lengths else given.dim - 1
         if not are_lengths:
             if count < 0 or numbers[0] != 0:
@@ -36,9 +37,9 @@ cdef class Split:
                 raise ValueError(describe_fall(name, are_lengths, i, numbers[i], previous))
             offsets[i + 1] = end
             longest = max(longest, end - previous)
-            shortest = min(shortest, end - previous) if i else end
+            shortest = min(shortest, end - previous)
         self.offsets, self.count, self.rows = offsets, count, end
-        self.shortest, self.longest = shortest, longest
+        self.shortest, self.longest = min(shortest, longest), longest
 
 
 cdef str describe_fall(str name, bint are_lengths, int64_t i, int64_t value, int64_t previous):

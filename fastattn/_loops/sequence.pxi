@@ -58,7 +58,7 @@ cdef void do_block(const SequenceJob* job, int64_t task, bint finishing) noexcep
 
 
 cdef enum:
-    BLOCKS_PER_TURN = 4  # that a thread takes at once, so that it streams through memory
+    BLOCKS_PER_TURN = 8  # that a thread takes at once, so that it streams through memory
 
 
 cdef void reduce_task(const void* job, int64_t turn, char* scratch) noexcept nogil:
@@ -142,9 +142,8 @@ cdef int run_sequences(
     cdef Array x_view = view(x), y_view = view(y), out_view = view(out)
     cdef SequenceJob job
     job.tiles = tiles
-    job.operands = SequenceOperands(
-        rows_from(&x_view, 0), rows_from(&y_view, 0), rows_from(&out_view, 0), x_view.dim
-    )
+    job.operands.x, job.operands.y = rows_from(&x_view, 0), rows_from(&y_view, 0)
+    job.operands.out, job.operands.columns = rows_from(&out_view, 0), x_view.dim
     job.offsets, job.count = split.offsets, split.count
     job.block = FLAT_BLOCK if x_view.dim == 1 else COLUMN_BLOCK
     job.tasks = split.rows // job.block + 1  # empty sequences may start at the very end

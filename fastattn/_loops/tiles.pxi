@@ -9,23 +9,32 @@ cdef extern from "tiles.h" namespace "fastattn" nogil:
     ctypedef struct Rows:
         char* data
         int64_t stride
-        int64_t ahead
 
-    ctypedef struct Taps:
+    const int64_t kBandSteps
+
+    ctypedef struct Patch:
+        int64_t steps
+        int64_t heads
+        int64_t taps
+
+    ctypedef struct Grid:
+        char* data
+        int64_t step
+        int64_t head
+
+    ctypedef struct Window:
         char** at
-        int64_t count
-        int64_t stride
-        int64_t ahead
-
-    cppclass RowTiles:
-        void copy(int64_t, int64_t, Rows, Rows, bint) const
-        void mask(int64_t, int64_t, int64_t, double, Rows, Rows) const
+        int64_t first
+        int64_t last
+        int64_t step
+        int64_t head
 
     cppclass BandTiles:
-        void dot_products(int64_t, int64_t, double, Rows, Taps, Rows, Rows) const
-        void weighted_sum(int64_t, int64_t, double, Taps, Taps, Rows, bint) const
-        void softmax(int64_t, int64_t, Rows) const
-        void softmax_backward(int64_t, int64_t, Rows, Rows) const
+        void dot_products(Patch, int64_t, double, Grid, Window, Grid) const
+        void weighted_sum(Patch, int64_t, double, Window, Window, Grid, bint) const
+        void softmax(Patch, Grid) const
+        void softmax_backward(Patch, Grid, Grid) const
+        void copy(Patch, Grid, Grid, bint) const
 
     ctypedef struct SequenceOperands:
         Rows x
@@ -39,7 +48,7 @@ cdef extern from "tiles.h" namespace "fastattn" nogil:
         void finish(SequenceOperands, int64_t, int64_t, const double*) const
 
     cppclass Tiles:
-        RowTiles row
+        void mask(int64_t, int64_t, int64_t, double, Rows, Rows) const
         BandTiles band
         SequenceTiles sequence_softmax
         SequenceTiles sequence_softmax_backward

@@ -15,28 +15,47 @@ constexpr int64_t kAlignment = 64;
 struct Rows {
   char* data;
   int64_t stride;
-  int64_t ahead;  // from a row to its counterpart in the next call, for prefetching
 };
 
-// For row i, tap j starts at at[j] + i * stride.
-struct Taps {
+// A band tile takes several heads over a few consecutive steps of a chain. Neighbouring steps share
+// all taps but one, so each row that is loaded serves them all.
+constexpr int64_t kBandSteps = 4;
+
+struct Patch {
+  int64_t steps;
+  int64_t heads;
+  int64_t taps;
+};
+
+// The row for step s and head h starts at data + s * step + h * head.
+struct Grid {
+  char* data;
+  int64_t step;
+  int64_t head;
+};
+
+// For step s and head h, tap j starts at at[s + j] + h * head. Only at[first..last) exist.
+struct Window {
   char** at;
-  int64_t count;
-  int64_t stride;
-  int64_t ahead;  // as in Rows, from the last tap
+  int64_t first;
+  int64_t last;
+  int64_t step;  // for scales, adds s * step; for rows, is the distance to prefetch by
+  int64_t head;
 };
 
+// Formulas are for each step and head. Scratch rows are padded, and one head apart throughout.
 struct BandTiles {
-  // out[i][j] = alpha * dot(a[i], b[i][j]) + bias[i][j]. `bias` may be null; `out` is scratch.
-  void (*dot_products)(int64_t rows, int64_t dim, double alpha, const Rows& a, const Taps& b,
-                       const Rows& bias, const Rows& out);
-  // out[i] = alpha * sum_j scales[i][j] * b[i][j], or out[i] += that.
-  void (*weighted_sum)(int64_t rows, int64_t dim, double alpha, const Taps& scales, const Taps& b,
-                       const Rows& out, bool accumulate);
-  // x[i] = softmax(x[i]). `x` is scratch.
-  void (*softmax)(int64_t rows, int64_t taps, const Rows& x);
-  // grad[i] = y[i] * (grad[i] - dot(grad[i], y[i])). `grad` is scratch.
-  void (*softmax_backward)(int64_t rows, int64_t taps, const Rows& y, const Rows& grad);
+  // out[j] = alpha * dot(a, b[j]), where `out` is scratch.
+  void (*dot_products)(Patch, int64_t dim, double alpha, Grid a, Window b, Grid out);
+  // out = alpha * sum_j scales[j] * b[j], or out += that.
+  void (*weighted_sum)(Patch, int64_t dim, double alpha, Window scales, Window b, Grid out,
+                       bool accumulate);
+  // x = softmax(x), where `x` is scratch.
+  void (*softmax)(Patch, Grid x);
+  // grad = y * (grad - dot(grad, y)), where `grad` is scratch.
+  void (*softmax_backward)(Patch, Grid y, Grid grad);
+  // to[j] = from[j], or to[j] += from[j].
+  void (*copy)(Patch, Grid from, Grid to, bool accumulate);
 };
 
 // The operands of an operator that works down the rows of each sequence, column by column.
@@ -55,17 +74,12 @@ struct SequenceTiles {
   void (*finish)(const SequenceOperands&, int64_t begin, int64_t end, const double* stats);
 };
 
-struct RowTiles {
-  // out[i] = x[i], or out[i] += x[i].
-  void (*copy)(int64_t rows, int64_t dim, const Rows& x, const Rows& out, bool accumulate);
-  // out[i][k] = k < kept ? x[i][k] : value. `out` may be `x`.
-  void (*mask)(int64_t rows, int64_t dim, int64_t kept, double value, const Rows& x,
-               const Rows& out);
-};
+// out[i][k] = k < kept ? x[i][k] : value. `out` may be `x`.
+using MaskTile = void (*)(int64_t rows, int64_t dim, int64_t kept, double value, Rows x, Rows out);
 
 // Every tile for one element type.
 struct Tiles {
-  RowTiles row;
+  MaskTile mask;
   BandTiles band;
   SequenceTiles sequence_softmax;
   SequenceTiles sequence_softmax_backward;

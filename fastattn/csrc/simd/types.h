@@ -64,5 +64,14 @@ FASTATTN_INLINE Vec<T> splat(T x) {
   return x - Vec<T>{};
 }
 
+// Keeps the compiler from folding one load into each of its several uses.
+template <class V>
+FASTATTN_INLINE V in_register(V v) {
+#if defined(__x86_64__)
+  __asm__("" : "+v"(v));
+#endif
+  return v;
+}
+
 }  // namespace
 }  // namespace fastattn

@@ -7,127 +7,178 @@ namespace fastattn {
 namespace {
 
 template <class T>
-FASTATTN_INLINE const T* tap(const char* first_row, int64_t offset) {
-  return reinterpret_cast<const T*>(first_row + offset);
+FASTATTN_INLINE T* row(const Grid& grid, int64_t step, int64_t head) {
+  return reinterpret_cast<T*>(grid.data + step * grid.step + head * grid.head);
 }
 
-// Eight dot products at a time, which end in one transposing sum. Each group stores a whole vector,
-// whose excess the next group or the scratch row's padding takes.
 template <class T>
-void dot_products(int64_t rows, int64_t dim, double alpha, const Rows& a_rows, const Taps& b_taps,
-                  const Rows& bias_rows, const Rows& out_rows) {
-  constexpr int kGroup = kLanes<T> < 8 ? kLanes<T> : 8;
-  const Rows a = a_rows, bias = bias_rows, out = out_rows;
-  const Taps b = b_taps;
-  const Vec<T> scale = splat(T(alpha));
-  for (int64_t first = 0; first < b.count; first += kGroup) {
-    const char* group[kGroup];
+FASTATTN_INLINE const T* row(const Window& window, int64_t position, int64_t head) {
+  return reinterpret_cast<const T*>(window.at[position] + head * window.head);
+}
+
+// The next patch of a chain brings kBandSteps new rows of each operand from memory. Asking for them
+// a head at a time spreads that traffic over the arithmetic.
+template <class T>
+FASTATTN_INLINE void prefetch_next(const T* row, int64_t step, int64_t first, int64_t elements) {
+  FASTATTN_UNROLL
+  for (int s = 0; s < kBandSteps; ++s) prefetch(row, (first + s) * step, elements * sizeof(T));
+}
+
+// A register tile of kSteps x kTaps dot products, which end in one transposing sum. Taps past the
+// last repeat it, and land in the scratch row's padding.
+template <class T, int kSteps, int kTaps>
+FASTATTN_INLINE void dot_tile(int64_t step, int64_t head, int64_t tap, int64_t dim, T alpha,
+                              const Grid& a, const Window& b, const Grid& out) {
+  const T* rows[kSteps + kTaps - 1];
+  FASTATTN_UNROLL
+  for (int u = 0; u < kSteps + kTaps - 1; ++u) {
+    rows[u] = row<T>(b, least(step + tap + u, b.last - 1), head);
+  }
+  Vec<T> sums[kSteps * kTaps] = {};
+  for_each_vector<T>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+    Vec<T> window[kSteps + kTaps - 1];
     FASTATTN_UNROLL
-    for (int j = 0; j < kGroup; ++j) group[j] = b.at[least(first + j, b.count - 1)];
-    const Part<T> real(least(kGroup, b.count - first));
-    for (int64_t i = 0; i < rows; ++i) {
-      const T* x = row<T>(a, i);
-      if (first == 0) prefetch(x, a.ahead, (dim + (bias.data ? b.count : 0)) * sizeof(T));
-      if (first + kGroup >= b.count) {
-        prefetch(group[kGroup - 1], i * b.stride + b.ahead, dim * sizeof(T));
+    for (int u = 0; u < kSteps + kTaps - 1; ++u) window[u] = in_register(lanes.load(rows[u] + k));
+    FASTATTN_UNROLL
+    for (int s = 0; s < kSteps; ++s) {
+      const Vec<T> x = in_register(lanes.load(row<T>(a, step + s, head) + k));
+      FASTATTN_UNROLL
+      for (int j = 0; j < kTaps; ++j) sums[s * kTaps + j] = fma(x, window[s + j], sums[s * kTaps + j]);
+    }
+  });
+  T products[kLanes<T>];
+  store(products, reduce_each<Sum, kSteps * kTaps>(sums) * alpha);
+  FASTATTN_UNROLL
+  for (int s = 0; s < kSteps; ++s) {
+    __builtin_memcpy(row<T>(out, step + s, head) + tap, products + s * kTaps, kTaps * sizeof(T));
+  }
+}
+
+template <class T>
+void dot_products(Patch patch, int64_t dim, double alpha, Grid a, Window b, Grid out) {
+  constexpr int kTaps = kLanes<T> < 4 ? kLanes<T> : 4, kSteps = kLanes<T> / kTaps;
+  for (int64_t head = 0; head < patch.heads; ++head) {
+    prefetch_next(row<T>(a, 0, head), a.step, kBandSteps, dim);
+    prefetch_next(row<T>(b, b.last - 1, head), b.step, 1, dim);
+    int64_t step = 0;
+    for (; step + kSteps <= patch.steps; step += kSteps) {
+      for (int64_t tap = 0; tap < patch.taps; tap += kTaps) {
+        dot_tile<T, kSteps, kTaps>(step, head, tap, dim, alpha, a, b, out);
       }
-      Vec<T> sums[kGroup] = {};
-      for_each_vector<T>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-        const Vec<T> xk = lanes.load(x + k);
-        FASTATTN_UNROLL
-        for (int j = 0; j < kGroup; ++j) {
-          sums[j] = fma(xk, lanes.load(tap<T>(group[j], i * b.stride) + k), sums[j]);
-        }
-      });
-      const Vec<T> addend = bias.data ? real.load(row<T>(bias, i) + first) : Vec<T>{};
-      store(row<T>(out, i) + first, fma(reduce_each<Sum, kGroup>(sums), scale, addend));
+    }
+    for (; step < patch.steps; ++step) {
+      for (int64_t tap = 0; tap < patch.taps; tap += kTaps) {
+        dot_tile<T, 1, kTaps>(step, head, tap, dim, alpha, a, b, out);
+      }
     }
   }
 }
 
-// A register tile of kRows rows by kVectors vectors, the last of them `tail`, from row `first` and
-// element `column`. Taps are summed in order, so the tile's shape does not change the bits.
-template <class T, int kRows, int kVectors>
-FASTATTN_INLINE void weighted_sum_tile(int64_t first, int64_t column, const Part<T>& tail, T alpha,
-                                       const Taps& scales, const Taps& b, const Rows& out,
-                                       bool accumulate) {
+// A register tile of kSteps x kVectors weighted sums, whose last vector is `tail`. Each step adds
+// its own taps in order and no others, so the tile's shape changes no bits and spreads no NaN.
+template <class T, int kSteps, int kVectors>
+FASTATTN_INLINE void weighted_sum_tile(int64_t step, int64_t head, int64_t column, int64_t taps,
+                                       const Part<T>& tail, T alpha, const Window& scales,
+                                       const Window& b, const Grid& out, bool accumulate) {
   const auto read = [&](const T* from, int v) FASTATTN_LAMBDA {
     return v + 1 < kVectors ? load(from + v * kLanes<T>) : tail.load(from + v * kLanes<T>);
   };
-  Vec<T> sums[kRows][kVectors] = {};
-  for (int64_t j = 0; j < b.count; ++j) {
+  Vec<T> sums[kSteps][kVectors] = {};
+  const auto add = [&](int64_t u, bool read_by_all) FASTATTN_LAMBDA {
+    Vec<T> x[kVectors];
     FASTATTN_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      const Vec<T> scale = splat(*tap<T>(scales.at[j], (first + i) * scales.stride));
-      const T* x = tap<T>(b.at[j], (first + i) * b.stride) + column;
+    for (int v = 0; v < kVectors; ++v) x[v] = in_register(read(row<T>(b, u, head) + column, v));
+    const char* scale = scales.at[u] + head * scales.head + step * scales.step;
+    FASTATTN_UNROLL
+    for (int s = 0; s < kSteps; ++s) {
+      if (!read_by_all && uint64_t(u - step - s) >= uint64_t(taps)) continue;
+      const Vec<T> factor = splat(*reinterpret_cast<const T*>(scale + s * scales.step));
       FASTATTN_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[i][v] = fma(scale, read(x, v), sums[i][v]);
+      for (int v = 0; v < kVectors; ++v) sums[s][v] = fma(factor, x[v], sums[s][v]);
     }
-  }
+  };
+  int64_t u = most(b.first, step);
+  for (; u < least(b.last, step + kSteps - 1); ++u) add(u, false);
+  for (; u < least(b.last, step + taps); ++u) add(u, true);
+  for (; u < least(b.last, step + taps + kSteps - 1); ++u) add(u, false);
   FASTATTN_UNROLL
-  for (int i = 0; i < kRows; ++i) {
-    T* y = row<T>(out, first + i) + column;
-    if (b.count) {
-      const int64_t newest = (first + i) * b.stride + column * sizeof(T);
-      prefetch(b.at[b.count - 1], newest + b.ahead, kVectors * kVectorBytes);
-    }
-    prefetch(y, out.ahead, kVectors * kVectorBytes);
+  for (int s = 0; s < kSteps; ++s) {
+    T* y = row<T>(out, step + s, head) + column;
     FASTATTN_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Vec<T> sum = fma(sums[i][v], splat(alpha), accumulate ? read(y, v) : Vec<T>{});
+      const Vec<T> sum = fma(sums[s][v], splat(alpha), accumulate ? read(y, v) : Vec<T>{});
       v + 1 < kVectors ? store(y + v * kLanes<T>, sum) : tail.store(y + v * kLanes<T>, sum);
     }
   }
 }
 
 template <class T>
-void weighted_sum(int64_t rows, int64_t dim, double alpha, const Taps& scale_taps,
-                  const Taps& b_taps, const Rows& out_rows, bool accumulate) {
-  constexpr int kWidest = 6;
-  const Taps scales = scale_taps, b = b_taps;
-  const Rows out = out_rows;
-  for (int64_t column = 0; column < dim; column += kWidest * kLanes<T>) {
-    const int64_t width = least(dim - column, kWidest * kLanes<T>);
-    const Part<T> tail((width - 1) % kLanes<T> + 1);
-    with_constant<kWidest>(ceil_div(width, kLanes<T>), [&](auto vectors) FASTATTN_LAMBDA {
-      // Narrow rows go several at a time, for enough independent sums to hide the FMA's latency.
-      constexpr int kVectors = decltype(vectors)::value;
-      constexpr int kRows = kVectors <= 2 ? 3 : kVectors <= 4 ? 2 : 1;
-      int64_t i = 0;
-      for (; kRows > 1 && i + kRows <= rows; i += kRows) {
-        weighted_sum_tile<T, kRows, kVectors>(i, column, tail, alpha, scales, b, out, accumulate);
-      }
-      for (; i < rows; ++i) {
-        weighted_sum_tile<T, 1, kVectors>(i, column, tail, alpha, scales, b, out, accumulate);
-      }
-    });
+void weighted_sum(Patch patch, int64_t dim, double alpha, Window scales, Window b, Grid out,
+                  bool accumulate) {
+  constexpr int kWidest = (kRegisters - 2) / (kBandSteps + 1);
+  for (int64_t head = 0; head < patch.heads; ++head) {
+    if (b.first < b.last) prefetch_next(row<T>(b, b.last - 1, head), b.step, 1, dim);
+    prefetch_next(row<T>(out, 0, head), out.step, kBandSteps, dim);
+    for (int64_t column = 0; column < dim; column += kWidest * kLanes<T>) {
+      const int64_t width = least(dim - column, kWidest * kLanes<T>);
+      const Part<T> tail((width - 1) % kLanes<T> + 1);
+      with_constant<kWidest>(ceil_div(width, kLanes<T>), [&](auto vectors) FASTATTN_LAMBDA {
+        const auto tile = [&](auto steps, int64_t step) FASTATTN_LAMBDA {
+          weighted_sum_tile<T, decltype(steps)::value, decltype(vectors)::value>(
+              step, head, column, patch.taps, tail, alpha, scales, b, out, accumulate);
+        };
+        if (patch.steps == kBandSteps) return tile(Constant<kBandSteps>{}, 0);
+        for (int64_t step = 0; step < patch.steps; ++step) tile(Constant<1>{}, step);
+      });
+    }
   }
 }
 
 template <class T>
-void band_softmax(int64_t rows, int64_t taps, const Rows& x_rows) {
-  const Rows x = x_rows;
-  for (int64_t first = 0; first < rows; first += kLanes<T>) {
-    const auto at = [&](int64_t i, int64_t v)
-                        FASTATTN_LAMBDA { return row<T>(x, first + i) + v * kLanes<T>; };
-    softmax_short_rows<T>(
-        least(kLanes<T>, rows - first), ceil_div(taps, kLanes<T>),
-        [&](int64_t i, int64_t v) FASTATTN_LAMBDA {
-          return keep_first(taps - v * kLanes<T>, load(at(i, v)), -kInfinity<T>);
-        },
-        at, [&](int64_t i, int64_t v, Vec<T> y) FASTATTN_LAMBDA { store(at(i, v), y); });
+void band_softmax(Patch patch, Grid x) {
+  const int64_t rows = patch.steps * patch.heads;
+  const auto run = [&](int64_t vectors) FASTATTN_LAMBDA {
+    for (int64_t first = 0; first < rows; first += kLanes<T>) {
+      const auto at = [&](int64_t i, int64_t v) FASTATTN_LAMBDA {
+        return row<T>(x, 0, first + i) + v * kLanes<T>;
+      };
+      softmax_short_rows<T>(
+          least(kLanes<T>, rows - first), vectors,
+          [&](int64_t i, int64_t v) FASTATTN_LAMBDA {
+            return keep_first(patch.taps - v * kLanes<T>, load(at(i, v)), -kInfinity<T>);
+          },
+          at, [&](int64_t i, int64_t v, Vec<T> y) FASTATTN_LAMBDA { store(at(i, v), y); });
+    }
+  };
+  const int64_t vectors = ceil_div(patch.taps, kLanes<T>);
+  vectors == 1 ? run(1) : vectors == 2 ? run(2) : run(vectors);  // the first two unroll
+}
+
+template <class T>
+void band_softmax_backward(Patch patch, Grid weights, Grid grads) {
+  for (int64_t step = 0; step < patch.steps; ++step) {
+    for (int64_t head = 0; head < patch.heads; ++head) {
+      const T* y = row<T>(weights, step, head);
+      T* grad = row<T>(grads, step, head);
+      prefetch(y, kBandSteps * weights.step, patch.taps * sizeof(T));
+      row_softmax_gradient(grad, y, patch.taps, row_dot(grad, y, patch.taps), grad);
+    }
   }
 }
 
 template <class T>
-void band_softmax_backward(int64_t rows, int64_t taps, const Rows& y_rows, const Rows& grad_rows) {
-  const Rows weights = y_rows, grads = grad_rows;
-  for (int64_t i = 0; i < rows; ++i) {
-    const T* y = row<T>(weights, i);
-    T* grad = row<T>(grads, i);
-    prefetch(y, weights.ahead, taps * sizeof(T));
-    row_softmax_gradient(grad, y, taps, row_dot(grad, y, taps), grad);
-  }
+void copy_taps(Patch patch, Grid from, Grid to, bool accumulate) {
+  for_each_vector<T>(patch.taps, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+    for (int64_t step = 0; step < patch.steps; ++step) {
+      for (int64_t head = 0; head < patch.heads; ++head) {
+        const T* x = row<T>(from, step, head) + k;
+        T* y = row<T>(to, step, head) + k;
+        prefetch(x, kBandSteps * from.step, 1);
+        prefetch(y, kBandSteps * to.step, 1);
+        lanes.store(y, accumulate ? lanes.load(x) + lanes.load(y) : lanes.load(x));
+      }
+    }
+  });
 }
 
 }  // namespace

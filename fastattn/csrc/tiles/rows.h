@@ -1,4 +1,4 @@
-// Addressing, walking and copying rows.
+// Addressing and walking rows.
 #pragma once
 
 #include "simd/lanes.h"
@@ -60,38 +60,6 @@ FASTATTN_INLINE void with_constant(int64_t n, Visit visit) {
     if (n < kMost) return with_constant<kMost - 1>(n, visit);
   }
   visit(Constant<kMost>{});
-}
-
-template <class T>
-void copy_rows(int64_t rows, int64_t dim, const Rows& x_rows, const Rows& out_rows,
-               bool accumulate) {
-  const Rows source = x_rows, target = out_rows;
-  for (int64_t i = 0; i < rows; ++i) {
-    const T* x = row<T>(source, i);
-    T* out = row<T>(target, i);
-    prefetch(out, target.ahead, dim * sizeof(T));
-    for_each_vector<T>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-      const Vec<T> v = lanes.load(x + k);
-      lanes.store(out + k, accumulate ? v + lanes.load(out + k) : v);
-    });
-  }
-}
-
-template <class T>
-void mask_rows(int64_t rows, int64_t dim, int64_t kept, double value, const Rows& x_rows,
-               const Rows& out_rows) {
-  const Rows source = x_rows, target = out_rows;
-  const Vec<T> fill = splat(T(value));
-  for (int64_t i = 0; i < rows; ++i) {
-    const T* x = row<T>(source, i);
-    T* out = row<T>(target, i);
-    if (x != out) {
-      for_each_vector<T>(kept, [&](int64_t k, auto lanes)
-                                   FASTATTN_LAMBDA { lanes.store(out + k, lanes.load(x + k)); });
-    }
-    for_each_vector<T>(dim - kept, [&](int64_t k, auto lanes)
-                                       FASTATTN_LAMBDA { lanes.store(out + kept + k, fill); });
-  }
 }
 
 }  // namespace

@@ -191,19 +191,27 @@ constexpr int kShortSequence = 32;
 template <class T>
 FASTATTN_INLINE void softmax_short_sequences(const T* x, T* out, const int64_t* offsets) {
   constexpr int kVectors = kShortSequence / kLanes<T>;
+  constexpr int kAhead = kShortSequence * kVectorBytes;  // the most that one call can span
   alignas(kVectorBytes) T exponentials[kLanes<T>][kShortSequence];
   Vec<T> spilled_over[kVectors];
   T* const end = out + offsets[kLanes<T>];
   for (int v = 0; v < kVectors; ++v) spilled_over[v] = load(end + v * kLanes<T>);
+  typename Traits<T>::Int lengths[kLanes<T>];
+  for (int i = 0; i < kLanes<T>; ++i) lengths[i] = offsets[i + 1] - offsets[i];
   softmax_short_rows<T>(
       kLanes<T>, kVectors,
       [&](int64_t i, int64_t v) FASTATTN_LAMBDA {
-        const int64_t at = offsets[i] + v * kLanes<T>;
-        return keep_first(offsets[i + 1] - at, load(x + at), -kInfinity<T>);
+        const Ints<T> positions = kLaneNumbers<T> + int(v * kLanes<T>);
+        return positions < lengths[i] ? load(x + offsets[i] + v * kLanes<T>) : splat(-kInfinity<T>);
       },
       [&](int64_t i, int64_t v) FASTATTN_LAMBDA { return exponentials[i] + v * kLanes<T>; },
       [&](int64_t i, int64_t v, Vec<T> y)
-          FASTATTN_LAMBDA { store(out + offsets[i] + v * kLanes<T>, y); });
+          FASTATTN_LAMBDA { 
+        if (v == 0) {
+          prefetch(x + offsets[i], kAhead, kShortSequence * sizeof(T));
+          prefetch(out + offsets[i], kAhead, kShortSequence * sizeof(T));
+        }
+        store(out + offsets[i] + v * kLanes<T>, y); });
   for (int v = 0; v < kVectors; ++v) store(end + v * kLanes<T>, spilled_over[v]);
 }
 

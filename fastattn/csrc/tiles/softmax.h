@@ -57,6 +57,8 @@ template <class T>
 FASTATTN_INLINE Vec<T> row_exp(const T* x, int64_t n, Vec<T> peak, T* out) {
   Vec<T> total{};
   for_each_vector<T>(n, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+    prefetch(x + k, n * sizeof(T), 1);  // the next row is likely to follow this one
+    prefetch(out + k, n * sizeof(T), 1);
     const Vec<T> e = lanes.keep(exp<T>(lanes.load(x + k) - peak), 0);
     lanes.store(out + k, e);
     total += e;

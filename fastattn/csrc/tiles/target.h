@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tiles/band.h"
+#include "tiles/mask.h"
 #include "tiles/peak.h"
 #include "tiles/sequence.h"
 
@@ -17,8 +18,8 @@ constexpr SequenceTiles sequence_tiles(
 template <class T>
 constexpr Tiles make_tiles() {
   return {
-      {copy_rows<T>, mask_rows<T>},
-      {dot_products<T>, weighted_sum<T>, band_softmax<T>, band_softmax_backward<T>},
+      mask_rows<T>,
+      {dot_products<T>, weighted_sum<T>, band_softmax<T>, band_softmax_backward<T>, copy_taps<T>},
       sequence_tiles<T, SequenceSoftmax<T>>(softmax_sequences<T>),
       sequence_tiles<T, SequenceSoftmaxBackward<T>>(),
       sequence_tiles<T, SequenceSum<T>>(),

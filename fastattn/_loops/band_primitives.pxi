@@ -1,0 +1,140 @@
+# Kaldi's three primitives on one patch of a band: finding the rows, and calling the tiles.
+
+cdef inline Grid grid(
+    const Band* band, const Place* at, const Array* array, int64_t column
+) noexcept nogil:
+    return Grid(
+        address(array, at.time, at.entry, at.head) + column * band.itemsize,
+        band.dilation * array.strides[0], array.strides[2],
+    )
+
+
+# Scratch is a table of row pointers, one of scale pointers, and a row of logits per step and head.
+
+cdef inline int64_t table_bytes(const Band* band) noexcept nogil:
+    return aligned((band.taps + kBandSteps) * sizeof(char*))
+
+
+cdef inline Grid scratch_logits(const Band* band, const Place* at, char* scratch) noexcept nogil:
+    cdef int64_t pitch = aligned(band.taps * band.itemsize)
+    return Grid(scratch + 2 * table_bytes(band), at.patch.heads * pitch, pitch)
+
+
+cdef inline Window empty_window(
+    const Band* band, const Place* at, const Array* array, char* table
+) noexcept nogil:
+    return Window(
+        <char**>table, 0, band.taps + at.patch.steps - 1, band.dilation * array.strides[0],
+        array.strides[2],
+    )
+
+
+cdef inline Window input_window(
+    const Band* band, const Place* at, const Array* array, char* scratch
+) noexcept nogil:
+    cdef Window rows = empty_window(band, at, array, scratch)
+    cdef int64_t u, time
+    for u in range(rows.last):
+        time = band.origin + at.time + u * band.dilation
+        if band.zero_frame and not 0 <= time < at.inputs:
+            rows.at[u] = band.zero_frame
+        else:
+            rows.at[u] = address(array, min(max(time, 0), at.inputs - 1), at.entry, at.head)
+    return rows
+
+
+cdef inline void dot_taps(
+    const Band* band, const Place* at, double alpha, const Array* a, const Array* b, char* scratch
+) noexcept nogil:
+    """Scratch logits = alpha * dot(a, taps of b), plus the per-tap columns of `a` if it has any."""
+    cdef Grid logits = scratch_logits(band, at, scratch)
+    band.tiles.dot_products(
+        at.patch, b.dim, alpha, grid(band, at, a, 0), input_window(band, at, b, scratch), logits
+    )
+    if a.dim > b.dim:
+        band.tiles.copy(at.patch, grid(band, at, a, b.dim), logits, True)
+
+
+cdef inline void sum_taps(
+    const Band* band, const Place* at, double alpha, Grid scales, const Array* b, const Array* out,
+    char* scratch,
+) noexcept nogil:
+    """out = alpha * sum_j scales[j] * (tap j of b)."""
+    cdef Window rows = input_window(band, at, b, scratch)
+    cdef Window factors = Window(  # step s finds position u at its tap u - s
+        <char**>(scratch + table_bytes(band)), 0, rows.last, scales.step - band.itemsize,
+        scales.head,
+    )
+    cdef int64_t u
+    for u in range(rows.last):
+        factors.at[u] = scales.data + u * band.itemsize
+    band.tiles.weighted_sum(
+        at.patch, b.dim, alpha, factors, rows, grid(band, at, out, 0), band.accumulate
+    )
+
+
+cdef void sum_readers(
+    const Band* band, const Place* at, double alpha, const Array* scales, const Array* a,
+    const Array* out, char* scratch,
+) noexcept nogil:
+    """out = alpha * sum of scales[t, j] * a[t] over the (t, j) that read this input time."""
+    cdef Window rows = empty_window(band, at, a, scratch)
+    cdef Window factors = empty_window(band, at, scales, scratch + table_bytes(band))
+    cdef int64_t u, tap, time
+    factors.step = band.itemsize  # a reader sees the next step at its next tap
+    for u in range(band.taps + at.patch.steps - 1):
+        tap = band.taps - 1 - u
+        time = at.time - band.origin - tap * band.dilation
+        if time < 0:
+            rows.first = u + 1
+        elif time >= at.outputs:
+            rows.last = u
+            break
+        else:
+            rows.at[u] = address(a, time, at.entry, at.head)
+            factors.at[u] = address(scales, time, at.entry, at.head) + tap * band.itemsize
+    band.tiles.weighted_sum(
+        at.patch, out.dim, alpha, factors, rows, grid(band, at, out, 0), band.accumulate
+    )
+    if band.zero_frame or band.inputs != band.outputs:
+        return
+    if at.time == 0:
+        add_edge_readers(band, at, False, alpha, scales, a, out, scratch)
+    if at.time + (at.patch.steps - 1) * band.dilation == at.inputs - 1:
+        add_edge_readers(band, at, True, alpha, scales, a, out, scratch)
+
+
+cdef void add_edge_readers(
+    const Band* band, const Place* at, bint is_last, double alpha, const Array* scales,
+    const Array* a, const Array* out, char* scratch,
+) noexcept nogil:
+    """A repeated first or last frame is also read by every tap that falls beyond it."""
+    cdef Window rows = empty_window(band, at, a, scratch)
+    cdef Window factors = empty_window(band, at, scales, scratch + table_bytes(band))
+    cdef Grid frame = grid(band, at, out, 0)
+    cdef int64_t near = min((band.taps - 1) * band.dilation, at.outputs), time, tap, read
+    cdef int64_t first = at.outputs - near if is_last else 0
+    frame.data = address(out, at.inputs - 1 if is_last else 0, at.entry, at.head)
+    for time in range(first, first + near):
+        rows.last = 0
+        for tap in range(band.taps):
+            read = band.origin + time + tap * band.dilation
+            if (read >= at.inputs) if is_last else (read < 0):
+                rows.at[rows.last] = address(a, time, at.entry, at.head)
+                factors.at[rows.last] = address(scales, time, at.entry, at.head)
+                factors.at[rows.last] += tap * band.itemsize
+                rows.last += 1
+        band.tiles.weighted_sum(
+            Patch(1, at.patch.heads, rows.last), out.dim, alpha, factors, rows, frame, True
+        )
+
+
+cdef inline void keep_logits(
+    const Band* band, const Place* at, const Array* array, int64_t column, bint accumulate,
+    char* scratch,
+) noexcept nogil:
+    """Copy the scratch logits to the columns of `array` after `column`, if it has any."""
+    if array.dim > column:
+        band.tiles.copy(
+            at.patch, scratch_logits(band, at, scratch), grid(band, at, array, column), accumulate
+        )
