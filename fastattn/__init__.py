@@ -17,6 +17,8 @@ from fastattn.banded import (
     restricted_attention,
     restricted_attention_backward,
 )
+from fastattn.cache import KVCache
+from fastattn.fused import attention, attention_weights, ragged_attention
 from fastattn.padding import attention_padding_mask, sequence_mask, sequence_pad, sequence_unpad
 from fastattn.restricted import RestrictedAttention
 from fastattn.runtime import get_num_threads, info, set_num_threads
@@ -25,13 +27,17 @@ from fastattn.sequence import sequence_softmax, sequence_softmax_backward, seque
 __version__ = "0.1.0"
 
 __all__ = [
+    "KVCache",
     "RestrictedAttention",
     "apply_scales_to_input",
     "apply_scales_to_output",
+    "attention",
     "attention_dot_products",
     "attention_padding_mask",
+    "attention_weights",
     "get_num_threads",
     "info",
+    "ragged_attention",
     "reference",
     "restricted_attention",
     "restricted_attention_backward",

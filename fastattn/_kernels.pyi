@@ -66,3 +66,30 @@ def attention_padding_mask(
     scores: Array, group_rows: int, pad_begin: Array, value: float, out: Array
 ) -> None: ...
 def clipped_lengths(split: Split, limit: int, out: Array) -> None: ...
+
+@final
+class AttentionProblem:
+    def __init__(
+        self,
+        itemsize: int,
+        q: Array,
+        k: Array,
+        v: Array,
+        scale: float,
+        softcap: float,
+        dropout: float,
+        seed: int,
+    ) -> None: ...
+    def set_entries(
+        self,
+        queries: Split | None,
+        keys: Split | None,
+        offsets: Array | None,
+        left: int,
+        right: int,
+    ) -> None: ...
+    def set_bias(self, bias: Array) -> None: ...
+    def set_mask(self, mask: Array) -> None: ...
+
+def attention_forward(problem: AttentionProblem, output: Array, lse: Array | None) -> None: ...
+def attention_weights(problem: AttentionProblem, weights: Array) -> None: ...

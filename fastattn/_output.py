@@ -17,7 +17,7 @@ class Output:
 
     `buffer` is `out` itself unless that is 16-bit, oddly strided, or shares memory with one of
     `inputs`. With `in_place`, the kernel allows `out` to be exactly an input. With `dense`, it
-    needs every axis contiguous, not only the last.
+    needs every axis contiguous, not only the last. With `writes_16_bits`, it rounds for itself.
     """
 
     __slots__ = ("_direct", "_dtype", "_out", "buffer")
@@ -32,12 +32,13 @@ class Output:
         accumulate: bool = False,
         in_place: bool = False,
         dense: bool = False,
+        writes_16_bits: bool = False,
         name: str = "out",
     ) -> None:
         self._out = out
         self._dtype = dtype
         self._direct: Array | None = None
-        compute = compute_type(dtype)
+        compute = dtype if writes_16_bits else compute_type(dtype)
         if out is None:
             if accumulate:
                 raise ValueError(f"accumulate=True needs {name} to add to, got None")

@@ -3,7 +3,8 @@
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 
 
-# Up to three strided axes and a contiguous one. An absent array has null data and no elements.
+# Up to three strided axes and a contiguous one. One of size 1 has stride 0, so it broadcasts.
+# An absent array has null data and no elements.
 cdef struct Array:
     char* data
     int64_t shape[3]
@@ -29,7 +30,7 @@ cdef Array view(object array) except *:
     for axis in range(min(buffer.ndim - 1, 3)):
         slot = axis + 4 - buffer.ndim if axis else 0
         result.shape[slot] = buffer.shape[axis]
-        result.strides[slot] = buffer.strides[axis]
+        result.strides[slot] = buffer.strides[axis] if buffer.shape[axis] > 1 else 0
     PyBuffer_Release(&buffer)
     return result
 

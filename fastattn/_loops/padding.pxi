@@ -49,4 +49,4 @@ def clipped_lengths(Split split, int64_t limit, out):
     cdef int32_t* lengths = <int32_t*>view(out).data
     cdef int64_t i
     for i in range(split.count):
-        lengths[i] = min(split.offsets[i + 1] - split.offsets[i], limit)
+        lengths[i] = min(split.length(i), limit)

@@ -41,6 +41,9 @@ cdef class Split:
         self.offsets, self.count, self.rows = offsets, count, end
         self.shortest, self.longest = min(shortest, longest), longest
 
+    cdef inline int64_t length(self, int64_t i) noexcept:
+        return self.offsets[i + 1] - self.offsets[i]
+
 
 cdef str describe_fall(str name, bint are_lengths, int64_t i, int64_t value, int64_t previous):
     if not are_lengths:

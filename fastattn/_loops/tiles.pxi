@@ -3,13 +3,18 @@
 from libc.stdint cimport int64_t, uint64_t
 
 
-cdef extern from "tiles.h" namespace "fastattn" nogil:
+cdef extern from "rows.h" namespace "fastattn" nogil:
     const int64_t kAlignment
 
     ctypedef struct Rows:
         char* data
         int64_t stride
 
+
+include "attention_tiles.pxi"
+
+
+cdef extern from "tiles.h" namespace "fastattn" nogil:
     const int64_t kBandSteps
 
     ctypedef struct Patch:
@@ -53,6 +58,7 @@ cdef extern from "tiles.h" namespace "fastattn" nogil:
         SequenceTiles sequence_softmax
         SequenceTiles sequence_softmax_backward
         SequenceTiles sequence_sum
+        AttentionTiles attention
 
     cppclass Target:
         Tiles f32

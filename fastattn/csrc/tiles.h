@@ -4,18 +4,10 @@
 // float32 and float64: pointers are char*, strides are in bytes, and scalars are double.
 #pragma once
 
-#include <stdint.h>
+#include "attention_tiles.h"
+#include "rows.h"
 
 namespace fastattn {
-
-// Scratch rows are padded to this many bytes, the widest vector of any target.
-constexpr int64_t kAlignment = 64;
-
-// Row i starts at data + i * stride, and its elements are adjacent.
-struct Rows {
-  char* data;
-  int64_t stride;
-};
 
 // A band tile takes several heads over a few consecutive steps of a chain. Neighbouring steps share
 // all taps but one, so each row that is loaded serves them all.
@@ -84,6 +76,7 @@ struct Tiles {
   SequenceTiles sequence_softmax;
   SequenceTiles sequence_softmax_backward;
   SequenceTiles sequence_sum;
+  AttentionTiles attention;
 };
 
 // Everything compiled for one instruction set.

@@ -3,6 +3,8 @@
 
 #include <immintrin.h>
 
+#define FASTATTN_AVX2
+
 namespace fastattn {
 constexpr int kVectorBytes = 32;
 constexpr int kRegisters = 16;

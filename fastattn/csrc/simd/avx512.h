@@ -3,6 +3,8 @@
 
 #include <immintrin.h>
 
+#define FASTATTN_AVX512
+
 namespace fastattn {
 constexpr int kVectorBytes = 64;
 constexpr int kRegisters = 32;

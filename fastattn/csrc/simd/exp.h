@@ -1,4 +1,4 @@
-// The exponential, for softmax.
+// The exponential and its kin.
 #pragma once
 
 #include "simd/types.h"
@@ -35,20 +35,42 @@ struct Exp<double> {
   static constexpr double kFloor = -708;
 };
 
-// exp(x) = 2^n * 2^f, for x <= 0. Exactly 1 at 0, exactly 0 below the floor, and NaN for NaN.
+// exp(x) = power * (1 + f * series), where power = 2^n and x = (n + f) ln 2.
+template <class T>
+struct ExpParts {
+  Vec<T> power, f, series;
+
+  FASTATTN_INLINE explicit ExpParts(Vec<T> x) {
+    using E = Exp<T>;
+    constexpr int kDegree = sizeof(E::kTerms) / sizeof(T);
+    const Vec<T> log2e = splat(T(1.4426950408889634));
+    const Vec<T> rounded = fma(x, log2e, splat(E::kRounder));
+    f = fma(x, log2e, E::kRounder - rounded);
+    series = splat(E::kTerms[kDegree - 1]);
+    FASTATTN_UNROLL
+    for (int k = kDegree - 2; k >= 0; --k) series = fma(series, f, splat(E::kTerms[k]));
+    power = Vec<T>(Ints<T>(rounded) << E::kMantissaBits);
+  }
+};
+
+// For x <= 0. Exactly 1 at 0, exactly 0 below the floor, and NaN for NaN.
 template <class T>
 FASTATTN_INLINE Vec<T> exp(Vec<T> x) {
-  using E = Exp<T>;
-  constexpr int kDegree = sizeof(E::kTerms) / sizeof(T);
-  const Vec<T> log2e = splat(T(1.4426950408889634));
-  const Vec<T> rounded = fma(x, log2e, splat(E::kRounder));
-  const Vec<T> f = fma(x, log2e, E::kRounder - rounded);
-  Vec<T> series = splat(E::kTerms[kDegree - 1]);
-  FASTATTN_UNROLL
-  for (int k = kDegree - 2; k >= 0; --k) series = fma(series, f, splat(E::kTerms[k]));
-  const Vec<T> power = Vec<T>(Ints<T>(rounded) << E::kMantissaBits);
-  return x < E::kFloor ? Vec<T>{} : fma(series, f, splat(T(1))) * power;
+  const ExpParts<T> e(x);
+  return x < Exp<T>::kFloor ? Vec<T>{} : fma(e.series, e.f, splat(T(1))) * e.power;
 }
+
+// tanh |x| = -m / (2 + m), where m = exp(-2 |x|) - 1 is formed without cancellation.
+template <class T>
+FASTATTN_INLINE Vec<T> tanh(Vec<T> x) {
+  const Ints<T> sign = Ints<T>(splat(T(-0.0)));
+  const ExpParts<T> e(max(splat(Exp<T>::kFloor), Vec<T>(Ints<T>(x + x) | sign)));
+  const Vec<T> m = fma(e.series * e.f, e.power, e.power - T(1));
+  return Vec<T>((Ints<T>(m / (m + T(2))) & ~sign) | (Ints<T>(x) & sign));
+}
+
+FASTATTN_INLINE float log(float x) { return __builtin_logf(x); }
+FASTATTN_INLINE double log(double x) { return __builtin_log(x); }
 
 // 1 / total, for a total of exp(x - max). That is at least 1 unless every x is -inf, and then the
 // weights stay 0. Maxima start at kLowest rather than -inf, so that x - max is never inf - inf.

@@ -43,7 +43,8 @@ FASTATTN_INLINE void dot_tile(int64_t step, int64_t head, int64_t tap, int64_t d
     for (int s = 0; s < kSteps; ++s) {
       const Vec<T> x = in_register(lanes.load(row<T>(a, step + s, head) + k));
       FASTATTN_UNROLL
-      for (int j = 0; j < kTaps; ++j) sums[s * kTaps + j] = fma(x, window[s + j], sums[s * kTaps + j]);
+      for (int j = 0; j < kTaps; ++j)
+        sums[s * kTaps + j] = fma(x, window[s + j], sums[s * kTaps + j]);
     }
   });
   T products[kLanes<T>];
@@ -139,9 +140,8 @@ void band_softmax(Patch patch, Grid x) {
   const int64_t rows = patch.steps * patch.heads;
   const auto run = [&](int64_t vectors) FASTATTN_LAMBDA {
     for (int64_t first = 0; first < rows; first += kLanes<T>) {
-      const auto at = [&](int64_t i, int64_t v) FASTATTN_LAMBDA {
-        return row<T>(x, 0, first + i) + v * kLanes<T>;
-      };
+      const auto at = [&](int64_t i, int64_t v)
+                          FASTATTN_LAMBDA { return row<T>(x, 0, first + i) + v * kLanes<T>; };
       softmax_short_rows<T>(
           least(kLanes<T>, rows - first), vectors,
           [&](int64_t i, int64_t v) FASTATTN_LAMBDA {

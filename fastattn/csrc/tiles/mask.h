@@ -1,7 +1,7 @@
 // The attention padding mask.
 #pragma once
 
-#include "tiles/rows.h"
+#include "tiles/walk.h"
 
 namespace fastattn {
 namespace {
@@ -15,13 +15,11 @@ void mask_rows(int64_t rows, int64_t dim, int64_t kept, double value, Rows sourc
     T* out = row<T>(target, i);
     if (x != out) {
       prefetch(x, kRowsAhead * source.stride, least(kept * sizeof(T), 1024));
-      for_each_vector<T>(kept, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-        lanes.store(out + k, lanes.load(x + k));
-      });
+      for_each_vector<T>(kept, [&](int64_t k, auto lanes)
+                                   FASTATTN_LAMBDA { lanes.store(out + k, lanes.load(x + k)); });
     }
-    for_each_vector<T>(dim - kept, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-      lanes.store(out + kept + k, fill);
-    });
+    for_each_vector<T>(dim - kept, [&](int64_t k, auto lanes)
+                                       FASTATTN_LAMBDA { lanes.store(out + kept + k, fill); });
   }
 }
 

@@ -205,13 +205,13 @@ FASTATTN_INLINE void softmax_short_sequences(const T* x, T* out, const int64_t* 
         return positions < lengths[i] ? load(x + offsets[i] + v * kLanes<T>) : splat(-kInfinity<T>);
       },
       [&](int64_t i, int64_t v) FASTATTN_LAMBDA { return exponentials[i] + v * kLanes<T>; },
-      [&](int64_t i, int64_t v, Vec<T> y)
-          FASTATTN_LAMBDA { 
+      [&](int64_t i, int64_t v, Vec<T> y) FASTATTN_LAMBDA {
         if (v == 0) {
           prefetch(x + offsets[i], kAhead, kShortSequence * sizeof(T));
           prefetch(out + offsets[i], kAhead, kShortSequence * sizeof(T));
         }
-        store(out + offsets[i] + v * kLanes<T>, y); });
+        store(out + offsets[i] + v * kLanes<T>, y);
+      });
   for (int v = 0; v < kVectors; ++v) store(end + v * kLanes<T>, spilled_over[v]);
 }
 

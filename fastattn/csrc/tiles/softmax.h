@@ -2,7 +2,7 @@
 #pragma once
 
 #include "simd/exp.h"
-#include "tiles/rows.h"
+#include "tiles/walk.h"
 
 namespace fastattn {
 namespace {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tiles/band.h"
+#include "tiles/decode.h"
 #include "tiles/mask.h"
 #include "tiles/peak.h"
 #include "tiles/sequence.h"
@@ -16,6 +17,20 @@ constexpr SequenceTiles sequence_tiles(
 }
 
 template <class T>
+constexpr AttentionTiles attention_tiles() {
+  return {
+      kWidth<T>,
+      kDecodeWidth<T>,
+      {start_panel<T>, attend_panel<T>, finish_panel<T>},
+      {start_decode<T>, attend_decode<T>, finish_decode<T>},
+      stage_rows<T>,
+      merge_partials<T>,
+      write_weights<T>,
+      mask_span,
+  };
+}
+
+template <class T>
 constexpr Tiles make_tiles() {
   return {
       mask_rows<T>,
@@ -23,6 +38,7 @@ constexpr Tiles make_tiles() {
       sequence_tiles<T, SequenceSoftmax<T>>(softmax_sequences<T>),
       sequence_tiles<T, SequenceSoftmaxBackward<T>>(),
       sequence_tiles<T, SequenceSum<T>>(),
+      attention_tiles<T>(),
   };
 }
 

@@ -16,6 +16,12 @@ FASTATTN_INLINE T* row(const Rows& rows, int64_t i) {
   return reinterpret_cast<T*>(rows.data + i * rows.stride);
 }
 
+// The stride in elements.
+template <class T>
+FASTATTN_INLINE int64_t pitch(const Rows& rows) {
+  return rows.stride / int64_t(sizeof(T));
+}
+
 // Asks for `bytes` bytes from `offset` past `base`, which need not be valid memory.
 FASTATTN_INLINE void prefetch(const void* base, int64_t offset, int64_t bytes) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(base) + offset;
@@ -26,6 +32,8 @@ FASTATTN_INLINE void prefetch(const void* base, int64_t offset, int64_t bytes) {
 // Part's interface, for a whole vector.
 template <class T>
 struct Whole {
+  static constexpr int64_t size = kLanes<T>;
+
   FASTATTN_INLINE Vec<T> load(const T* from) const { return fastattn::load(from); }
   FASTATTN_INLINE void store(T* to, Vec<T> v) const { fastattn::store(to, v); }
   FASTATTN_INLINE Vec<T> keep(Vec<T> v, T) const { return v; }
@@ -33,10 +41,10 @@ struct Whole {
 
 template <class T>
 struct Tail : Part<T> {
-  int64_t lanes;
+  int64_t size;
 
-  FASTATTN_INLINE explicit Tail(int64_t n) : Part<T>(n), lanes(n) {}
-  FASTATTN_INLINE Vec<T> keep(Vec<T> v, T fill) const { return keep_first(lanes, v, fill); }
+  FASTATTN_INLINE explicit Tail(int64_t n) : Part<T>(n), size(n) {}
+  FASTATTN_INLINE Vec<T> keep(Vec<T> v, T fill) const { return keep_first(size, v, fill); }
 };
 
 // Calls visit(k, lanes) for each vector of n elements, so that one body serves whole vectors and

@@ -1,0 +1,68 @@
+# Declarations of csrc/attention_tiles.h, where each is described.
+
+cdef extern from "attention_tiles.h" namespace "fastattn" nogil:
+    const int64_t kKeyBlock
+
+    ctypedef enum Storage:
+        kNative
+        kFloat16
+        kBFloat16
+
+    ctypedef struct AttentionOptions:
+        int64_t dim
+        int64_t value_dim
+        double scale
+        double softcap
+        double dropout
+        Storage query_storage
+        Storage output_storage
+        Storage grad_storage
+        Storage bias_storage
+        bint bias_per_key
+
+    ctypedef struct Query:
+        char* q
+        char* output
+        char* lse
+        char* bias
+        char* mask
+        int64_t first
+        int64_t last
+        uint64_t identity
+
+    ctypedef struct Panel:
+        Query* rows
+        int64_t count
+        int64_t first
+        int64_t last
+        int64_t shared_first
+        int64_t shared_last
+        bint has_holes
+        bint is_fresh
+        char* state
+
+    ctypedef struct KeyBlock:
+        Rows keys
+        Rows values
+        int64_t begin
+        int64_t end
+
+    ctypedef struct MaskSpan:
+        int64_t first
+        int64_t last
+        bint has_holes
+
+    cppclass ForwardTiles:
+        void start(AttentionOptions, Panel) const
+        void attend(AttentionOptions, Panel, KeyBlock, bint, char*) const
+        bint finish(AttentionOptions, Panel, bint) const
+
+    cppclass AttentionTiles:
+        int64_t panel_width
+        int64_t decode_width
+        ForwardTiles panel
+        ForwardTiles decode
+        void stage(int64_t, int64_t, Storage, Rows, Rows) const
+        void merge(AttentionOptions, Query, Rows, int64_t, char*) const
+        void write_weights(AttentionOptions, Panel, KeyBlock, char*) const
+        MaskSpan mask_span(const char*, int64_t) const

@@ -1,0 +1,42 @@
+# The weights of attention, written out for inspection. Scratch is laid out as in the forward pass.
+
+from libc.string cimport memset
+
+
+cdef void weights_task(const void* job, int64_t task, char* scratch) noexcept nogil:
+    cdef const Problem* p = <const Problem*>job
+    cdef const Entry* entry = find_entry(p, &task)
+    cdef int64_t width = p.tiles.panel_width, panels = ceil_div(entry.queries * p.group, width)
+    cdef int64_t head = task // panels, first_row = task % panels * width
+    cdef int64_t rows = min(width, entry.queries * p.group - first_row), i, first
+    cdef Bundle* bundle = <Bundle*>scratch
+    cdef char* tile_scratch = scratch + aligned(sizeof(Bundle))
+    cdef char* staging = tile_scratch + forward_tile_bytes(p)
+    cdef KeyBlock block
+    cdef int writing
+    describe_rows(p, entry, head, first_row, rows, bundle.rows)
+    form_panels(p, bundle, rows, staging + staging_bytes(p), forward_state_bytes(p))
+    for i in range(rows):
+        memset(bundle.rows[i].output, 0, p.output.dim * p.itemsize)
+    p.tiles.panel.start(p.options, bundle.panels[0])
+    for writing in range(2):  # the first time through finds each row's maximum and total
+        first = bundle.first
+        while first < bundle.last:
+            block = read_block(
+                p, entry, head, first, min(first + kKeyBlock, bundle.last), False, False, staging
+            )
+            if writing:
+                p.tiles.write_weights(p.options, bundle.panels[0], block, tile_scratch)
+            else:
+                p.tiles.panel.attend(p.options, bundle.panels[0], block, False, tile_scratch)
+            first = block.end
+
+
+def attention_weights(AttentionProblem problem, weights):
+    """The problem's values have no columns."""
+    cdef Problem p = problem.problem
+    cdef int64_t i
+    p.output = view(weights)
+    for i in range(p.count):
+        p.entries[i].tasks = p.key_heads * ceil_div(p.q.shape[2] * p.group, p.tiles.panel_width)
+    run(weights_task, &p, number_tasks(&p), 4.0 * weights.size, forward_scratch_bytes(&p))

@@ -1,0 +1,88 @@
+// The interface of the fused attention tiles. The conventions are those of tiles.h.
+//
+// A panel of query rows meets the keys a block at a time, keeping a running maximum, total and
+// output for each row (the online softmax), so no score outlives its block.
+#pragma once
+
+#include "rows.h"
+
+namespace fastattn {
+
+constexpr int64_t kKeyBlock = 128;
+
+// How an operand is stored: in the compute type, or, when that is float32, in 16 bits.
+enum Storage { kNative, kFloat16, kBFloat16 };
+
+struct AttentionOptions {
+  int64_t dim;
+  int64_t value_dim;
+  double scale;
+  double softcap;  // 0 for none
+  double dropout;
+  Storage query_storage;
+  Storage output_storage;
+  Storage grad_storage;
+  Storage bias_storage;
+  bool bias_per_key;  // or one for the whole row
+};
+
+// One query of one head.
+struct Query {
+  char* q;
+  char* output;
+  char* lse;            // may be null
+  char* bias;           // may be null; at key 0
+  char* mask;           // null unless it hides keys inside first..last; at key 0
+  int64_t first, last;  // no key outside first..last is visible
+  uint64_t identity;    // the seed and this row's position, for dropout
+};
+
+struct Panel {
+  Query* rows;
+  int64_t count;
+  int64_t first, last;                // every key that some row may see
+  int64_t shared_first, shared_last;  // keys inside the range of every row
+  bool has_holes;
+  bool is_fresh;  // has met no key yet
+  char* state;    // scratch of panel_width * (2 + padded dim + padded value_dim) elements
+};
+
+// Keys begin..end in the compute type; row 0 is key `begin`.
+struct KeyBlock {
+  Rows keys;
+  Rows values;
+  int64_t begin, end;
+};
+
+// A weight of 0 does not keep a hidden NaN value out of a product. So finish() reports whether the
+// result was finite, and if not the caller starts again, being `careful`: slower, and the same
+// bits.
+struct ForwardTiles {
+  void (*start)(const AttentionOptions&, const Panel&);
+  // `scratch` holds 2 * kKeyBlock * panel_width elements.
+  void (*attend)(const AttentionOptions&, Panel&, const KeyBlock&, bool careful, char* scratch);
+  // A `partial` output is in the compute type, with the row's maximum and total in place of lse.
+  bool (*finish)(const AttentionOptions&, const Panel&, bool partial);
+};
+
+// Where a row of a boolean mask is true.
+struct MaskSpan {
+  int64_t first, last;
+  bool has_holes;
+};
+
+struct AttentionTiles {
+  int64_t panel_width;   // the most rows in a panel
+  int64_t decode_width;  // the most rows that `decode` takes
+  ForwardTiles panel;    // queries in the lanes
+  ForwardTiles decode;   // the head dimension in the lanes; no dropout
+  // Converts rows to the compute type, and pads each with zeros to a whole vector.
+  void (*stage)(int64_t count, int64_t dim, Storage, Rows from, Rows to);
+  // Joins the partial outputs of one query, each of them [maximum, total, output...].
+  void (*merge)(const AttentionOptions&, const Query&, Rows partials, int64_t count, char* scratch);
+  // After a panel has attended every block, writes the weights of one to its output rows.
+  void (*write_weights)(const AttentionOptions&, const Panel&, const KeyBlock&, char* scratch);
+  MaskSpan (*mask_span)(const char* mask, int64_t keys);
+};
+
+}  // namespace fastattn

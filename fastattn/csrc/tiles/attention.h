@@ -1,0 +1,182 @@
+// The forward pass of fused attention, with queries in the lanes. attention_tiles.h has the
+// protocol.
+#pragma once
+
+#include "tiles/dropout.h"
+
+namespace fastattn {
+namespace {
+
+// What a panel carries from block to block.
+template <class T>
+struct Running {
+  T* peak;
+  T* total;
+  T* queries;  // times the scale
+  T* outputs;  // not yet divided by the total
+
+  FASTATTN_INLINE Running(const AttentionOptions& options, const Panel& panel)
+      : peak(reinterpret_cast<T*>(panel.state)),
+        total(peak + kWidth<T>),
+        queries(total + kWidth<T>),
+        outputs(queries + padded<T>(options.dim) * kWidth<T>) {}
+
+  FASTATTN_INLINE void reset() const {
+    for (int i = 0; i < kWidth<T>; ++i) peak[i] = kLowest<T>, total[i] = 0;
+  }
+
+  FASTATTN_INLINE void report(const Panel& panel, bool partial) const {
+    for (int64_t i = 0; i < panel.count && panel.rows[0].lse; ++i) {
+      T* const lse = reinterpret_cast<T*>(panel.rows[i].lse);
+      if (partial) {
+        lse[0] = peak[i], lse[1] = total[i];
+      } else {
+        *lse = peak[i] + log(total[i]);
+      }
+    }
+  }
+};
+
+// Turns a block of scores into weights under the new running maximum, and updates the total.
+// `decay` gets the factor by which the new maximum shrinks what came before.
+template <class T, int kVectors, bool kCareful>
+FASTATTN_INLINE void weigh_scores(int64_t count, T* scores, T* peaks, T* totals, T* decay) {
+  constexpr int kChains = 2;  // per vector, to hide the latency of max
+  Vec<T> peak[kChains][kVectors], total[kVectors] = {};
+  for (int v = 0; v < kVectors; ++v) peak[0][v] = peak[1][v] = load(peaks + v * kLanes<T>);
+  for (int64_t j = 0; j < count; j += kChains) {
+    FASTATTN_UNROLL
+    for (int c = 0; c < kChains; ++c) {
+      const T* const score = scores + least(j + c, count - 1) * kWidth<T>;
+      FASTATTN_UNROLL
+      for (int v = 0; v < kVectors; ++v) peak[c][v] = max(load(score + v * kLanes<T>), peak[c][v]);
+    }
+  }
+  for (int v = 0; v < kVectors; ++v) peak[0][v] = max(peak[0][v], peak[1][v]);
+  for (int64_t j = 0; j < count; ++j) {
+    FASTATTN_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      T* const score = scores + j * kWidth<T> + v * kLanes<T>;
+      const Vec<T> weight = weight_of<T>(load(score), peak[0][v], kCareful);
+      store(score, weight);
+      total[v] += weight;
+    }
+  }
+  for (int v = 0; v < kVectors; ++v) {
+    const int at = v * kLanes<T>;
+    const Vec<T> shrink = exp<T>(load(peaks + at) - peak[0][v]);
+    store(decay + at, shrink);
+    store(peaks + at, peak[0][v]);
+    store(totals + at, fma(load(totals + at), shrink, total[v]));
+  }
+}
+
+template <class T>
+void start_panel(const AttentionOptions& options, const Panel& panel) {
+  const Running<T> running(options, panel);
+  running.reset();
+  rows_to_columns<T>(panel, &Query::q, options.dim, options.query_storage, options.scale,
+                     running.queries);
+}
+
+template <class T>
+void attend_panel(const AttentionOptions& options, Panel& panel, const KeyBlock& whole_block,
+                  bool careful, char* scratch) {
+  const KeyBlock block = visible_part(panel, whole_block);
+  const int64_t count = block.end - block.begin;
+  if (count <= 0) return;
+  const Running<T> running(options, panel);
+  T* const scores = reinterpret_cast<T*>(scratch);
+  with_vectors<T>(panel, [&](auto vectors) FASTATTN_LAMBDA {
+    constexpr int kVectors = decltype(vectors)::value;
+    T decay[kWidth<T>];
+    score_panel<T, kVectors>(options, panel, block, running.queries, scores,
+                             scores + kKeyBlock * kWidth<T>);
+    careful ? weigh_scores<T, kVectors, true>(count, scores, running.peak, running.total, decay)
+            : weigh_scores<T, kVectors, false>(count, scores, running.peak, running.total, decay);
+    for (int v = 0; v < kVectors && options.dropout; ++v) {
+      const Dropout<T> dropout(options, panel, v * kLanes<T>);
+      for (int64_t j = 0; j < count; ++j) {
+        T* const weight = scores + j * kWidth<T> + v * kLanes<T>;
+        store(weight, dropout.apply(block.begin + j, load(weight)));
+      }
+    }
+    // Each block is summed from zero: one long chain of additions would lose digits.
+    multiply<T, kVectors>({count, row<T>(block.values, 0), 1, pitch<T>(block.values), scores,
+                           kWidth<T>, running.outputs, kWidth<T>, panel.is_fresh ? nullptr : decay},
+                          options.value_dim, careful);
+  });
+  panel.is_fresh = false;
+}
+
+template <class T>
+bool finish_panel(const AttentionOptions& options, const Panel& panel, bool partial) {
+  const Running<T> running(options, panel);
+  const Storage storage = partial ? kNative : options.output_storage;
+  if (panel.is_fresh)
+    __builtin_memset(running.outputs, 0, options.value_dim * sizeof(T[kWidth<T>]));
+  T factors[kWidth<T>];
+  for (int at = 0; at < kWidth<T>; at += kLanes<T>) {
+    store(factors + at, normalizer<T>(load(running.total + at)) * T(1 / (1 - options.dropout)));
+  }
+  running.report(panel, partial);
+  return columns_to_rows(panel, options.value_dim, factors, running.outputs,
+                         [&](const Query& query, int64_t k, auto lanes, Vec<T> v) FASTATTN_LAMBDA {
+                           store_stored<T>(query.output, k, lanes, storage, v);
+                         });
+}
+
+template <class T>
+void write_weights(const AttentionOptions& options, const Panel& panel, const KeyBlock& whole_block,
+                   char* scratch) {
+  const KeyBlock block = visible_part(panel, whole_block);
+  const int64_t count = block.end - block.begin;
+  if (count <= 0) return;
+  const Running<T> running(options, panel);
+  T* const scores = reinterpret_cast<T*>(scratch);
+  with_vectors<T>(panel, [&](auto vectors) FASTATTN_LAMBDA {
+    score_panel<T, decltype(vectors)::value>(options, panel, block, running.queries, scores,
+                                             scores + kKeyBlock * kWidth<T>);
+  });
+  T survivor_scale[kWidth<T>];
+  for (T& scale : survivor_scale) scale = 1 / (1 - options.dropout);
+  for (int64_t first = 0; first < panel.count; first += kLanes<T>) {
+    const Dropout<T> dropout(options, panel, first);
+    const Vec<T> peak = load(running.peak + first);
+    const Vec<T> factor = normalizer<T>(load(running.total + first));
+    for (int64_t j = 0; j < count; ++j) {
+      T* const at = scores + j * kWidth<T> + first;
+      const Vec<T> weight = dropout.apply(block.begin + j, exp<T>(load(at) - peak) * factor);
+      store(at, load(at) == -kInfinity<T> ? Vec<T>{} : weight);  // 0 even in a row of NaN
+    }
+  }
+  columns_to_rows(panel, count, survivor_scale, scores,
+                  [&](const Query& query, int64_t j, auto lanes, Vec<T> v) FASTATTN_LAMBDA {
+                    lanes.store(reinterpret_cast<T*>(query.output) + block.begin + j, v);
+                  });
+}
+
+// output = sum of share * partial output, where share is in proportion to total * exp(maximum).
+template <class T>
+void merge_partials(const AttentionOptions& options, const Query& query, Rows partials,
+                    int64_t count, char* scratch) {
+  T* const shares = reinterpret_cast<T*>(scratch);
+  Vec<T> peak = splat(kLowest<T>), total{};
+  for (int64_t i = 0; i < count; ++i) peak = max(splat(row<T>(partials, i)[0]), peak);
+  for (int64_t i = 0; i < count; ++i) {
+    shares[i] = row<T>(partials, i)[1] * exp<T>(row<T>(partials, i)[0] - peak)[0];
+    total += shares[i];
+  }
+  const Vec<T> factor = normalizer<T>(total);
+  for_each_vector<T>(options.value_dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+    Vec<T> sum{};
+    for (int64_t i = 0; i < count; ++i) {
+      sum = fma(shares[i] * factor, lanes.load(row<T>(partials, i) + 2 + k), sum);
+    }
+    store_stored<T>(query.output, k, lanes, options.output_storage, sum);
+  });
+  if (query.lse) *reinterpret_cast<T*>(query.lse) = peak[0] + log(total[0]);
+}
+
+}  // namespace
+}  // namespace fastattn

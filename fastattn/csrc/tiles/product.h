@@ -1,0 +1,115 @@
+// The matrix product under attention: elements of A are broadcast from where they lie, and rows of
+// B fill the lanes, so that nothing is reduced across a vector.
+#pragma once
+
+#include "tiles/walk.h"
+
+namespace fastattn {
+namespace {
+
+// A register tile is two vectors wide and this tall.
+constexpr int kTileRows = kRegisters >= 32 ? 8 : 6;
+
+// C (+)= A B. Strides are in elements, and the rows of B and C are whole vectors.
+template <class T>
+struct Product {
+  int64_t depth;
+  const T* a;  // element (i, k) is a[i * a_row + k * a_depth]
+  int64_t a_row, a_depth;
+  const T* b;
+  int64_t b_row;
+  T* c;
+  int64_t c_row;
+  const T* decay;  // C = C * decay + A B, with a factor per column; null for C = A B
+};
+
+// A factor of -0 marks a hidden pair, whose other factor a careful product ignores.
+template <class T>
+FASTATTN_INLINE Ints<T> is_marked(Vec<T> v) {
+  return Ints<T>(v) == Ints<T>(splat(T(-0.0)));
+}
+
+template <class T, int kRows, int kVectors, bool kCareful>
+FASTATTN_INLINE void product_tile(const Product<T>& p, int64_t first, int64_t a_row,
+                                  int64_t a_depth) {
+  Vec<T> sums[kRows][kVectors] = {};
+  const T* a = p.a + first * a_row;
+  const T* b = p.b;
+  _Pragma("GCC unroll 2") for (int64_t k = 0; k < p.depth; ++k, a += a_depth, b += p.b_row) {
+    Vec<T> lanes[kVectors];
+    FASTATTN_UNROLL
+    for (int v = 0; v < kVectors; ++v) lanes[v] = load(b + v * kLanes<T>);
+    FASTATTN_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const Vec<T> x = splat(a[i * a_row]);
+      FASTATTN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Vec<T> sum = fma(x, lanes[v], sums[i][v]);
+        sums[i][v] =
+            kCareful ? ((is_marked<T>(x) | is_marked<T>(lanes[v])) ? sums[i][v] : sum) : sum;
+      }
+    }
+  }
+  T* const c = p.c + first * p.c_row;
+  if (p.decay) {
+    FASTATTN_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Vec<T> decay = load(p.decay + v * kLanes<T>);
+      FASTATTN_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        sums[i][v] = fma(load(c + i * p.c_row + v * kLanes<T>), decay, sums[i][v]);
+      }
+    }
+  }
+  FASTATTN_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    FASTATTN_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(c + i * p.c_row + v * kLanes<T>, sums[i][v]);
+  }
+}
+
+enum Walk { kAlongRows, kDownColumns, kCarefully };  // of A, as k advances
+
+template <class T, int kVectors, Walk kWalk>
+__attribute__((noinline)) void product_rows(const Product<T>& given, int64_t rows) {
+  const Product<T> p = given;
+  const int64_t a_row = kWalk == kDownColumns ? 1 : p.a_row;
+  const int64_t a_depth = kWalk == kAlongRows ? 1 : p.a_depth;
+  int64_t i = 0;
+  const auto tile = [&](auto height) FASTATTN_LAMBDA {
+    product_tile<T, decltype(height)::value, kVectors, kWalk == kCarefully>(p, i, a_row, a_depth);
+    i += height.value;
+  };
+  if constexpr (kWalk != kCarefully) {
+    // Two tiles of 4 rows beat one of 6 and one of 2, which cannot hide the FMA's latency.
+    while (rows - i >= kTileRows && (kTileRows == 8 || rows - i != 8)) tile(Constant<kTileRows>{});
+    while (rows - i >= 4) tile(Constant<4>{});
+  }
+  while (rows - i >= 2) tile(Constant<2>{});
+  if (i < rows) tile(Constant<1>{});
+}
+
+// The product for `rows` rows and one or two vectors of columns. One of A's strides must be 1.
+template <class T, int kVectors>
+FASTATTN_INLINE void multiply(const Product<T>& p, int64_t rows, bool careful = false) {
+  if (careful) return product_rows<T, kVectors, kCarefully>(p, rows);
+  if (p.a_depth == 1) return product_rows<T, kVectors, kAlongRows>(p, rows);
+  product_rows<T, kVectors, kDownColumns>(p, rows);
+}
+
+// C += A B for any number of columns, rounded up to whole vectors.
+template <class T>
+FASTATTN_INLINE void multiply_add(Product<T> p, int64_t rows, int64_t columns, bool careful) {
+  T ones[2 * kLanes<T>];
+  for (T& one : ones) one = 1;
+  p.decay = ones;
+  for (; columns > kLanes<T>; columns -= 2 * kLanes<T>) {
+    multiply<T, 2>(p, rows, careful);
+    p.b += 2 * kLanes<T>;
+    p.c += 2 * kLanes<T>;
+  }
+  if (columns > 0) multiply<T, 1>(p, rows, careful);
+}
+
+}  // namespace
+}  // namespace fastattn
