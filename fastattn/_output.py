@@ -117,7 +117,7 @@ def _clashes(out: Array, inputs: Sequence[Array], in_place: bool) -> bool:
 
 
 def _overlap(a: Array, b: Array) -> bool:
-    """Whether the arrays share an element. Interleaved ones do not; undecidable ones are said to."""
+    """Whether the arrays share an element. Interleaved ones do not; undecidable ones count."""
     return np.may_share_memory(a, b, _OVERLAP_EFFORT)  # type: ignore[arg-type]
 
 
