@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastattn._checks import Array, DType, compute_type, is_readable
+from fastattn._checks import Array, DType, compute_type, is_readable, result_type
 
 _OVERLAP_EFFORT = 100_000  # candidate solutions that NumPy may try
 
@@ -98,7 +98,7 @@ def gradient_outputs(
 def _check_out(name: str, out: object, shape: tuple[int, ...], dtype: DType) -> None:
     if not isinstance(out, np.ndarray):
         raise TypeError(f"{name} must be a NumPy array, got {type(out).__name__}")
-    if out.dtype != dtype:
+    if result_type(out) != dtype:  # which ignores byte order
         raise TypeError(f"{name} must have the result's type, {dtype}, got {out.dtype}")
     if out.shape != shape:
         raise ValueError(f"{name} must have the result's shape, {shape}, got {out.shape}")

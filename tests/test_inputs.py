@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import fastattn
 
+from fresh_process import run_python
 from support import (
     HALF_TYPES,
     LAYOUTS,
@@ -285,6 +286,35 @@ def test_usable_input_is_not_copied(layout):
 def test_conversion_leaves_broadcast_axes_unexpanded():
     x = np.broadcast_to(np.ones(64, ">f4"), (4000, 64))
     assert peak_memory(lambda: fastattn.sequence_sum(x, lengths=[4000])) < x.nbytes // 2
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_in_place_in_the_other_byte_order(dtype):
+    x = np.ones((2, 2), np.dtype(dtype).newbyteorder())
+    assert fastattn.sequence_softmax(x, lengths=[2], out=x) is x
+    fastattn.attention_padding_mask(x, offsets=[0, 2], source_offsets=[0, 1], mask_value=-9, out=x)
+    assert x.tolist() == [[0.5, -9], [0.5, -9]]
+
+
+ROWS_WITHOUT_COLUMNS = """
+import signal
+
+import numpy as np
+
+import fastattn
+
+signal.alarm(60)
+rows = 2**58
+x, pair = np.empty((rows, 0), np.float32), np.ones((1, 2), np.float32)
+assert fastattn.apply_scales_to_input(x[:1], pair, rows - 1).shape == x.shape
+assert fastattn.restricted_attention_backward(x[:1], pair, x, x, pair)[1].shape == x.shape
+assert fastattn.sequence_softmax(x, lengths=[rows]).shape == x.shape
+fastattn.attention_padding_mask(x, offsets=[0, rows], source_offsets=[0, 1], mask_value=0)
+"""
+
+
+def test_rows_without_columns_take_no_time():
+    run_python(ROWS_WITHOUT_COLUMNS)
 
 
 def test_rows_further_apart_than_32_bits_can_count(tmp_path):

@@ -130,6 +130,8 @@ cdef int walk(Band* band, Step step, bint walks_inputs) except -1:
     cdef int64_t width = max(band.keys.dim + band.values.dim, band.output.dim) + 1
     if not (times and band.entries and band.heads):
         return 0
+    if walks_inputs and not (band.key_grad.dim or band.value_grad.dim):
+        return 0
     cdef int64_t fitting = WINDOW_BYTES // (width * band.itemsize) // band.taps
     cdef int64_t blocks = ceil_div(band.heads, min(max(fitting, 1), MOST_HEADS))
     band.step, band.walks_inputs = step, walks_inputs

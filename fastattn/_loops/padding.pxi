@@ -36,10 +36,12 @@ def attention_padding_mask(scores, int64_t group_rows, pad_begin, double value, 
     cdef MaskJob job
     cdef Array begins = view(pad_begin)
     job.scores, job.out = view(scores), view(out)
+    if not job.scores.dim:
+        return
     job.tiles = tiles_for(job.scores.itemsize)
     job.pad_begin, job.sources = <const int32_t*>begins.data, begins.dim
     job.group_rows, job.value = group_rows, value
-    job.task_rows = ceil_div(BYTES_PER_TASK, max(job.scores.dim * job.scores.itemsize, 1))
+    job.task_rows = ceil_div(BYTES_PER_TASK, job.scores.dim * job.scores.itemsize)
     cdef int64_t rows = job.scores.shape[0]
     run(mask_task, &job, ceil_div(rows, job.task_rows), <double>rows * job.scores.dim, 0)
 

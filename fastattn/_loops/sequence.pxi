@@ -140,6 +140,8 @@ cdef int run_sequences(
     const SequenceTiles* tiles, Task merge, Task finish, Split split, x, y, out
 ) except -1:
     cdef Array x_view = view(x), y_view = view(y), out_view = view(out)
+    if not x_view.dim:
+        return 0
     cdef SequenceJob job
     job.tiles = tiles
     job.operands.x, job.operands.y = rows_from(&x_view, 0), rows_from(&y_view, 0)
