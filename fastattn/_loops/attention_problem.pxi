@@ -118,7 +118,7 @@ cdef void form_panels(
     bundle.count, bundle.first, bundle.last = ceil_div(rows, width), FAR, 0
     for n in range(bundle.count):
         panel = Panel(
-            bundle.rows + n * width, min(width, rows - n * width), FAR, 0, 0, FAR, False, True,
+            &bundle.rows[n * width], min(width, rows - n * width), FAR, 0, 0, FAR, False, True,
             states + n * state_bytes,
         )
         for i in range(panel.count):
