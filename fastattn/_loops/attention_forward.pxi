@@ -1,16 +1,17 @@
 # The forward pass of fused attention.
 #
-# A task is one bundle of rows against every key that it sees. Tasks are small and taken in turn,
+# A share is one bundle of rows against every key that it sees. Tasks of a few shares are and taken in turn,
 # the last queries first, which keeps threads level on skewed lengths and causal triangles. An entry
-# with few rows and many keys is cut along the keys instead, into parts that are then merged. How an
-# entry is cut follows from its own shape alone.
+# with few rows and many keys is cut along the keys instead, into parts that are then merged. Where rows
+# and keys are cut follows from the entry's own shape alone.
 
 cdef enum:
     FEW_ROWS = 32
     PART_KEYS = 512  # at least
     PARTS_PER_ENTRY = 64  # over all its heads, at most
     PARTIAL_BYTES = 1 << 20  # held at once, unless one entry needs more
-    TASK_WORK = 200_000  # below which a task takes several heads
+    TASK_WORK = 600_000  # enough that a task can prefetch most of its shares
+    FEWEST_TASKS = 8  # for each thread, if there are that many shares
 
 
 cdef inline int64_t forward_state_bytes(const Problem* p) noexcept nogil:
@@ -39,35 +40,74 @@ cdef inline int64_t forward_tile_bytes(const Problem* p) noexcept nogil:
 cdef inline int64_t forward_scratch_bytes(const Problem* p) noexcept nogil:
     return (
         aligned(sizeof(Bundle)) + forward_tile_bytes(p) + staging_bytes(p)
-        + BUNDLE_ROWS // p.tiles.panel_width * forward_state_bytes(p)
+        + BUNDLE_ROWS // narrowest_panel(p) * forward_state_bytes(p)
     )
 
 
-cdef bint attend_bundle(
-    const Problem* p, const Entry* entry, int64_t key_head, int64_t rows, int64_t first_key,
-    int64_t last_key, bint careful, char* scratch,
+cdef struct Share:
+    int64_t head
+    int64_t first_row
+    int64_t rows
+    int64_t part
+    int64_t first_key
+    int64_t last_key
+
+
+cdef inline int64_t count_shares(const Problem* p, const Entry* entry) noexcept nogil:
+    return p.key_heads * ceil_div(entry.queries * p.group, BUNDLE_ROWS) * entry.parts
+
+
+cdef Share find_share(const Problem* p, const Entry* entry, int64_t number) noexcept nogil:
+    cdef int64_t rows = entry.queries * p.group, bundles = ceil_div(rows, BUNDLE_ROWS), keys
+    cdef Share share
+    share.part, number = number % entry.parts, number // entry.parts
+    share.head, share.first_row = number // bundles, (bundles - 1 - number % bundles) * BUNDLE_ROWS
+    share.rows = min(BUNDLE_ROWS, rows - share.first_row)
+    share.first_key = max(share.first_row // p.group + entry.reach_first, 0)
+    share.last_key = entry.keys
+    if entry.parts > 1:
+        keys = ceil_div(entry.keys - share.first_key, entry.parts * kKeyBlock) * kKeyBlock
+        share.first_key += share.part * keys
+        share.last_key = min(share.first_key + keys, entry.keys)
+    return share
+
+
+cdef bint attend_share(
+    const Problem* p, const Entry* entry, const Share* share, const Share* following, bint careful,
+    char* scratch,
 ) noexcept nogil:
     """Attend the rows described in scratch, and return whether their outputs are finite."""
     cdef Bundle* bundle = <Bundle*>scratch
     cdef char* tile_scratch = scratch + aligned(sizeof(Bundle))
     cdef char* staging = tile_scratch + forward_tile_bytes(p)
-    cdef bint decoding = rows <= p.tiles.decode_width and not p.options.dropout, finite = True
+    cdef bint decoding = share.rows <= p.tiles.decode_width and not p.options.dropout, finite = True
     cdef const ForwardTiles* tiles = &p.tiles.decode if decoding else &p.tiles.panel
-    cdef bint pad_values = decoding and padded_bytes(p, p.v.dim) != p.v.dim * p.itemsize
+    cdef Lookahead ahead
     cdef KeyBlock block
     cdef int64_t n
-    form_panels(p, bundle, rows, staging + staging_bytes(p), forward_state_bytes(p))
+    form_panels(
+        bundle, share.rows, panel_rows(p, entry), staging + staging_bytes(p), forward_state_bytes(p)
+    )
     for n in range(bundle.count):
         tiles.start(p.options, bundle.panels[n])
-    first_key, last_key = max(first_key, bundle.first), min(last_key, bundle.last)
-    while first_key < last_key:
+    cdef int64_t first = max(share.first_key, bundle.first), last = min(share.last_key, bundle.last)
+    while first < last:
         block = read_block(
-            p, entry, key_head, first_key, min(first_key + kKeyBlock, last_key), bundle.count > 1,
-            pad_values, staging,
+            p, entry, share.head, first, min(first + kKeyBlock, last), bundle.count > 1, staging
         )
+        first = block.end
+        ahead.next = ahead.size = 0
+        if first < last:
+            expect_keys(&ahead, p, entry, share.head, first, last)
+        else:
+            expect_queries(&ahead, p, &p.output, entry, share.head, share.first_row, share.rows)
+        if first == last and following:
+            expect_queries(
+                &ahead, p, &p.q, entry, following.head, following.first_row, following.rows
+            )
+            expect_keys(&ahead, p, entry, following.head, following.first_key, following.last_key)
         for n in range(bundle.count):
-            tiles.attend(p.options, bundle.panels[n], block, careful, tile_scratch)
-        first_key = block.end
+            tiles.attend(p.options, bundle.panels[n], block, careful, ahead, tile_scratch)
     for n in range(bundle.count):
         finite &= tiles.finish(p.options, bundle.panels[n], entry.parts > 1)
     return finite
@@ -77,22 +117,17 @@ cdef void forward_task(const void* job, int64_t task, char* scratch) noexcept no
     cdef const Problem* p = <const Problem*>job
     cdef const Entry* entry = find_entry(p, &task)
     cdef Query* queries = (<Bundle*>scratch).rows
-    cdef int64_t bundles = ceil_div(entry.queries * p.group, BUNDLE_ROWS)
-    cdef int64_t part = task % entry.parts
-    task //= entry.parts
-    cdef int64_t first_row = (bundles - 1 - task % bundles) * BUNDLE_ROWS
-    cdef int64_t rows = min(BUNDLE_ROWS, entry.queries * p.group - first_row)
-    cdef int64_t first_head = task // bundles * entry.heads_per_task, head, i
-    cdef int64_t origin = first_reachable(entry)
-    cdef int64_t keys = ceil_div(entry.keys - origin, entry.parts * kKeyBlock) * kKeyBlock
-    cdef int64_t first_key = origin + part * keys
-    for head in range(first_head, min(first_head + entry.heads_per_task, p.key_heads)):
-        describe_rows(p, entry, head, first_row, rows, queries)
-        for i in range(rows if entry.parts > 1 else 0):
-            queries[i].lse = partial_of(p, entry, head, i, part)
+    cdef int64_t first = task * entry.shares_per_task, number, i
+    cdef int64_t last = min(first + entry.shares_per_task, count_shares(p, entry))
+    cdef Share share, following = find_share(p, entry, first)
+    for number in range(first + 1, last + 1):
+        share, following = following, find_share(p, entry, number)
+        describe_rows(p, entry, share.head, share.first_row, share.rows, queries)
+        for i in range(share.rows if entry.parts > 1 else 0):
+            queries[i].lse = partial_of(p, entry, share.head, i, share.part)
             queries[i].output = queries[i].lse + 2 * p.itemsize
-        if not attend_bundle(p, entry, head, rows, first_key, first_key + keys, False, scratch):
-            attend_bundle(p, entry, head, rows, first_key, first_key + keys, True, scratch)
+        if not attend_share(p, entry, &share, &following if number < last else NULL, False, scratch):
+            attend_share(p, entry, &share, NULL, True, scratch)
 
 
 cdef void merge_task(const void* job, int64_t task, char* scratch) noexcept nogil:
@@ -108,21 +143,17 @@ cdef void merge_task(const void* job, int64_t task, char* scratch) noexcept nogi
         )
 
 
-cdef inline int64_t first_reachable(const Entry* entry) noexcept nogil:
-    return min(max(entry.reach_first, 0), entry.keys)
-
-
-cdef int64_t plan_forward(const Problem* p, Entry* entry) noexcept nogil:
+cdef int64_t plan_forward(const Problem* p, Entry* entry, double task_work) noexcept nogil:
     """Cut an entry into tasks, and return the bytes of partial outputs that they will write."""
     cdef int64_t rows = entry.queries * p.group
     entry.parts = 1
     if rows <= FEW_ROWS:
-        entry.parts = (entry.keys - first_reachable(entry)) // PART_KEYS
+        entry.parts = (entry.keys - max(entry.reach_first, 0)) // PART_KEYS
         entry.parts = max(min(entry.parts, PARTS_PER_ENTRY // p.key_heads), 1)
-    entry.heads_per_task = <int64_t>min(TASK_WORK / head_work(p, entry), p.key_heads / 2.0) or 1
-    entry.tasks = (
-        ceil_div(p.key_heads, entry.heads_per_task) * ceil_div(rows, BUNDLE_ROWS) * entry.parts
-    )
+    cdef int64_t shares = count_shares(p, entry)
+    entry.tasks = <int64_t>min(p.key_heads * head_work(p, entry) / task_work + 1, shares)
+    entry.shares_per_task = ceil_div(shares, entry.tasks or 1) or 1
+    entry.tasks = ceil_div(shares, entry.shares_per_task)
     return p.key_heads * rows * entry.parts * partial_bytes(p) if entry.parts > 1 else 0
 
 
@@ -131,13 +162,16 @@ def attention_forward(AttentionProblem problem, output, lse):
     cdef Problem wave = problem.problem
     cdef Entry* end = wave.entries + wave.count
     cdef int64_t i, needed, used, most = 0, total = 0
-    cdef double work
+    cdef double work = 0
     if not wave.group:
         return
     wave.output, wave.lse = view(output), view(lse)
     wave.options.output_storage = storage_of(output)
     for i in range(wave.count):
-        needed = plan_forward(&wave, &wave.entries[i])
+        work += wave.key_heads * head_work(&wave, &wave.entries[i])
+    cdef double task_work = min(TASK_WORK, work / (FEWEST_TASKS * thread_count))
+    for i in range(wave.count):
+        needed = plan_forward(&wave, &wave.entries[i], task_work)
         most, total = max(most, needed), total + needed
     cdef int64_t capacity = max(most, min(total, PARTIAL_BYTES))
     cdef char* partials = <char*>problem.allocate(capacity)
@@ -146,7 +180,7 @@ def attention_forward(AttentionProblem problem, output, lse):
     while wave.entries < end:
         wave.count, used, work = 0, 0, 0
         while wave.entries + wave.count < end:
-            needed = plan_forward(&wave, &wave.entries[wave.count])
+            needed = plan_forward(&wave, &wave.entries[wave.count], task_work)
             if used + needed > capacity:
                 break
             wave.entries[wave.count].partials = partials + used

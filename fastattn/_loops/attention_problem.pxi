@@ -8,6 +8,7 @@
 cdef enum:
     BUNDLE_ROWS = 128  # that meet a block of keys while it is in cache
     MOST_PANELS = BUNDLE_ROWS // 4  # at the narrowest panel of any target
+    NARROW_PANEL = 16
 
 cdef int64_t FAR = <int64_t>1 << 61  # beyond any key, and safe to add a position to
 
@@ -24,7 +25,7 @@ cdef struct Entry:
     # Set by the pass that is running.
     int64_t tasks
     int64_t parts
-    int64_t heads_per_task
+    int64_t shares_per_task
     char* partials
 
 
@@ -82,37 +83,51 @@ cdef void describe_rows(
     const Problem* p, const Entry* entry, int64_t key_head, int64_t first, int64_t count,
     Query* rows,
 ) noexcept nogil:
-    cdef int64_t query = first // p.group, member = first % p.group, index = entry.index
-    cdef int64_t i, head, position
+    cdef int64_t group = p.group, index = entry.index, lead, i, head, query
     cdef const MaskSpan* span
-    cdef Query row
-    for i in range(count):
-        head, position = key_head * p.group + member, entry.query_start + query
-        row.q = address(&p.q, index, head, position)
-        row.output = address(&p.output, index, head, position)
-        row.lse = address(&p.lse, index, head, position) if p.lse.data else NULL
-        row.bias = address(&p.bias, index, head, position) if p.bias.data else NULL
-        row.first = max(query + entry.reach_first, 0)
-        row.last = min(query + entry.reach_last, entry.keys)
-        row.mask = NULL
-        if p.spans:
-            span = span_of(p, index, head, query)
-            row.first, row.last = max(row.first, span.first), min(row.last, span.last)
-            if span.has_holes:
-                row.mask = address(&p.mask, index, head, position)
-        row.identity = p.seed + <uint64_t>0x9E3779B97F4A7C15 * (
-            (<uint64_t>index * p.q.shape[1] + head) * p.q.shape[2] + position
-        )
-        rows[i] = row
-        member += 1
-        if member == p.group:
-            query, member = query + 1, 0
+    cdef Query* row
+    cdef Query base
+    for lead in range(min(group, count)):  # each head's rows, one query after another
+        query, head = (first + lead) // group, key_head * group + (first + lead) % group
+        base.q = address(&p.q, index, head, entry.query_start)
+        base.output = address(&p.output, index, head, entry.query_start)
+        base.lse = address(&p.lse, index, head, entry.query_start)
+        base.bias = address(&p.bias, index, head, 0)
+        base.identity = (<uint64_t>index * p.q.shape[1] + head) * p.q.shape[2] + entry.query_start
+        i = lead
+        while i < count:
+            row = &rows[i]
+            row.q = base.q + query * p.q.strides[2]
+            row.output = base.output + query * p.output.strides[2]
+            row.lse = base.lse + query * p.lse.strides[2]
+            row.bias = base.bias + query * p.bias.strides[2]
+            row.identity = base.identity + query + p.seed
+            row.first = max(query + entry.reach_first, 0)
+            row.last = min(query + entry.reach_last, entry.keys)
+            row.mask = NULL
+            if p.spans:
+                span = span_of(p, index, head, query)
+                row.first, row.last = max(row.first, span.first), min(row.last, span.last)
+                if span.has_holes:
+                    row.mask = address(&p.mask, index, head, query)
+            i, query = i + group, query + 1
+
+
+cdef inline int64_t panel_rows(const Problem* p, const Entry* entry) noexcept nogil:
+    """A panel computes the union of its rows' keys, so under a small window it should be narrow."""
+    if (entry.reach_last - entry.reach_first) // 8 < p.tiles.panel_width // p.group:
+        return narrowest_panel(p)
+    return p.tiles.panel_width
+
+
+cdef inline int64_t narrowest_panel(const Problem* p) noexcept nogil:
+    return min(p.tiles.panel_width, NARROW_PANEL)
 
 
 cdef void form_panels(
-    const Problem* p, Bundle* bundle, int64_t rows, char* states, int64_t state_bytes
+    Bundle* bundle, int64_t rows, int64_t width, char* states, int64_t state_bytes
 ) noexcept nogil:
-    cdef int64_t width = p.tiles.panel_width, n, i
+    cdef int64_t n, i
     cdef Panel panel
     cdef const Query* row
     bundle.count, bundle.first, bundle.last = ceil_div(rows, width), FAR, 0
@@ -161,7 +176,7 @@ cdef inline bint crowds_cache(const Array* array) noexcept nogil:
 
 cdef KeyBlock read_block(
     const Problem* p, const Entry* entry, int64_t key_head, int64_t begin, int64_t end,
-    bint is_reused, bint pad_values, char* staging,
+    bint is_reused, char* staging,
 ) noexcept nogil:
     """Keys begin..end where they lie, or copied to `staging` if the tiles need or prefer that."""
     cdef KeyBlock block
@@ -171,10 +186,41 @@ cdef KeyBlock read_block(
     )
     block.values = block_rows(
         p, &p.v, p.value_storage, entry, key_head, &block,
-        pad_values or is_reused and crowds_cache(&p.v),
+        is_reused and crowds_cache(&p.v),
         staging + kKeyBlock * padded_bytes(p, p.k.dim),
     )
     return block
+
+
+cdef inline void expect_rows(
+    Lookahead* ahead, const Array* array, const Entry* entry, int64_t head, int64_t position,
+    int64_t count,
+) noexcept nogil:
+    if count > 0:
+        look_ahead(
+            ahead, Rows(address(array, entry.index, head, position), array.strides[2]), count,
+            array.dim * array.itemsize,
+        )
+
+
+cdef void expect_queries(
+    Lookahead* ahead, const Problem* p, const Array* array, const Entry* entry, int64_t key_head,
+    int64_t first_row, int64_t rows,
+) noexcept nogil:
+    """Queue a bundle's rows of `array` for prefetching."""
+    cdef int64_t head, position = entry.query_start + first_row // p.group
+    for head in range(key_head * p.group, (key_head + 1) * p.group):
+        expect_rows(ahead, array, entry, head, position, ceil_div(rows, p.group))
+
+
+cdef void expect_keys(
+    Lookahead* ahead, const Problem* p, const Entry* entry, int64_t key_head, int64_t begin,
+    int64_t end,
+) noexcept nogil:
+    """Queue the first block of keys begin..end for prefetching."""
+    cdef int64_t position = entry.key_start + begin, count = min(end - begin, kKeyBlock)
+    expect_rows(ahead, &p.k, entry, key_head, position, count)
+    expect_rows(ahead, &p.v, entry, key_head, position, count)
 
 
 cdef inline const Entry* find_entry(const Problem* p, int64_t* task) noexcept nogil:

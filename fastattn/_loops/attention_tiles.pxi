@@ -54,7 +54,7 @@ cdef extern from "attention_tiles.h" namespace "fastattn" nogil:
 
     cppclass ForwardTiles:
         void start(AttentionOptions, Panel) const
-        void attend(AttentionOptions, Panel, KeyBlock, bint, char*) const
+        void attend(AttentionOptions, Panel, KeyBlock, bint, Lookahead, char*) const
         bint finish(AttentionOptions, Panel, bint) const
 
     cppclass AttentionTiles:

@@ -14,8 +14,10 @@ cdef void weights_task(const void* job, int64_t task, char* scratch) noexcept no
     cdef char* staging = tile_scratch + forward_tile_bytes(p)
     cdef KeyBlock block
     cdef int writing
+    cdef Lookahead nothing
+    nothing.next = nothing.size = 0
     describe_rows(p, entry, head, first_row, rows, bundle.rows)
-    form_panels(p, bundle, rows, staging + staging_bytes(p), forward_state_bytes(p))
+    form_panels(bundle, rows, width, staging + staging_bytes(p), forward_state_bytes(p))
     for i in range(rows):
         memset(bundle.rows[i].output, 0, p.output.dim * p.itemsize)
     p.tiles.panel.start(p.options, bundle.panels[0])
@@ -23,12 +25,12 @@ cdef void weights_task(const void* job, int64_t task, char* scratch) noexcept no
         first = bundle.first
         while first < bundle.last:
             block = read_block(
-                p, entry, head, first, min(first + kKeyBlock, bundle.last), False, False, staging
+                p, entry, head, first, min(first + kKeyBlock, bundle.last), False, staging
             )
             if writing:
                 p.tiles.write_weights(p.options, bundle.panels[0], block, tile_scratch)
             else:
-                p.tiles.panel.attend(p.options, bundle.panels[0], block, False, tile_scratch)
+                p.tiles.panel.attend(p.options, bundle.panels[0], block, False, nothing, tile_scratch)
             first = block.end
 
 

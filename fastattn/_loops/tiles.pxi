@@ -10,6 +10,18 @@ cdef extern from "rows.h" namespace "fastattn" nogil:
         char* data
         int64_t stride
 
+    const int kLookaheadCapacity "fastattn::Lookahead::kCapacity"
+
+    ctypedef struct Lines "fastattn::Lookahead::Lines":
+        size_t first
+        int64_t stride
+        int64_t count
+
+    ctypedef struct Lookahead:
+        Lines* queue
+        int next
+        int size
+
 
 include "attention_tiles.pxi"
 

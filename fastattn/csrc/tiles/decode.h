@@ -1,11 +1,11 @@
 // The forward pass for a few query rows, too few to fill the lanes. Those hold the head dimension
 // and then the keys instead, and each key is read once for the whole group of heads.
 //
-// Every matrix here has a padded row per query. Rows of values must be whole vectors.
+// Every matrix here has a padded row per query. The work is bound by memory, so the two products
+// fetch for each other: the scores bring in their values, and the sums the next block of keys.
 #pragma once
 
 #include "tiles/attention.h"
-#include "tiles/softmax.h"
 
 namespace fastattn {
 namespace {
@@ -15,26 +15,38 @@ constexpr int kDecodeWidth = kLanes<T> > 8   ? 8
                              : kLanes<T> > 2 ? 4
                                              : 2;
 
+// Prefetches rows a line at a time and in order of address, which memory serves fastest.
+struct Fetcher {
+  uintptr_t row;
+  int64_t stride, bytes, at = 0;
+
+  FASTATTN_INLINE Fetcher(const Rows& rows, int64_t first, int64_t row_bytes)
+      : row(uintptr_t(rows.data) + first * rows.stride), stride(rows.stride), bytes(row_bytes) {}
+
+  FASTATTN_INLINE void advance(int vectors) {
+    const int step = vectors * kVectorBytes;
+    for (int i = 0; i < step; i += 64) __builtin_prefetch(reinterpret_cast<void*>(row + at + i), 0, 2);
+    at += step;
+    if (at >= bytes) row += stride, at = 0;
+  }
+};
+
 // Scores of kRows queries against the whole block, a register tile of kRows x kKeys at a time.
 template <class T, int kRows>
 FASTATTN_INLINE void score_rows(const AttentionOptions& options, const KeyBlock& block,
-                                const T* queries, bool is_first_pass, T* scores) {
+                                const T* queries, T* scores) {
   constexpr int kKeys = kLanes<T> / kRows < 8 ? kLanes<T> / kRows : 8;
-  constexpr int kKeysAhead = 16;
   const int64_t count = block.end - block.begin, dim = options.dim, query_pitch = padded<T>(dim);
-  const int64_t value_bytes = options.value_dim * sizeof(T);
+  Fetcher values(block.values, 0, options.value_dim * sizeof(T));
   for (int64_t first = 0; first < count; first += kKeys) {
     const T* keys[kKeys];
     FASTATTN_UNROLL
     for (int j = 0; j < kKeys; ++j) keys[j] = row<T>(block.keys, least(first + j, count - 1));
-    for (int j = 0; j < kKeys && is_first_pass; ++j) {
-      prefetch(block.values.data, (first + j) * block.values.stride, value_bytes);
-    }
     Vec<T> sums[kRows * kKeys] = {};
     for_each_vector<T>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
       FASTATTN_UNROLL
       for (int j = 0; j < kKeys; ++j) {
-        prefetch(keys[j] + k, kKeysAhead * block.keys.stride, 1);
+        if (j % 2 == 0) values.advance(least(kKeys, 2));
         const Vec<T> key = in_register(lanes.load(keys[j] + k));
         FASTATTN_UNROLL
         for (int i = 0; i < kRows; ++i) {
@@ -53,7 +65,7 @@ FASTATTN_INLINE void score_rows(const AttentionOptions& options, const KeyBlock&
 
 // Turns one query's dot products into weights, and returns the decay of what came before.
 template <class T>
-FASTATTN_INLINE Vec<T> weigh_row(const AttentionOptions& options, const Query& query,
+T weigh_row(const AttentionOptions& options, const Query& query,
                                  const KeyBlock& block, bool careful, T* scores, T* spare,
                                  T& running_peak, T& running_total) {
   const int64_t count = block.end - block.begin;
@@ -80,7 +92,48 @@ FASTATTN_INLINE Vec<T> weigh_row(const AttentionOptions& options, const Query& q
   const Vec<T> decay = exp<T>(running_peak - peak);
   running_peak = peak[0];
   running_total = running_total * decay[0] + reduce<Sum>(total)[0];
-  return decay;
+  return decay[0];
+}
+
+// outputs[i] = decays[i] * outputs[i] + weights[i] . values, in register tiles of kRows rows.
+template <class T, int kRows, bool kCareful>
+void sum_values(const AttentionOptions& options, const KeyBlock& given, const T* weights,
+                const T* decays, T* outputs) {
+  const KeyBlock block = given;
+  const int64_t count = block.end - block.begin, dim = options.value_dim;
+  Fetcher next_keys(block.keys, count, options.dim * sizeof(T));
+  const auto tile = [&](auto vectors, int64_t column, auto lanes) FASTATTN_LAMBDA {
+    constexpr int kVectors = decltype(vectors)::value;
+    Vec<T> sums[kRows][kVectors] = {};
+    for (int64_t j = 0; j < count; ++j) {
+      next_keys.advance(kVectors);
+      FASTATTN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const int64_t k = column + v * kLanes<T>;
+        const Vec<T> value = in_register(lanes.load(row<T>(block.values, j) + k));
+        FASTATTN_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          sums[i][v] = add_term<T, kCareful>(splat(weights[i * kKeyBlock + j]), value, sums[i][v]);
+        }
+      }
+    }
+    FASTATTN_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      FASTATTN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        T* const output = outputs + i * padded<T>(dim) + column + v * kLanes<T>;
+        store(output, fma(load(output), splat(decays[i]), sums[i][v]));
+      }
+    }
+  };
+  constexpr int kWide = kRegisters >= 32 || kRows < 4 ? 4 : 2;
+  int64_t done = 0;
+  for (; done + kWide * kLanes<T> <= dim; done += kWide * kLanes<T>) {
+    tile(Constant<kWide>{}, done, Whole<T>{});
+  }
+  for_each_vector<T>(dim - done, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+    tile(Constant<1>{}, done + k, lanes);
+  });
 }
 
 template <class T>
@@ -96,32 +149,33 @@ void start_decode(const AttentionOptions& options, const Panel& panel) {
 
 template <class T>
 void attend_decode(const AttentionOptions& options, Panel& panel, const KeyBlock& whole_block,
-                   bool careful, char* scratch) {
+                   bool careful, Lookahead&, char* scratch) {
   const KeyBlock block = visible_part(panel, whole_block);
   if (block.end <= block.begin) return;
   const Running<T> running(options, panel);
   const int64_t width = padded<T>(options.value_dim);
   T* const scores = reinterpret_cast<T*>(scratch);
   int64_t done = 0;
-  const auto score = [&](auto rows) FASTATTN_LAMBDA {
-    for (; done + rows.value <= panel.count; done += rows.value) {
-      score_rows<T, decltype(rows)::value>(options, block,
-                                           running.queries + done * padded<T>(options.dim),
-                                           done == 0, scores + done * kKeyBlock);
+  const auto attend = [&](auto rows) FASTATTN_LAMBDA {
+    constexpr int kRows = decltype(rows)::value;
+    for (; done + kRows <= panel.count; done += kRows) {
+      score_rows<T, kRows>(options, block, running.queries + done * padded<T>(options.dim), scores);
+      T decays[kRows];
+      for (int i = 0; i < kRows; ++i) {
+        decays[i] = weigh_row(options, panel.rows[done + i], block, careful, scores + i * kKeyBlock,
+                              scores + kKeyBlock * kWidth<T>, running.peak[done + i],
+                              running.total[done + i]);
+      }
+      T* const outputs = running.outputs + done * width;
+      if (!careful) sum_values<T, kRows, false>(options, block, scores, decays, outputs);
+      for (int i = 0; careful && i < kRows; ++i) {
+        sum_values<T, 1, true>(options, block, scores + i * kKeyBlock, decays + i, outputs + i * width);
+      }
     }
   };
-  if constexpr (kDecodeWidth<T> >= 4) score(Constant<4>{});
-  score(Constant<2>{});
-  score(Constant<1>{});
-  for (int64_t i = 0; i < panel.count; ++i) {
-    const Vec<T> decay =
-        weigh_row(options, panel.rows[i], block, careful, scores + i * kKeyBlock,
-                  scores + kKeyBlock * kWidth<T>, running.peak[i], running.total[i]);
-    row_scale(running.outputs + i * width, width, decay);
-  }
-  multiply_add<T>({block.end - block.begin, scores, kKeyBlock, 1, row<T>(block.values, 0),
-                   pitch<T>(block.values), running.outputs, width, nullptr},
-                  panel.count, options.value_dim, careful);
+  if constexpr (kDecodeWidth<T> >= 4) attend(Constant<4>{});
+  attend(Constant<2>{});
+  attend(Constant<1>{});
 }
 
 template <class T>

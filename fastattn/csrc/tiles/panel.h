@@ -34,12 +34,15 @@ template <class T>
 void rows_to_columns(const Panel& panel, char* Query::* field, int64_t dim, Storage storage,
                      T factor, T* columns) {
   for (int64_t first = 0; first < panel.count; first += kLanes<T>) {
+    const char* rows[kLanes<T>];
+    for (int i = 0; i < kLanes<T>; ++i) rows[i] = lane(panel, first + i).*field;
     for_each_vector<T>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
       Vec<T> square[kLanes<T>];
-      FASTATTN_UNROLL
-      for (int i = 0; i < kLanes<T>; ++i) {
-        square[i] = load_stored<T>(lane(panel, first + i).*field, k, lanes, storage);
-      }
+      const auto fill = [&](Storage known) FASTATTN_LAMBDA {
+        FASTATTN_UNROLL
+        for (int i = 0; i < kLanes<T>; ++i) square[i] = load_stored<T>(rows[i], k, lanes, known);
+      };
+      storage == kNative ? fill(kNative) : fill(storage);
       transpose(square);
       FASTATTN_UNROLL
       for (int i = 0; i < kLanes<T>; ++i) {
@@ -130,10 +133,10 @@ void clip_scores(const Panel& panel, const KeyBlock& block, T* scores) {
 template <class T, int kVectors>
 FASTATTN_INLINE void score_panel(const AttentionOptions& options, const Panel& panel,
                                  const KeyBlock& block, const T* queries, T* scores, T* spare,
-                                 T* slopes = nullptr) {
+                                 Lookahead* ahead = nullptr, T* slopes = nullptr) {
   const int64_t count = block.end - block.begin;
   multiply<T, kVectors>({options.dim, row<T>(block.keys, 0), pitch<T>(block.keys), 1, queries,
-                         kWidth<T>, scores, kWidth<T>, nullptr},
+                         kWidth<T>, scores, kWidth<T>, nullptr, ahead},
                         count);
   if (options.softcap) {
     const T cap = options.softcap, inverse = 1 / options.softcap;

@@ -21,12 +21,24 @@ struct Product {
   T* c;
   int64_t c_row;
   const T* decay;  // C = C * decay + A B, with a factor per column; null for C = A B
+  Lookahead* ahead = nullptr;
 };
 
 // A factor of -0 marks a hidden pair, whose other factor a careful product ignores.
-template <class T>
-FASTATTN_INLINE Ints<T> is_marked(Vec<T> v) {
-  return Ints<T>(v) == Ints<T>(splat(T(-0.0)));
+template <class T, bool kCareful>
+FASTATTN_INLINE Vec<T> add_term(Vec<T> a, Vec<T> b, Vec<T> sum) {
+  if constexpr (!kCareful) return fma(a, b, sum);
+  const Ints<T> mark = Ints<T>(splat(T(-0.0)));
+  return (Ints<T>(a) == mark) | (Ints<T>(b) == mark) ? sum : fma(a, b, sum);
+}
+
+FASTATTN_INLINE Lookahead::Lines take_lines(Lookahead& ahead, int64_t limit) {
+  Lookahead::Lines& rest = ahead.queue[ahead.next];
+  const Lookahead::Lines taken{rest.first, rest.stride, least(rest.count, limit)};
+  rest.first += taken.count * taken.stride;
+  rest.count -= taken.count;
+  ahead.next += rest.count == 0;
+  return taken;
 }
 
 template <class T, int kRows, int kVectors, bool kCareful>
@@ -35,7 +47,7 @@ FASTATTN_INLINE void product_tile(const Product<T>& p, int64_t first, int64_t a_
   Vec<T> sums[kRows][kVectors] = {};
   const T* a = p.a + first * a_row;
   const T* b = p.b;
-  _Pragma("GCC unroll 2") for (int64_t k = 0; k < p.depth; ++k, a += a_depth, b += p.b_row) {
+  const auto advance = [&]() FASTATTN_LAMBDA {
     Vec<T> lanes[kVectors];
     FASTATTN_UNROLL
     for (int v = 0; v < kVectors; ++v) lanes[v] = load(b + v * kLanes<T>);
@@ -44,12 +56,21 @@ FASTATTN_INLINE void product_tile(const Product<T>& p, int64_t first, int64_t a_
       const Vec<T> x = splat(a[i * a_row]);
       FASTATTN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const Vec<T> sum = fma(x, lanes[v], sums[i][v]);
-        sums[i][v] =
-            kCareful ? ((is_marked<T>(x) | is_marked<T>(lanes[v])) ? sums[i][v] : sum) : sum;
+        sums[i][v] = add_term<T, kCareful>(x, lanes[v], sums[i][v]);
       }
     }
+    a += a_depth;
+    b += p.b_row;
+  };
+  int64_t k = 0;
+  if (kRows >= 4 && p.ahead && p.ahead->next < p.ahead->size) {
+    const Lookahead::Lines lines = take_lines(*p.ahead, p.depth);
+    for (uintptr_t line = lines.first; k < lines.count; ++k, line += lines.stride) {
+      __builtin_prefetch(reinterpret_cast<void*>(line), 0, 2);
+      advance();
+    }
   }
+  _Pragma("GCC unroll 2") for (; k < p.depth; ++k) advance();
   T* const c = p.c + first * p.c_row;
   if (p.decay) {
     FASTATTN_UNROLL
