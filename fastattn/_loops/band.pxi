@@ -118,9 +118,11 @@ cdef void band_task(const void* job, int64_t task, char* scratch) noexcept nogil
 
     cdef int64_t end = at.inputs if band.walks_inputs else at.outputs
     cdef int64_t left = min(ceil_div(end - at.time, band.dilation), STEPS_PER_TASK)
+    at.patch = Patch(0, heads, band.taps, True)
     while left > 0:
-        at.patch = Patch(min(left, kBandSteps), heads, band.taps)
+        at.patch.steps = min(left, kBandSteps)
         band.step(band, &at, scratch)
+        at.patch.is_first = False
         at.time += kBandSteps * band.dilation
         left -= kBandSteps
 

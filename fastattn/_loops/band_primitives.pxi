@@ -125,7 +125,7 @@ cdef void add_edge_readers(
                 factors.at[rows.last] += tap * band.itemsize
                 rows.last += 1
         band.tiles.weighted_sum(
-            Patch(1, at.patch.heads, rows.last), out.dim, alpha, factors, rows, frame, True
+            Patch(1, at.patch.heads, rows.last, False), out.dim, alpha, factors, rows, frame, True
         )
 
 

@@ -33,6 +33,7 @@ cdef extern from "tiles.h" namespace "fastattn" nogil:
         int64_t steps
         int64_t heads
         int64_t taps
+        bint is_first
 
     ctypedef struct Grid:
         char* data

@@ -60,7 +60,8 @@ struct KeyBlock {
 struct ForwardTiles {
   void (*start)(const AttentionOptions&, const Panel&);
   // `scratch` holds 2 * kKeyBlock * panel_width elements.
-  void (*attend)(const AttentionOptions&, Panel&, const KeyBlock&, bool careful, Lookahead&, char* scratch);
+  void (*attend)(const AttentionOptions&, Panel&, const KeyBlock&, bool careful, Lookahead&,
+                 char* scratch);
   // A `partial` output is in the compute type, with the row's maximum and total in place of lse.
   bool (*finish)(const AttentionOptions&, const Panel&, bool partial);
 };

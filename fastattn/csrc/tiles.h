@@ -17,6 +17,7 @@ struct Patch {
   int64_t steps;
   int64_t heads;
   int64_t taps;
+  bool is_first;  // of its walk, so that none of its window is in cache
 };
 
 // The row for step s and head h starts at data + s * step + h * head.

@@ -91,7 +91,8 @@ void attend_panel(const AttentionOptions& options, Panel& panel, const KeyBlock&
     constexpr int kVectors = decltype(vectors)::value;
     T decay[kWidth<T>];
     score_panel<T, kVectors>(options, panel, block, running.queries, scores,
-                             scores + kKeyBlock * kWidth<T>, &ahead); careful ? weigh_scores<T, kVectors, true>(count, scores, running.peak, running.total, decay)
+                             scores + kKeyBlock * kWidth<T>, &ahead);
+    careful ? weigh_scores<T, kVectors, true>(count, scores, running.peak, running.total, decay)
             : weigh_scores<T, kVectors, false>(count, scores, running.peak, running.total, decay);
     for (int v = 0; v < kVectors && options.dropout; ++v) {
       const Dropout<T> dropout(options, panel, v * kLanes<T>);
@@ -101,9 +102,10 @@ void attend_panel(const AttentionOptions& options, Panel& panel, const KeyBlock&
       }
     }
     // Each block is summed from zero: one long chain of additions would lose digits.
-    multiply<T, kVectors>({count, row<T>(block.values, 0), 1, pitch<T>(block.values), scores,
-                           kWidth<T>, running.outputs, kWidth<T>, panel.is_fresh ? nullptr : decay, &ahead},
-                          options.value_dim, careful);
+    multiply<T, kVectors>(
+        {count, row<T>(block.values, 0), 1, pitch<T>(block.values), scores, kWidth<T>,
+         running.outputs, kWidth<T>, panel.is_fresh ? nullptr : decay, &ahead},
+        options.value_dim, careful);
   });
   panel.is_fresh = false;
 }

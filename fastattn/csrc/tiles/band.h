@@ -16,13 +16,35 @@ FASTATTN_INLINE const T* row(const Window& window, int64_t position, int64_t hea
   return reinterpret_cast<const T*>(window.at[position] + head * window.head);
 }
 
-// The next patch of a chain brings kBandSteps new rows of each operand from memory. Asking for them
-// a head at a time spreads that traffic over the arithmetic.
-template <class T>
-FASTATTN_INLINE void prefetch_next(const T* row, int64_t step, int64_t first, int64_t elements) {
-  FASTATTN_UNROLL
-  for (int s = 0; s < kBandSteps; ++s) prefetch(row, (first + s) * step, elements * sizeof(T));
-}
+// The next patch of a chain brings kBandSteps new rows of each operand from memory. A share of them
+// is asked for with each head, in order of address, which memory serves fastest. The
+// first patch asks for its whole window at once.
+struct NextPatch {
+  uintptr_t row;
+  int64_t step, head_stride, heads, bytes, head = 0;
+
+  FASTATTN_INLINE NextPatch(const Patch& patch, const Grid& grid, int64_t head_bytes)
+      : row(uintptr_t(grid.data) + kBandSteps * grid.step),
+        step(grid.step),
+        head_stride(grid.head),
+        heads(patch.heads),
+        bytes(head_bytes) {}
+
+  FASTATTN_INLINE NextPatch(const Patch& patch, const Window& window, int64_t head_bytes)
+      : NextPatch(patch, Grid{nullptr, window.step, window.head}, head_bytes) {
+    if (window.first < window.last) row = uintptr_t(window.at[window.last - 1]) + step;
+    for (int64_t u = window.first; patch.is_first && u < window.last; ++u) {
+      for (int64_t h = 0; h < heads; ++h) prefetch(window.at[u], h * head_stride, bytes);
+    }
+  }
+
+  FASTATTN_INLINE void fetch_share() {
+    for (int s = 0; s < kBandSteps; ++s) {
+      prefetch(reinterpret_cast<void*>(row), head * head_stride, bytes);
+      if (++head == heads) head = 0, row += step;
+    }
+  }
+};
 
 // A register tile of kSteps x kTaps dot products, which end in one transposing sum. Taps past the
 // last repeat it, and land in the scratch row's padding.
@@ -58,9 +80,10 @@ FASTATTN_INLINE void dot_tile(int64_t step, int64_t head, int64_t tap, int64_t d
 template <class T>
 void dot_products(Patch patch, int64_t dim, double alpha, Grid a, Window b, Grid out) {
   constexpr int kTaps = kLanes<T> < 4 ? kLanes<T> : 4, kSteps = kLanes<T> / kTaps;
+  NextPatch next_a(patch, a, dim * sizeof(T)), next_b(patch, b, dim * sizeof(T));
   for (int64_t head = 0; head < patch.heads; ++head) {
-    prefetch_next(row<T>(a, 0, head), a.step, kBandSteps, dim);
-    prefetch_next(row<T>(b, b.last - 1, head), b.step, 1, dim);
+    next_a.fetch_share();
+    next_b.fetch_share();
     int64_t step = 0;
     for (; step + kSteps <= patch.steps; step += kSteps) {
       for (int64_t tap = 0; tap < patch.taps; tap += kTaps) {
@@ -117,9 +140,10 @@ template <class T>
 void weighted_sum(Patch patch, int64_t dim, double alpha, Window scales, Window b, Grid out,
                   bool accumulate) {
   constexpr int kWidest = (kRegisters - 2) / (kBandSteps + 1);
+  NextPatch next_b(patch, b, dim * sizeof(T)), next_out(patch, out, dim * sizeof(T));
   for (int64_t head = 0; head < patch.heads; ++head) {
-    if (b.first < b.last) prefetch_next(row<T>(b, b.last - 1, head), b.step, 1, dim);
-    prefetch_next(row<T>(out, 0, head), out.step, kBandSteps, dim);
+    next_b.fetch_share();
+    next_out.fetch_share();
     for (int64_t column = 0; column < dim; column += kWidest * kLanes<T>) {
       const int64_t width = least(dim - column, kWidest * kLanes<T>);
       const Part<T> tail((width - 1) % kLanes<T> + 1);

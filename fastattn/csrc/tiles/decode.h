@@ -25,7 +25,8 @@ struct Fetcher {
 
   FASTATTN_INLINE void advance(int vectors) {
     const int step = vectors * kVectorBytes;
-    for (int i = 0; i < step; i += 64) __builtin_prefetch(reinterpret_cast<void*>(row + at + i), 0, 2);
+    for (int i = 0; i < step; i += 64)
+      __builtin_prefetch(reinterpret_cast<void*>(row + at + i), 0, 2);
     at += step;
     if (at >= bytes) row += stride, at = 0;
   }
@@ -65,9 +66,8 @@ FASTATTN_INLINE void score_rows(const AttentionOptions& options, const KeyBlock&
 
 // Turns one query's dot products into weights, and returns the decay of what came before.
 template <class T>
-T weigh_row(const AttentionOptions& options, const Query& query,
-                                 const KeyBlock& block, bool careful, T* scores, T* spare,
-                                 T& running_peak, T& running_total) {
+T weigh_row(const AttentionOptions& options, const Query& query, const KeyBlock& block,
+            bool careful, T* scores, T* spare, T& running_peak, T& running_total) {
   const int64_t count = block.end - block.begin;
   const T* const bias = query.bias || query.mask ? bias_row(options, query, block, spare) : nullptr;
   const auto first = position_in<T>(block, query.first);
@@ -131,9 +131,8 @@ void sum_values(const AttentionOptions& options, const KeyBlock& given, const T*
   for (; done + kWide * kLanes<T> <= dim; done += kWide * kLanes<T>) {
     tile(Constant<kWide>{}, done, Whole<T>{});
   }
-  for_each_vector<T>(dim - done, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-    tile(Constant<1>{}, done + k, lanes);
-  });
+  for_each_vector<T>(dim - done, [&](int64_t k, auto lanes)
+                                     FASTATTN_LAMBDA { tile(Constant<1>{}, done + k, lanes); });
 }
 
 template <class T>
@@ -169,7 +168,8 @@ void attend_decode(const AttentionOptions& options, Panel& panel, const KeyBlock
       T* const outputs = running.outputs + done * width;
       if (!careful) sum_values<T, kRows, false>(options, block, scores, decays, outputs);
       for (int i = 0; careful && i < kRows; ++i) {
-        sum_values<T, 1, true>(options, block, scores + i * kKeyBlock, decays + i, outputs + i * width);
+        sum_values<T, 1, true>(options, block, scores + i * kKeyBlock, decays + i,
+                               outputs + i * width);
       }
     }
   };

@@ -207,8 +207,8 @@ FASTATTN_INLINE void softmax_short_sequences(const T* x, T* out, const int64_t* 
       [&](int64_t i, int64_t v) FASTATTN_LAMBDA { return exponentials[i] + v * kLanes<T>; },
       [&](int64_t i, int64_t v, Vec<T> y) FASTATTN_LAMBDA {
         if (v == 0) {
-          prefetch(x + offsets[i], kAhead, kShortSequence * sizeof(T));
-          prefetch(out + offsets[i], kAhead, kShortSequence * sizeof(T));
+          prefetch<kL1>(x + offsets[i], kAhead, kShortSequence * sizeof(T));
+          prefetch<kL1>(out + offsets[i], kAhead, kShortSequence * sizeof(T));
         }
         store(out + offsets[i] + v * kLanes<T>, y);
       });

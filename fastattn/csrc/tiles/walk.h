@@ -22,11 +22,14 @@ FASTATTN_INLINE int64_t pitch(const Rows& rows) {
   return rows.stride / int64_t(sizeof(T));
 }
 
+enum Cache { kL2 = 2, kL1 = 3 };
+
 // Asks for `bytes` bytes from `offset` past `base`, which need not be valid memory.
+template <Cache kCache = kL2>
 FASTATTN_INLINE void prefetch(const void* base, int64_t offset, int64_t bytes) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(base) + offset;
   for (int64_t at = 0; at < bytes; at += 64)
-    __builtin_prefetch(reinterpret_cast<void*>(first + at));
+    __builtin_prefetch(reinterpret_cast<void*>(first + at), 0, kCache);
 }
 
 // Part's interface, for a whole vector.
