@@ -14,7 +14,9 @@ MODULES = (
     "mask",
     "tiny",
     "attention",
+    "gradients",
     "growth",
+    "pipeline",
 )
 
 FAMILIES: dict[str, Sequence[Benchmark]] = {

@@ -1,0 +1,69 @@
+"""fastattn inside a PyTorch program: a whole model, and the two libraries taking turns."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import fastattn
+from benches.peers import load, missing
+from benches.spec import Benchmark, Call, Case, Gauge, Peer, Row, Target, gaussian
+from benches.timing import Runner, race
+
+MODEL, TOKENS = "answerdotai/ModernBERT-base", 2048
+TURNS, SECONDS = 10, 3.0  # calls in a timed run, and the length of the race
+
+
+def encoder(implementation: str) -> Call:
+    """The model's last hidden states, on the start of Python's own help topics."""
+    torch, transformers = load("torch"), load("transformers")
+    text = " ".join(load("pydoc_data.topics").topics.values())[: 20 * TOKENS]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    inputs = tokenizer(text, truncation=True, max_length=TOKENS, return_tensors="pt")
+    model = transformers.AutoModel.from_pretrained(
+        MODEL, attn_implementation=implementation, dtype=torch.float32
+    )
+
+    def call() -> Any:
+        with torch.inference_mode():
+            return model(**inputs).last_hidden_state.numpy()
+
+    return call
+
+
+def modernbert() -> Case:
+    load("fastattn.integrations.transformers").register()
+    ours, theirs = encoder("fastattn"), encoder("sdpa")
+
+    # Rounding grows through 22 layers, so compare the mean over tokens, as an embedding would.
+    def pooled(call: Call) -> Call:
+        return lambda: call().mean(1)
+
+    return Case(pooled(ours), [Peer("transformers sdpa", lambda _: pooled(theirs))])
+
+
+def taking_turns(threads: int) -> float:
+    """Above 1, one library's idle workers are spinning on cores that the other needs."""
+    torch = load("torch")
+    q, k, v = gaussian(*[(8, 12, 128, 32)] * 3)
+    x, weight = map(torch.from_numpy, gaussian((1024, 384), (384, 384)))
+    attend = partial(fastattn.attention, q, k, v, out=np.empty_like(q))
+    multiply = partial(torch.mm, x, weight, out=torch.empty_like(x))
+
+    def repeat(*calls: Call) -> None:
+        for call in calls * TURNS:
+            call()
+
+    programs: list[list[Call]] = [[multiply, attend], [multiply], [attend]]
+    together, *alone = runners = [Runner(partial(repeat, *calls), threads) for calls in programs]
+    race(runners, SECONDS)
+    return together.best / sum(runner.best for runner in alone)
+
+
+ROWS: list[Benchmark] = []
+if not missing(["torch", "transformers"]):
+    about = f"ModernBERT-base in transformers, {TOKENS:,} tokens"
+    ROWS.append(Row("transformers-modernbert", about, modernbert, Target(1.5)))
+if not missing(["torch"]):
+    about = "a PyTorch product and our attention alternating, over the sum of each alone"
+    ROWS.append(Gauge("taking-turns", about, taking_turns, "times", ceiling=1.1))
