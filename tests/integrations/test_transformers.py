@@ -1,0 +1,197 @@
+"""The transformers adapter, on tiny random models and on published weights."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, masking_utils
+
+import fastattn
+from fastattn.integrations.transformers import register
+
+TEXTS = ["The capital of France is", "Attention reads every word of a long text. " * 10]
+IDS = torch.arange(24).reshape(2, 12) + 3
+LEFT_PADDED = (torch.arange(12) >= torch.tensor([[0], [5]])).long()
+TINY = {
+    "vocab_size": 32,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "initializer_range": 0.3,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+DECODERS = {
+    "llama": {},
+    "mistral": {"sliding_window": 4},
+    "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 0.5},
+    "gpt_oss": {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 1},
+}
+GREEDY = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+
+
+@pytest.fixture(autouse=True)
+def calls(monkeypatch):
+    """The arguments of every dense call of the kernel."""
+    register()
+    seen, attention = [], fastattn.attention
+    monkeypatch.setattr(fastattn, "attention", lambda **kw: seen.append(kw) or attention(**kw))
+    with torch.no_grad():
+        yield seen
+
+
+def tiny(kind, **options):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, **TINY, **DECODERS[kind], **options)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def assert_agrees(model, run, other="sdpa", tolerance=2e-4):
+    model.set_attn_implementation(other)
+    expected = run()
+    model.set_attn_implementation("fastattn")
+    assert_close(run(), expected, atol=tolerance, rtol=tolerance)
+
+
+def assert_only_ranges(calls):
+    assert calls
+    for call in calls:
+        assert "bias" not in call
+        assert "mask" not in call or call["mask"].shape[1:3] == (1, 1)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_generation(kind, cache, calls):
+    model = tiny(kind)
+    options = {"attention_mask": LEFT_PADDED, "max_new_tokens": 6, "cache_implementation": cache}
+    assert_agrees(model, lambda: model.generate(IDS, **options, **GREEDY).logits, "eager")
+    assert_only_ranges(calls)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_gradients(kind, calls):
+    model = tiny(kind)
+
+    @torch.enable_grad()
+    def gradients():
+        logits = model(IDS, attention_mask=LEFT_PADDED).logits[LEFT_PADDED.bool()]
+        return torch.autograd.grad(logits.square().mean(), list(model.parameters()))
+
+    assert_agrees(model, gradients, "eager")
+    assert_only_ranges(calls)
+
+
+@pytest.mark.parametrize("given", ["positions", "offsets", "both"])
+def test_packed_sequences_stay_apart(given):
+    model, offsets = tiny("mistral"), torch.tensor([0, 5, 12], dtype=torch.int32)
+    expected = torch.cat([model(ids).logits for ids in IDS[:1].split([5, 7], 1)], 1)
+    options = {"use_cache": False}
+    if given != "offsets":
+        options["position_ids"] = torch.tensor([[*range(5), *range(7)]])
+    if given != "positions":
+        options.update(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+    model.set_attn_implementation("fastattn")
+    assert_close(model(IDS[:1], **options).logits, expected, atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize("kind", ["mistral", "gpt_oss"])
+def test_output_attentions(kind):
+    model = tiny(kind)
+    assert_agrees(model, lambda: model(IDS, output_attentions=True).attentions, "eager")
+    with torch.enable_grad(), pytest.raises(NotImplementedError, match="no_grad"):
+        model(IDS, output_attentions=True)
+
+
+def test_position_bias(calls):
+    config = transformers.T5Config(vocab_size=32, d_model=16, d_kv=4, d_ff=16, num_layers=1)
+    inputs = {"input_ids": IDS, "attention_mask": LEFT_PADDED, "decoder_input_ids": IDS[:, :5]}
+    results = []
+    for name in "eager", "fastattn":
+        torch.manual_seed(0)
+        model = AutoModel.from_config(config, attn_implementation=name).eval()
+        results.append(model(**inputs).last_hidden_state)
+    assert_close(*results, atol=2e-4, rtol=2e-4)
+    assert any("bias" in call for call in calls)
+    with torch.enable_grad(), pytest.raises(NotImplementedError, match="position_bias"):
+        model(**inputs)
+
+
+def test_dropout(calls):
+    model = tiny("llama", attention_dropout=0.5).train()
+    model.set_attn_implementation("fastattn")
+    assert not torch.equal(model(IDS).logits, model(IDS).logits)
+    assert all(call["dropout"] == 0.5 for call in calls)
+
+
+def test_a_model_may_read_and_edit_the_mask():
+    x, masks, outputs = torch.randn(2, 1, 12, 4), [], []
+    pattern = masking_utils.sliding_window_causal_mask_function(4)
+    for name in "eager", "fastattn":
+        mask = transformers.AttentionMaskInterface()[name](
+            2, 12, 12, mask_function=pattern, attention_mask=LEFT_PADDED.bool()
+        )
+        mask[..., 0] = 0
+        masks.append(mask + 0)
+        attend = transformers.AttentionInterface()["sdpa" if name == "eager" else name]
+        outputs.append(attend(None, x, x, x, mask)[0])
+    assert_close(*masks)
+    assert_close(*outputs)
+
+
+def test_sparse_attention_is_refused():
+    x = torch.ones(1, 1, 2, 4)
+    with pytest.raises(NotImplementedError, match="indices"):
+        transformers.AttentionInterface()["fastattn"](None, x, x, x, None, indices=x)
+
+
+@pytest.mark.parametrize(
+    "name", ["sentence-transformers/all-MiniLM-L6-v2", "answerdotai/ModernBERT-base"]
+)
+def test_published_encoders(name, calls):
+    model = AutoModel.from_pretrained(name, attn_implementation="fastattn", dtype=torch.float32)
+    batch = AutoTokenizer.from_pretrained(name)(TEXTS, padding=True, return_tensors="pt")
+    real = batch["attention_mask"].bool()
+    assert_agrees(model, lambda: model(**batch).last_hidden_state[real], tolerance=1e-3)
+    assert_only_ranges(calls)
+
+
+def test_whisper_cross_attention(calls):
+    model = AutoModel.from_pretrained("openai/whisper-tiny", dtype=torch.float32)
+    torch.manual_seed(0)
+    audio, prompt = torch.randn(1, 80, 3000) / 4, torch.tensor([[50258, 50259, 50359, 50363]])
+    assert_agrees(model, lambda: model(audio, decoder_input_ids=prompt)[0], tolerance=2e-3)
+    assert_only_ranges(calls)
+    assert any((call["q"].shape[2], call["k"].shape[2]) == (4, 1500) for call in calls)
+
+
+def test_smollm_generates_from_a_left_padded_batch(calls):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    batch = tokenizer([TEXTS[0], TEXTS[1][:85]], padding=True, return_tensors="pt")
+
+    def generate():
+        result = model.generate(**batch, max_new_tokens=6, **GREEDY)
+        return result.sequences.tolist(), result.logits
+
+    assert_agrees(model, generate, tolerance=1e-3)
+    assert_only_ranges(calls)
+
+
+@torch.enable_grad()
+def test_the_examples_in_the_manual_run():
+    page = Path(__file__).parents[2] / "docs" / "integrations.md"
+    blocks = re.findall(
+        r"^```python\n(.*?)^```$", page.read_text("utf-8"), re.MULTILINE | re.DOTALL
+    )
+    assert blocks
+    for block in blocks:
+        exec(compile(block, str(page), "exec"), {"__name__": "__main__"})
