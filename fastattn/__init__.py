@@ -19,6 +19,7 @@ from fastattn.banded import (
 )
 from fastattn.cache import KVCache
 from fastattn.fused import attention, attention_weights, ragged_attention
+from fastattn.gradients import attention_backward, ragged_attention_backward
 from fastattn.padding import attention_padding_mask, sequence_mask, sequence_pad, sequence_unpad
 from fastattn.restricted import RestrictedAttention
 from fastattn.runtime import get_num_threads, info, set_num_threads
@@ -32,12 +33,14 @@ __all__ = [
     "apply_scales_to_input",
     "apply_scales_to_output",
     "attention",
+    "attention_backward",
     "attention_dot_products",
     "attention_padding_mask",
     "attention_weights",
     "get_num_threads",
     "info",
     "ragged_attention",
+    "ragged_attention_backward",
     "reference",
     "restricted_attention",
     "restricted_attention_backward",

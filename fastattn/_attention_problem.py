@@ -35,6 +35,7 @@ class Problem:
         softcap: float | None,
         dropout: float,
         seed: int | None,
+        *other_data: Array,
     ) -> None:
         q, k, v = operands
         _checks.expect_shape("k", k, (*k.shape[:-1], q.shape[-1]), "the dim of q")
@@ -42,7 +43,7 @@ class Problem:
         heads, key_heads = q.shape[head_axis], k.shape[head_axis]
         if heads % key_heads if key_heads else heads:
             raise ValueError(f"q must have a multiple of the {key_heads} heads of k, got {heads}")
-        self.dtype = _checks.result_type(q, k, v)
+        self.dtype = _checks.result_type(q, k, v, *other_data)
         self.compute = _checks.compute_type(self.dtype)
         self.q, self.k, self.v = self.readable(q), self.readable(k), self.readable(v)
         self.inputs = [self.q, self.k, self.v]

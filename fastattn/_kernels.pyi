@@ -93,3 +93,12 @@ class AttentionProblem:
 
 def attention_forward(problem: AttentionProblem, output: Array, lse: Array | None) -> None: ...
 def attention_weights(problem: AttentionProblem, weights: Array) -> None: ...
+def attention_backward(
+    problem: AttentionProblem,
+    grad: Array,
+    output: Array,
+    lse: Array,
+    dq: Array,
+    dk: Array,
+    dv: Array,
+) -> None: ...

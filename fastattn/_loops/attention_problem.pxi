@@ -19,6 +19,7 @@ cdef struct Entry:
     int64_t queries
     int64_t key_start
     int64_t keys
+    int64_t stored_keys  # the padding too
     int64_t reach_first  # query i sees keys from i + reach_first
     int64_t reach_last  # up to, but not including, i + reach_last
 
@@ -309,8 +310,9 @@ cdef class AttentionProblem:
             entry.index, entry.query_start, entry.key_start = i, 0, 0
             entry.queries = p.q.shape[2] if queries is None else queries.length(i)
             entry.keys = p.k.shape[2] if keys is None else keys.length(i)
+            entry.stored_keys = p.k.shape[2]
             if queries is not None:
-                entry.index = 0
+                entry.index, entry.stored_keys = 0, entry.keys
                 entry.query_start, entry.key_start = queries.offsets[i], keys.offsets[i]
             offset = entry.keys - entry.queries
             if given.data:

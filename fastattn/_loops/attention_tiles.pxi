@@ -28,6 +28,8 @@ cdef extern from "attention_tiles.h" namespace "fastattn" nogil:
         char* mask
         int64_t first
         int64_t last
+        char* grad
+        char* q_grad
         uint64_t identity
 
     ctypedef struct Panel:
@@ -57,11 +59,19 @@ cdef extern from "attention_tiles.h" namespace "fastattn" nogil:
         void attend(AttentionOptions, Panel, KeyBlock, bint, Lookahead, char*) const
         bint finish(AttentionOptions, Panel, bint) const
 
+    cppclass BackwardTiles:
+        bint start(AttentionOptions, Panel) const
+        void attend(AttentionOptions, Panel, KeyBlock, bint, Rows, Rows, Lookahead, char*) const
+        void finish(AttentionOptions, Panel, bint) const
+        bint are_finite(Rows, int64_t, int64_t) const
+        void drain(int64_t, int64_t, Rows, Rows) const
+
     cppclass AttentionTiles:
         int64_t panel_width
         int64_t decode_width
         ForwardTiles panel
         ForwardTiles decode
+        BackwardTiles backward
         void stage(int64_t, int64_t, Storage, Rows, Rows) const
         void merge(AttentionOptions, Query, Rows, int64_t, char*) const
         void write_weights(AttentionOptions, Panel, KeyBlock, char*) const

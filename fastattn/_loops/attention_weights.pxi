@@ -3,6 +3,25 @@
 from libc.string cimport memset
 
 
+cdef void find_totals(
+    const Problem* p, const Entry* entry, int64_t key_head, Panel panel, char* staging,
+    char* tile_scratch,
+) noexcept nogil:
+    """Leave each row's maximum and total in the panel's state: a forward pass without values."""
+    cdef AttentionOptions options = p.options
+    cdef int64_t first = panel.first
+    cdef KeyBlock block
+    cdef Lookahead nothing
+    options.value_dim = nothing.next = nothing.size = 0
+    p.tiles.panel.start(options, panel)
+    while first < panel.last:
+        block = read_block(
+            p, entry, key_head, first, min(first + kKeyBlock, panel.last), False, staging
+        )
+        p.tiles.panel.attend(options, panel, block, False, nothing, tile_scratch)
+        first = block.end
+
+
 cdef void weights_task(const void* job, int64_t task, char* scratch) noexcept nogil:
     cdef const Problem* p = <const Problem*>job
     cdef const Entry* entry = find_entry(p, &task)
@@ -13,25 +32,16 @@ cdef void weights_task(const void* job, int64_t task, char* scratch) noexcept no
     cdef char* tile_scratch = scratch + aligned(sizeof(Bundle))
     cdef char* staging = tile_scratch + forward_tile_bytes(p)
     cdef KeyBlock block
-    cdef int writing
-    cdef Lookahead nothing
-    nothing.next = nothing.size = 0
     describe_rows(p, entry, head, first_row, rows, bundle.rows)
     form_panels(bundle, rows, width, staging + staging_bytes(p), forward_state_bytes(p))
     for i in range(rows):
         memset(bundle.rows[i].output, 0, p.output.dim * p.itemsize)
-    p.tiles.panel.start(p.options, bundle.panels[0])
-    for writing in range(2):  # the first time through finds each row's maximum and total
-        first = bundle.first
-        while first < bundle.last:
-            block = read_block(
-                p, entry, head, first, min(first + kKeyBlock, bundle.last), False, staging
-            )
-            if writing:
-                p.tiles.write_weights(p.options, bundle.panels[0], block, tile_scratch)
-            else:
-                p.tiles.panel.attend(p.options, bundle.panels[0], block, False, nothing, tile_scratch)
-            first = block.end
+    find_totals(p, entry, head, bundle.panels[0], staging, tile_scratch)
+    first = bundle.first
+    while first < bundle.last:
+        block = read_block(p, entry, head, first, min(first + kKeyBlock, bundle.last), False, staging)
+        p.tiles.write_weights(p.options, bundle.panels[0], block, tile_scratch)
+        first = block.end
 
 
 def attention_weights(AttentionProblem problem, weights):

@@ -34,6 +34,8 @@ struct Query {
   char* bias;           // may be null; at key 0
   char* mask;           // null unless it hides keys inside first..last; at key 0
   int64_t first, last;  // no key outside first..last is visible
+  char* grad;           // of the output; for the backward pass only
+  char* q_grad;         // likewise
   uint64_t identity;    // the seed and this row's position, for dropout
 };
 
@@ -44,7 +46,7 @@ struct Panel {
   int64_t shared_first, shared_last;  // keys inside the range of every row
   bool has_holes;
   bool is_fresh;  // has met no key yet
-  char* state;    // scratch of panel_width * (2 + padded dim + padded value_dim) elements
+  char* state;    // scratch, laid out as Running or Reversing
 };
 
 // Keys begin..end in the compute type; row 0 is key `begin`.
@@ -66,6 +68,20 @@ struct ForwardTiles {
   bool (*finish)(const AttentionOptions&, const Panel&, bool partial);
 };
 
+// Gradients are in the compute type. `scratch` holds 3 * kKeyBlock * panel_width elements.
+struct BackwardTiles {
+  // False if a row's lse is so large that its total was lost to rounding. The caller then runs the
+  // panel through the forward tiles, without values, which finds the maximum and the total again.
+  bool (*start)(const AttentionOptions&, const Panel&);
+  // Adds to the block's gradients, which are scratch.
+  void (*attend)(const AttentionOptions&, Panel&, const KeyBlock&, bool keys_are_finite,
+                 Rows key_grads, Rows value_grads, Lookahead&, char* scratch);
+  void (*finish)(const AttentionOptions&, const Panel&, bool accumulate);
+  bool (*are_finite)(Rows, int64_t count, int64_t dim);
+  // Adds scratch rows to `to`, and zeroes them.
+  void (*drain)(int64_t count, int64_t dim, Rows from, Rows to);
+};
+
 // Where a row of a boolean mask is true.
 struct MaskSpan {
   int64_t first, last;
@@ -77,6 +93,7 @@ struct AttentionTiles {
   int64_t decode_width;  // the most rows that `decode` takes
   ForwardTiles panel;    // queries in the lanes
   ForwardTiles decode;   // the head dimension in the lanes; no dropout
+  BackwardTiles backward;
   // Converts rows to the compute type, and pads each with zeros to a whole vector.
   void (*stage)(int64_t count, int64_t dim, Storage, Rows from, Rows to);
   // Joins the partial outputs of one query, each of them [maximum, total, output...].

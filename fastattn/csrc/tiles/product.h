@@ -118,12 +118,10 @@ FASTATTN_INLINE void multiply(const Product<T>& p, int64_t rows, bool careful = 
   product_rows<T, kVectors, kDownColumns>(p, rows);
 }
 
-// C += A B for any number of columns, rounded up to whole vectors.
+// The product for any number of columns, rounded up to whole vectors. Each pair of vectors has the
+// same `decay`.
 template <class T>
-FASTATTN_INLINE void multiply_add(Product<T> p, int64_t rows, int64_t columns, bool careful) {
-  T ones[2 * kLanes<T>];
-  for (T& one : ones) one = 1;
-  p.decay = ones;
+FASTATTN_INLINE void multiply_wide(Product<T> p, int64_t rows, int64_t columns, bool careful) {
   for (; columns > kLanes<T>; columns -= 2 * kLanes<T>) {
     multiply<T, 2>(p, rows, careful);
     p.b += 2 * kLanes<T>;

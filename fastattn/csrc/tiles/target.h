@@ -1,6 +1,7 @@
 // Instantiates every tile for the target whose simd/ header was included first.
 #pragma once
 
+#include "tiles/attention_backward.h"
 #include "tiles/band.h"
 #include "tiles/decode.h"
 #include "tiles/mask.h"
@@ -23,6 +24,7 @@ constexpr AttentionTiles attention_tiles() {
       kDecodeWidth<T>,
       {start_panel<T>, attend_panel<T>, finish_panel<T>},
       {start_decode<T>, attend_decode<T>, finish_decode<T>},
+      {start_backward<T>, attend_backward<T>, finish_backward<T>, are_finite<T>, drain_rows<T>},
       stage_rows<T>,
       merge_partials<T>,
       write_weights<T>,

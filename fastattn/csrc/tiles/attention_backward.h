@@ -1,0 +1,179 @@
+// The backward pass of fused attention: five products per block, from weights that are recomputed.
+//
+//   P = exp(K Q^T - lse)      dP = V dO^T      dS = P * (dP - dot(dO, O))
+//   dV += P dO                dK += dS Q       dQ^T += K^T dS
+#pragma once
+
+#include "tiles/attention.h"
+
+namespace fastattn {
+namespace {
+
+// Below this size, rounding in lse costs the weights only a few ulps.
+constexpr int kLargestTrustedLse = 64;
+
+// It begins as the forward state does, so that a forward pass can find `peak` and `total` again.
+template <class T>
+struct Reversing : Running<T> {
+  T* grads;        // dO, as columns
+  T* query_grads;  // dQ / scale, as columns
+  T* query_rows;   // Q * scale
+  T* grad_rows;    // dO
+  T* means;        // dot(dO, O)
+  T* poison;       // one element: NaN unless Q and dO are finite
+
+  FASTATTN_INLINE Reversing(const AttentionOptions& options, const Panel& panel)
+      : Running<T>(options, panel),
+        grads(this->outputs),
+        query_grads(grads + padded<T>(options.value_dim) * kWidth<T>),
+        query_rows(query_grads + padded<T>(options.dim) * kWidth<T>),
+        grad_rows(query_rows + padded<T>(options.dim) * kWidth<T>),
+        means(grad_rows + padded<T>(options.value_dim) * kWidth<T>),
+        poison(means + kWidth<T>) {}
+};
+
+// 0 if every element is finite, and NaN if not.
+template <class T>
+FASTATTN_INLINE T poison_of(Rows rows, int64_t count, int64_t dim) {
+  Ints<T> poison{};
+  for (int64_t i = 0; i < count; ++i) {
+    for_each_vector<T>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+      const Vec<T> x = lanes.load(row<T>(rows, i) + k);
+      poison |= Ints<T>(x - x);
+    });
+  }
+  return reduce<Sum>(Vec<T>(poison))[0];
+}
+
+template <class T>
+bool are_finite(Rows rows, int64_t count, int64_t dim) {
+  return poison_of<T>(rows, count, dim) == 0;
+}
+
+template <class T>
+bool start_backward(const AttentionOptions& options, const Panel& panel) {
+  const Reversing<T> state(options, panel);
+  const int64_t dim = padded<T>(options.dim), value_dim = padded<T>(options.value_dim);
+  rows_to_columns<T>(panel, &Query::q, options.dim, options.query_storage, options.scale,
+                     state.queries);
+  rows_to_columns<T>(panel, &Query::grad, options.value_dim, options.grad_storage, 1, state.grads);
+  bool trusted = true;
+  for (int64_t i = 0; i < panel.count; ++i) {
+    const Query& query = panel.rows[i];
+    T* const grad = state.grad_rows + i * value_dim;
+    widen_row<T>(query.q, options.dim, options.query_storage, options.scale,
+                 state.query_rows + i * dim);
+    widen_row<T>(query.grad, options.value_dim, options.grad_storage, 1, grad);
+    Vec<T> mean{};
+    for_each_vector<T>(options.value_dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+      mean =
+          fma(load(grad + k), load_stored<T>(query.output, k, lanes, options.output_storage), mean);
+    });
+    const T lse = *reinterpret_cast<const T*>(query.lse);
+    state.means[i] = reduce<Sum>(mean)[0];
+    state.peak[i] = lse;
+    state.total[i] = 1;
+    trusted &= !(lse > kLargestTrustedLse || (lse < -kLargestTrustedLse && lse >= kLowest<T>));
+  }
+  for (int64_t i = panel.count; i < kWidth<T>; ++i)
+    state.means[i] = state.peak[i] = state.total[i] = 0;
+  const auto rows = [](T* data, int64_t n) {
+    return Rows{reinterpret_cast<char*>(data), n * int64_t(sizeof(T))};
+  };
+  *state.poison = poison_of<T>(rows(state.query_rows, dim), panel.count, options.dim) +
+                  poison_of<T>(rows(state.grad_rows, value_dim), panel.count, options.value_dim);
+  return trusted;
+}
+
+// Turns scores into the weights that were applied, and `grads` from dP into dS. Hidden pairs
+// become -0 in both, by select.
+template <class T, bool kPlain>
+FASTATTN_INLINE void reverse_softmax(const AttentionOptions& options, const Panel& panel,
+                                     const KeyBlock& block, const Reversing<T>& state, T* scores,
+                                     T* grads, const T* slopes) {
+  const T survivor_scale = 1 / (1 - options.dropout);
+  const bool drops = !kPlain && options.dropout, is_capped = !kPlain && options.softcap;
+  for (int64_t first = 0; first < panel.count; first += kLanes<T>) {
+    const Dropout<T> dropout(options, panel, first);
+    const Vec<T> peak = load(state.peak + first), mean = load(state.means + first);
+    const Vec<T> factor = normalizer<T>(load(state.total + first)), hidden = splat(T(-0.0));
+    for (int64_t j = 0, count = block.end - block.begin; j < count; ++j) {
+      const int64_t at = j * kWidth<T> + first;
+      const Vec<T> score = load(scores + at), weight = exp<T>(score - peak) * factor;
+      Vec<T> applied = weight, grad = load(grads + at);
+      if (drops) {
+        const Vec<T> kept = dropout.apply(block.begin + j, splat(survivor_scale));
+        applied *= kept;
+        grad *= kept;
+      }
+      grad = weight * (grad - mean);
+      if (is_capped) grad *= load(slopes + at);
+      store(scores + at, score == -kInfinity<T> ? hidden : applied);
+      store(grads + at, score == -kInfinity<T> ? hidden : grad);
+    }
+  }
+}
+
+template <class T>
+void attend_backward(const AttentionOptions& options, Panel& panel, const KeyBlock& whole_block,
+                     bool keys_are_finite, Rows key_grads, Rows value_grads, Lookahead& ahead,
+                     char* scratch) {
+  const KeyBlock block = visible_part(panel, whole_block);
+  const int64_t count = block.end - block.begin, skipped = block.begin - whole_block.begin;
+  if (count <= 0) return;
+  const Reversing<T> state(options, panel);
+  T* const scores = reinterpret_cast<T*>(scratch);
+  T* const grads = scores + kKeyBlock * kWidth<T>;
+  T* const slopes = grads + kKeyBlock * kWidth<T>;
+  T ones[kWidth<T>];
+  for (T& one : ones) one = 1;
+  with_vectors<T>(panel, [&](auto vectors) FASTATTN_LAMBDA {
+    constexpr int kVectors = decltype(vectors)::value;
+    score_panel<T, kVectors>(options, panel, block, state.queries, scores, grads, &ahead, slopes);
+    multiply<T, kVectors>({options.value_dim, row<T>(block.values, 0), pitch<T>(block.values), 1,
+                           state.grads, kWidth<T>, grads, kWidth<T>, nullptr, &ahead},
+                          count);
+    options.dropout || options.softcap
+        ? reverse_softmax<T, false>(options, panel, block, state, scores, grads, slopes)
+        : reverse_softmax<T, true>(options, panel, block, state, scores, grads, slopes);
+    multiply<T, kVectors>({count, row<T>(block.keys, 0), 1, pitch<T>(block.keys), grads, kWidth<T>,
+                           state.query_grads, kWidth<T>, panel.is_fresh ? nullptr : ones, &ahead},
+                          options.dim, !keys_are_finite);
+  });
+  const bool careful = *state.poison != 0;
+  multiply_wide<T>(
+      {panel.count, scores, kWidth<T>, 1, state.grad_rows, padded<T>(options.value_dim),
+       row<T>(value_grads, skipped), pitch<T>(value_grads), ones},
+      count, options.value_dim, careful);
+  multiply_wide<T>({panel.count, grads, kWidth<T>, 1, state.query_rows, padded<T>(options.dim),
+                    row<T>(key_grads, skipped), pitch<T>(key_grads), ones},
+                   count, options.dim, careful);
+  panel.is_fresh = false;
+}
+
+template <class T>
+void finish_backward(const AttentionOptions& options, const Panel& panel, bool accumulate) {
+  const Reversing<T> state(options, panel);
+  if (panel.is_fresh) __builtin_memset(state.query_grads, 0, options.dim * sizeof(T[kWidth<T>]));
+  T scales[kWidth<T>];
+  for (T& scale : scales) scale = options.scale;
+  columns_to_rows(panel, options.dim, scales, state.query_grads,
+                  [&](const Query& query, int64_t k, auto lanes, Vec<T> v) FASTATTN_LAMBDA {
+                    T* const to = reinterpret_cast<T*>(query.q_grad) + k;
+                    lanes.store(to, accumulate ? lanes.load(to) + v : v);
+                  });
+}
+
+template <class T>
+void drain_rows(int64_t count, int64_t dim, Rows from, Rows to) {
+  for (int64_t i = 0; i < count; ++i) {
+    T *const x = row<T>(from, i), *const sum = row<T>(to, i);
+    for_each_vector<T>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+      lanes.store(sum + k, lanes.load(sum + k) + load(x + k));
+      store(x + k, Vec<T>{});
+    });
+  }
+}
+
+}  // namespace
+}  // namespace fastattn
