@@ -102,11 +102,11 @@ class DenseProblem(Problem):
         # The kernels take one batch axis, and any before it are walked here.
         outer = np.ndindex(self._batch[:-1]) if len(self._batch) > 1 else [()]
         for piece, index in enumerate(outer):
-            q, k, v, mask, bias, *rest = (
+            q, k, v = (_piece(x, index, 4) for x in (self.q, self.k, self.v))
+            mask, bias, *rest = (
                 None if x is None else _piece(x, index, 4)
-                for x in (self.q, self.k, self.v, self._mask, self._bias, *arrays)
+                for x in (self._mask, self._bias, *arrays)
             )
-            assert q is not None and k is not None and v is not None
             problem = self._kernel_problem(q, k, v, piece)
             keys = None
             if self._kv_lengths is not None:
@@ -254,7 +254,9 @@ def _piece(array: Array, index: tuple[int, ...], ndim: int) -> Array:
     """The last `ndim` axes, at `index` of those before them, which may be broadcast."""
     if array.ndim <= ndim:
         return array if array.ndim == ndim else array[None]
-    return array[tuple(i if size > 1 else 0 for i, size in zip(index, array.shape, strict=False))]
+    at = tuple(i if size > 1 else 0 for i, size in zip(index, array.shape, strict=False))
+    piece: Array = array[at]
+    return piece
 
 
 def _window_sides(window: Window, causal: bool) -> tuple[int, int]:

@@ -44,7 +44,9 @@ cdef inline Rows rows_from(const Array* array, int64_t first) noexcept nogil:
     return Rows(address(array, first, 0, 0), array.strides[0])
 
 
-cdef inline void look_ahead(Lookahead* ahead, Rows rows, int64_t count, int64_t size) noexcept nogil:
+cdef inline void look_ahead(
+    Lookahead* ahead, Rows rows, int64_t count, int64_t size
+) noexcept nogil:
     """Queue `count` rows of `size` bytes for prefetching, as far as there is room."""
     cdef size_t line = <size_t>rows.data - <size_t>rows.data % 64
     cdef size_t end = <size_t>rows.data + size

@@ -1,9 +1,9 @@
 # The forward pass of fused attention.
 #
-# A share is one bundle of rows against every key that it sees. Tasks of a few shares are and taken in turn,
-# the last queries first, which keeps threads level on skewed lengths and causal triangles. An entry
-# with few rows and many keys is cut along the keys instead, into parts that are then merged. Where rows
-# and keys are cut follows from the entry's own shape alone.
+# A share is one bundle of rows against every key that it sees. Tasks of a few shares are taken in
+# turn, the last queries first, which keeps threads level on skewed lengths and causal triangles. An
+# entry with few rows and many keys is cut along the keys instead, into parts that are then merged.
+# Where rows and keys are cut follows from the entry's own shape alone.
 
 cdef enum:
     FEW_ROWS = 32
@@ -126,7 +126,9 @@ cdef void forward_task(const void* job, int64_t task, char* scratch) noexcept no
         for i in range(share.rows if entry.parts > 1 else 0):
             queries[i].lse = partial_of(p, entry, share.head, i, share.part)
             queries[i].output = queries[i].lse + 2 * p.itemsize
-        if not attend_share(p, entry, &share, &following if number < last else NULL, False, scratch):
+        if not attend_share(
+            p, entry, &share, &following if number < last else NULL, False, scratch
+        ):
             attend_share(p, entry, &share, NULL, True, scratch)
 
 

@@ -332,4 +332,5 @@ cdef class AttentionProblem:
         p.mask = view(mask)
         cdef int64_t rows = p.mask.shape[0] * p.mask.shape[1] * p.mask.shape[2]
         p.spans = <MaskSpan*>self.allocate(rows * sizeof(MaskSpan))
-        run(mask_span_task, p, ceil_div(rows, MASK_ROWS_PER_TASK), rows * (32 + p.mask.dim / 8.0), 0)
+        cdef double work = rows * (32 + p.mask.dim / 8.0)
+        run(mask_span_task, p, ceil_div(rows, MASK_ROWS_PER_TASK), work, 0)
