@@ -20,6 +20,7 @@ from fastattn.banded import (
 from fastattn.cache import KVCache
 from fastattn.fused import attention, attention_weights, ragged_attention
 from fastattn.gradients import attention_backward, ragged_attention_backward
+from fastattn.multihead import init_projections, multi_head_attention, multi_head_attention_backward
 from fastattn.padding import attention_padding_mask, sequence_mask, sequence_pad, sequence_unpad
 from fastattn.restricted import RestrictedAttention
 from fastattn.runtime import get_num_threads, info, set_num_threads
@@ -39,6 +40,9 @@ __all__ = [
     "attention_weights",
     "get_num_threads",
     "info",
+    "init_projections",
+    "multi_head_attention",
+    "multi_head_attention_backward",
     "ragged_attention",
     "ragged_attention_backward",
     "reference",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING, Literal, overload
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -17,9 +19,36 @@ from fastattn._attention_problem import (
 from fastattn._checks import Array
 from fastattn._output import Output
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from fastattn._options import DenseOptions, RaggedOptions
+
 __all__ = ["attention", "attention_weights", "ragged_attention"]
 
 
+@overload
+def attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[DenseOptions],
+) -> Array: ...
+@overload
+def attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[DenseOptions],
+) -> tuple[Array, Array]: ...
+@overload
+def attention(
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: bool, **options: Unpack[DenseOptions]
+) -> Array | tuple[Array, Array]: ...
 def attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -64,6 +93,28 @@ def attention(
     return _forward(problem, return_lse, out)
 
 
+@overload
+def ragged_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[RaggedOptions],
+) -> Array: ...
+@overload
+def ragged_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[RaggedOptions],
+) -> tuple[Array, Array]: ...
+@overload
+def ragged_attention(
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: bool, **options: Unpack[RaggedOptions]
+) -> Array | tuple[Array, Array]: ...
 def ragged_attention(
     q: ArrayLike,
     k: ArrayLike,

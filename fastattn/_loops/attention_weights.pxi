@@ -27,7 +27,7 @@ cdef void weights_task(const void* job, int64_t task, char* scratch) noexcept no
     cdef const Entry* entry = find_entry(p, &task)
     cdef int64_t width = p.tiles.panel_width, panels = ceil_div(entry.queries * p.group, width)
     cdef int64_t head = task // panels, first_row = task % panels * width
-    cdef int64_t rows = min(width, entry.queries * p.group - first_row), i, first
+    cdef int64_t rows = min(width, entry.queries * p.group - first_row), i, first, last
     cdef Bundle* bundle = <Bundle*>scratch
     cdef char* tile_scratch = scratch + aligned(sizeof(Bundle))
     cdef char* staging = tile_scratch + forward_tile_bytes(p)
@@ -39,7 +39,8 @@ cdef void weights_task(const void* job, int64_t task, char* scratch) noexcept no
     find_totals(p, entry, head, bundle.panels[0], staging, tile_scratch)
     first = bundle.first
     while first < bundle.last:
-        block = read_block(p, entry, head, first, min(first + kKeyBlock, bundle.last), False, staging)
+        last = min(first + kKeyBlock, bundle.last)
+        block = read_block(p, entry, head, first, last, False, staging)
         p.tiles.write_weights(p.options, bundle.panels[0], block, tile_scratch)
         first = block.end
 

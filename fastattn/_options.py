@@ -1,0 +1,31 @@
+"""The keyword arguments of fused attention, for the overloads that type checkers read."""
+
+from typing import TypedDict
+
+from numpy.typing import ArrayLike
+
+from fastattn._attention_problem import QueryOffset, Window
+from fastattn._checks import Array
+
+
+class _SharedOptions(TypedDict, total=False):
+    kv_lengths: ArrayLike | None
+    causal: bool
+    window: Window
+    scale: float | None
+    softcap: float | None
+    dropout: float
+    seed: int | None
+    out: Array | None
+
+
+class DenseOptions(_SharedOptions, total=False):
+    mask: ArrayLike | None
+    bias: ArrayLike | None
+    q_offset: QueryOffset
+
+
+class RaggedOptions(_SharedOptions, total=False):
+    lengths: ArrayLike | None
+    offsets: ArrayLike | None
+    kv_offsets: ArrayLike | None
