@@ -1,7 +1,5 @@
 # The attention padding mask.
 
-from libc.stdint cimport int32_t
-
 cdef enum:
     BYTES_PER_TASK = 1 << 17
 

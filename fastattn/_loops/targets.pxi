@@ -2,6 +2,7 @@
 
 cdef extern from "platform.h" namespace "fastattn" nogil:
     const Target* find_target(const char* name)
+    const Target* int8_target(const Target* target)
 
 cdef const Target* target
 cdef str target_name

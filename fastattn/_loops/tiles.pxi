@@ -24,6 +24,7 @@ cdef extern from "rows.h" namespace "fastattn" nogil:
 
 
 include "attention_tiles.pxi"
+include "layer_tiles.pxi"
 
 
 cdef extern from "tiles.h" namespace "fastattn" nogil:
@@ -76,4 +77,5 @@ cdef extern from "tiles.h" namespace "fastattn" nogil:
     cppclass Target:
         Tiles f32
         Tiles f64
+        LayerTiles layers
         double fma_burst(int64_t) const

@@ -37,6 +37,14 @@ inline const Target* find_target(const char* name) {
   return nullptr;
 }
 
+// AVX-512's int8 tiles need VNNI too. Without it, AVX2's stand in.
+inline const Target* int8_target(const Target* target) {
+#if defined(__x86_64__)
+  if (target == &kAvx512 && !__builtin_cpu_supports("avx512vnni")) return &kAvx2;
+#endif
+  return target;
+}
+
 // Tiles run in one floating-point mode, whatever their thread was left in: round to nearest, no
 // traps, and subnormal results flushed to zero, since they can cost a hundred cycles each.
 #if defined(__x86_64__)

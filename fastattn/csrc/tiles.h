@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention_tiles.h"
+#include "layer_tiles.h"
 #include "rows.h"
 
 namespace fastattn {
@@ -84,6 +85,7 @@ struct Tiles {
 struct Target {
   Tiles f32;
   Tiles f64;
+  LayerTiles layers;
   double (*fma_burst)(int64_t rounds);  // register-only multiply-adds; returns the flops done
 };
 

@@ -4,8 +4,11 @@
 #include "tiles/attention_backward.h"
 #include "tiles/band.h"
 #include "tiles/decode.h"
+#include "tiles/layer_norm.h"
+#include "tiles/linear.h"
 #include "tiles/mask.h"
 #include "tiles/peak.h"
+#include "tiles/rotary.h"
 #include "tiles/sequence.h"
 
 namespace fastattn {
@@ -44,7 +47,19 @@ constexpr Tiles make_tiles() {
   };
 }
 
-constexpr Target make_target() { return {make_tiles<float>(), make_tiles<double>(), fma_burst}; }
+constexpr LayerTiles layer_tiles() {
+  return {
+      {kStripWidth, linear_strip<FloatWords>},
+      {kStripWidth, linear_strip<Int8Words>},
+      quantize_row,
+      layer_norm,
+      rotate,
+  };
+}
+
+constexpr Target make_target() {
+  return {make_tiles<float>(), make_tiles<double>(), layer_tiles(), fma_burst};
+}
 
 }  // namespace
 }  // namespace fastattn

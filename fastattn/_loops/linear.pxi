@@ -1,0 +1,165 @@
+# Linear layers. A task is a block of rows by a run of strips, walked a strip at a time.
+
+import numpy
+
+ACTIVATIONS = {
+    "identity": kIdentity,
+    "relu": kRelu,
+    "relu6": kRelu6,
+    "leakyrelu": kLeakyRelu,
+    "elu": kElu,
+    "gelu_tanh": kGeluTanh,
+    "gelu_erf": kGeluErf,
+    "fast_gelu": kFastGelu,
+    "silu": kSilu,
+    "sigmoid": kSigmoid,
+    "tanh": kTanh,
+    "hsigmoid": kHardSigmoid,
+    "hswish": kHardSwish,
+}
+
+cdef enum:
+    LINEAR_ROWS = 96  # that share one trip of the weights from memory
+    TASKS_PER_THREAD = 8  # for level threads, when there are rows enough to repay short runs
+
+
+cdef struct LinearJob:
+    const LayerTiles* layer_tiles
+    const LinearTiles* tiles
+    LinearOperands operands
+    Array unquantized
+    int64_t rows
+    int64_t row_blocks
+    int64_t strips
+    int64_t runs
+
+
+cdef void linear_task(const void* given, int64_t task, char* scratch) noexcept nogil:
+    cdef const LinearJob* job = <const LinearJob*>given
+    cdef int64_t block = task // job.runs, part = task % job.runs, strip
+    cdef int64_t first = block * job.rows // job.row_blocks
+    cdef int64_t last = (block + 1) * job.rows // job.row_blocks
+    for strip in range(part * job.strips // job.runs, (part + 1) * job.strips // job.runs):
+        job.tiles.strip(job.operands, strip, first, last, scratch)
+
+
+cdef void quantize_task(const void* given, int64_t task, char* scratch) noexcept nogil:
+    cdef const LinearJob* job = <const LinearJob*>given
+    cdef int64_t i
+    for i in range(task * ROWS_PER_TASK, min((task + 1) * ROWS_PER_TASK, job.rows)):
+        job.layer_tiles.quantize(
+            job.unquantized.dim, <const float*>address(&job.unquantized, i, 0, 0),
+            job.operands.x.data + i * job.operands.x.stride, <float*>job.operands.ranges + 2 * i,
+        )
+
+
+cdef object aligned_bytes(int64_t size):
+    memory = numpy.empty(size + kAlignment, numpy.uint8)  # NumPy asks for huge pages
+    cdef int64_t skip = (-<size_t>view(memory).data) % kAlignment
+    return memory[skip:skip + size]
+
+
+def new_rows(int64_t rows, int64_t columns):
+    """An empty float32 matrix whose rows are aligned, and spread over the sets of the cache."""
+    cdef int64_t pitch = aligned(4 * columns)
+    pitch += 0 if pitch % 1024 else kAlignment
+    return numpy.ndarray((rows, columns), "f", aligned_bytes(<object>rows * pitch), 0, (pitch, 4))
+
+
+cdef struct PackJob:
+    Array matrix
+    int32_t* packed
+    int64_t depth
+    int64_t width
+    int64_t halves
+    bint unpacking
+
+
+cdef void pack_task(const void* given, int64_t strip, char* scratch) noexcept nogil:
+    cdef const PackJob* job = <const PackJob*>given
+    cdef int64_t columns = job.matrix.shape[0] // job.halves, half_width = job.width // job.halves
+    cdef int32_t* packed = job.packed + strip * job.depth * job.width
+    cdef int64_t block, lane, column, k
+    cdef int32_t* words
+    for block in range(ceil_div(job.depth, 64)):  # so that the strided side stays in L1
+        for lane in range(job.width):
+            column = strip * half_width + lane % half_width
+            words = <int32_t*>address(&job.matrix, lane // half_width * columns + column, 0, 0)
+            for k in range(block * 64, min((block + 1) * 64, job.depth)):
+                if not job.unpacking:
+                    packed[k * job.width + lane] = words[k] if column < columns else 0
+                elif column < columns:
+                    words[k] = packed[k * job.width + lane]
+
+
+@cython.final
+cdef class PackedMatrix:
+    """A (channels, depth) matrix in the layout of the target that was current when it was made.
+
+    It is float32, or int8 with a depth that is a multiple of 4, and then comes with each channel's
+    float32 scale and int32 sum. A gated matrix has two channels per output: first halves first.
+    """
+
+    cdef LinearJob job
+    cdef object packed, scales, sums
+
+    def __cinit__(self, matrix, bint gated, scales=None, sums=None):
+        cdef LinearOperands* operands = &self.job.operands
+        self.scales, self.sums = scales, sums
+        if scales is None:
+            self.job.tiles = &target.layers.linear
+        else:
+            self.job.layer_tiles = &int8_target(target).layers
+            self.job.tiles = &self.job.layer_tiles.linear_int8
+        operands.channel_scales = <const float*>view(scales).data
+        operands.channel_sums = <const int32_t*>view(sums).data
+        operands.gated, operands.columns = gated, len(matrix) // (1 + gated)
+        operands.depth = matrix.shape[1] * matrix.itemsize // 4
+        self.job.strips = ceil_div(len(matrix), self.job.tiles.strip_width)
+        self.packed = aligned_bytes(self.job.strips * self.job.tiles.strip_width * operands.depth * 4)
+        operands.weights = view(self.packed).data
+        self.transfer(matrix, False)
+
+    def unpack(self, out):
+        self.transfer(out, True)
+
+    cdef int transfer(self, matrix, bint unpacking) except -1:
+        cdef PackJob job
+        job.matrix, job.packed = view(matrix), <int32_t*>self.job.operands.weights
+        job.depth, job.width = self.job.operands.depth, self.job.tiles.strip_width
+        job.halves, job.unpacking = 1 + self.job.operands.gated, unpacking
+        return run(pack_task, &job, self.job.strips, len(self.packed), 0)
+
+    def apply(self, x, bias, Activation activation, residual, out, int64_t first):
+        """out = activation(x matrix^T + bias) + residual. `out` may be `residual`, but not `x`.
+
+        Unless gated, `out` may take only some columns, from a `first` that begins a strip.
+        """
+        cdef LinearJob job = self.job
+        cdef Array x_view = view(x), residual_view = view(residual), out_view = view(out)
+        job.operands.x, job.operands.out = rows_from(&x_view, 0), rows_from(&out_view, 0)
+        job.operands.residual = rows_from(&residual_view, 0)
+        job.operands.bias, job.operands.activation = <const float*>view(bias).data, activation
+        job.rows = x_view.shape[0]
+        if not job.rows:
+            return
+        cdef int64_t pitch = aligned(4 * job.operands.depth), width = job.tiles.strip_width
+        job.operands.weights += first * job.operands.depth * 4
+        job.operands.bias += first if job.operands.bias else 0
+        job.operands.columns = out_view.dim
+        job.strips = ceil_div(out_view.dim * (1 + job.operands.gated), width)
+        if self.scales is not None:
+            job.operands.channel_scales += first
+            job.operands.channel_sums += first
+            quantized = aligned_bytes(job.rows * (pitch + 2 * sizeof(float)))
+            job.unquantized, job.operands.x = x_view, Rows(view(quantized).data, pitch)
+            job.operands.ranges = <const float*>(job.operands.x.data + job.rows * pitch)
+            run(quantize_task, &job, ceil_div(job.rows, ROWS_PER_TASK), x.size, 0)
+
+        job.row_blocks = ceil_div(job.rows, LINEAR_ROWS)
+        cdef int64_t wanted = thread_count * min(ceil_div(job.rows, 32), TASKS_PER_THREAD)
+        job.runs = min(ceil_div(wanted, job.row_blocks), job.strips) if thread_count > 1 else 1
+        run(
+            linear_task, &job, job.row_blocks * job.runs,
+            (job.rows + 12.0) * job.strips * width * job.operands.depth / 16, LINEAR_ROWS * width * 4,
+        )

@@ -1,0 +1,23 @@
+"""Transformer layers for inference, in the forms of MindSpore's. Results are float32."""
+
+from fastattn.nn._attention import MultiHeadAttention
+from fastattn.nn._layers import FeedForward, TransformerDecoderLayer, TransformerEncoderLayer
+from fastattn.nn._linear import Linear
+from fastattn.nn._norm import LayerNorm
+from fastattn.nn._stacks import Transformer, TransformerDecoder, TransformerEncoder
+
+__all__ = [
+    "FeedForward",
+    "LayerNorm",
+    "Linear",
+    "MultiHeadAttention",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+]
+
+# Pickles name a class by its module, so they get the public one, which will not move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

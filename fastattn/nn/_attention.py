@@ -1,0 +1,173 @@
+"""Multi-head attention with its four linear maps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from fastattn import _checks, _kernels
+from fastattn._attention_problem import Window
+from fastattn._checks import FLOAT32, Array
+from fastattn.cache import KVCache
+from fastattn.nn._linear import Linear, Projection
+from fastattn.nn._module import Module, Shapes, Source
+from fastattn.nn._scope import Present, Scope, Tokens, scope_of
+
+_WIDEST_STRIP = 64  # of packed columns, on any target
+
+
+class InputProjections(Module):
+    """The maps to queries, keys and values, as one matrix: [q | gap | k | v].
+
+    The gap starts the keys on a strip of their own, so that cross attention can apply each side
+    alone from the same packed weights.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._keys_at = -(-size // _WIDEST_STRIP) * _WIDEST_STRIP
+        self._linear = Linear(size, self._keys_at + 2 * size)
+
+    def together(self, x: Array) -> tuple[Array, Array]:
+        qkv = self._linear._forward(x)
+        return qkv[:, : self._size], qkv[:, self._keys_at :]
+
+    def queries(self, x: Array) -> Array:
+        return self._linear._forward(x, out=_kernels.new_rows(len(x), self._size))
+
+    def keys_and_values(self, x: Array) -> Array:
+        return self._linear._forward(x, first=self._keys_at)
+
+    def _use_int8(self) -> None:
+        self._linear._use_int8()
+
+    def _shapes(self, prefix: str, source: Source, given: Mapping[str, Any]) -> Shapes:
+        rows = self._size * (3 if source == "torch" else 1)
+        weights = dict.fromkeys(_names(prefix, source, "weight"), (rows, self._size))
+        return {**weights, **dict.fromkeys(_names(prefix, source, "bias"), (rows,))}
+
+    def _load(self, prefix: str, source: Source, params: Mapping[str, Array]) -> None:
+        def joined(kind: str) -> Array:
+            first, *rest = (params[name] for name in _names(prefix, source, kind))
+            gap = np.zeros((self._keys_at - self._size, *first.shape[1:]), FLOAT32)
+            return np.concatenate([first[: self._size], gap, first[self._size :], *rest], dtype=FLOAT32)
+
+        self._linear._set(joined("weight"), joined("bias"))
+
+    def _state(self, prefix: str) -> Iterator[tuple[str, Array]]:
+        starts = 0, self._keys_at, self._keys_at + self._size
+        for kind, joined in self._linear._state(""):
+            for name, start in zip(_names(prefix, "fastattn", kind), starts, strict=True):
+                yield name, joined[start : start + self._size]
+
+
+def _names(prefix: str, source: Source, kind: str) -> list[str]:
+    if source == "torch":
+        return [f"{prefix}in_proj_{kind}"]
+    return [f"{prefix}dense{i}.{kind}" for i in (1, 2, 3)]
+
+
+class MultiHeadAttention(Module):
+    """projection(attention(dense1(from_tensor), dense2(to_tensor), dense3(to_tensor))).
+
+    The dropout rates are inactive, and `compute_dtype` and `parallel_config` are ignored.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        hidden_dropout_rate: float = 0.1,
+        attention_dropout_rate: float = 0.1,
+        compute_dtype: object = None,
+        use_past: bool = False,
+        parallel_config: object = None,
+    ) -> None:
+        self.hidden_size = _checks.integer("hidden_size", hidden_size, 1)
+        self.num_heads = _checks.integer("num_heads", num_heads, 1)
+        if self.hidden_size % self.num_heads:
+            raise ValueError(f"num_heads must divide hidden_size, {hidden_size}, got {num_heads}")
+        _checks.rate("hidden_dropout_rate", hidden_dropout_rate)
+        _checks.rate("attention_dropout_rate", attention_dropout_rate)
+        if use_past:
+            raise ValueError("use_past must be False; to decode in steps, pass cache= to each call")
+        self._dim = self.hidden_size // self.num_heads
+        self._inputs = InputProjections(self.hidden_size)
+        self._projection = Projection(self.hidden_size, self.hidden_size)
+
+    def __call__(
+        self,
+        from_tensor: ArrayLike,
+        to_tensor: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        layer_past: object = None,
+        *,
+        lengths: ArrayLike | None = None,
+        offsets: ArrayLike | None = None,
+        kv_lengths: ArrayLike | None = None,
+        kv_offsets: ArrayLike | None = None,
+        causal: bool = False,
+        window: Window = None,
+        cache: KVCache | None = None,
+    ) -> tuple[Array, Present]:
+        """Return (output, (keys, values)). `to_tensor` defaults to `from_tensor`.
+
+        Its keys and values are appended to `cache`, if given, and all that holds are attended to.
+        """
+        x = memory = Tokens.of("from_tensor", from_tensor, self.hidden_size, lengths, offsets)
+        keys = from_tensor if to_tensor is None else to_tensor
+        if kv_lengths is not None or kv_offsets is not None:
+            memory = Tokens.of("to_tensor", keys, self.hidden_size, kv_lengths, kv_offsets, "kv_")
+        elif keys is not from_tensor:
+            memory = Tokens.of("to_tensor", keys, self.hidden_size, lengths, offsets)
+        self._check_cache(cache, x)
+        scope = scope_of(
+            x, memory, self.num_heads, "attention_mask", attention_mask, causal, window, cache
+        )
+        y, present = self._forward(x.rows, memory.rows, scope, cache)
+        return x.shaped(y), present
+
+    def new_cache(self, batch: int, *, dtype: DTypeLike = "float32", capacity: int = 0) -> KVCache:
+        """An empty cache, to pass to each step of decoding."""
+        return KVCache(batch, self.num_heads, self._dim, dtype=dtype, capacity=capacity)
+
+    def _forward(
+        self,
+        x: Array,
+        memory: Array | None,
+        scope: Scope,
+        cache: KVCache | None,
+        residual: Array | None = None,
+    ) -> tuple[Array, Present]:
+        """`memory` is None if the cache already holds its keys and values."""
+        kv: Array | None
+        if memory is x:
+            q, kv = self._inputs.together(x)
+        else:
+            q = self._inputs.queries(x)
+            kv = None if memory is None else self._inputs.keys_and_values(memory)
+        mixed = _kernels.new_rows(len(x), self.hidden_size)
+        heads = None if kv is None else self._heads(kv)
+        present = scope.attend(self._heads(q), heads, cache, self._heads(mixed))
+        return self._projection._forward(mixed, residual), present
+
+    def _heads(self, rows: Array) -> Array:
+        return rows.reshape(len(rows), rows.shape[1] // self._dim, self._dim)
+
+    def _check_cache(self, cache: object, x: Tokens) -> None:
+        if cache is None:
+            return
+        if not isinstance(cache, KVCache):
+            raise TypeError(f"cache must be as new_cache returns it, got {type(cache).__name__}")
+        expected = (x.count, self.num_heads, self._dim, self._dim)
+        found = (*cache.keys.shape[:2], cache.keys.shape[3], cache.values.shape[3])
+        if found != expected:
+            raise ValueError(f"cache must have (batch, heads, dim, value_dim) {expected}, got {found}")
+        if cache.keys.itemsize > 4:
+            raise TypeError("cache must be float32 or narrower, as the layer is, got float64")
+
+    def _parts(self, source: Source) -> Mapping[str, Module]:
+        return {"": self._inputs, "out_proj." if source == "torch" else "projection.": self._projection}

@@ -1,0 +1,109 @@
+"""Running a list of encoder or decoder layers. Every argument is checked before a cache changes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import ArrayLike
+
+from fastattn._attention_problem import Window
+from fastattn._checks import Array
+from fastattn.cache import KVCache
+from fastattn.nn._norm import LayerNorm
+from fastattn.nn._scope import Present, Tokens, scope_of
+
+if TYPE_CHECKING:
+    from fastattn.nn._attention import MultiHeadAttention
+    from fastattn.nn._layers import TransformerDecoderLayer, TransformerEncoderLayer
+
+DecoderCache = tuple[KVCache, KVCache]  # of the self-attention and the cross attention
+Named = tuple[str, Any]  # an argument, with the name that the caller knows it by
+Division = tuple[ArrayLike | None, ArrayLike | None]  # lengths and offsets
+
+
+def encode(
+    layers: Sequence[TransformerEncoderLayer],
+    final_norm: LayerNorm | None,
+    x: Named,
+    mask: Named,
+    division: Division,
+    causal: bool,
+    window: Window,
+    cache: Sequence[KVCache] | None,
+) -> tuple[Array, tuple[Present, ...]]:
+    """Return the output, and each layer's keys and values."""
+    attention = layers[0]._attention
+    tokens = Tokens.of(*x, attention.hidden_size, *division)
+    caches = _checked_caches(cache, len(layers), attention, tokens)
+    scope = scope_of(tokens, tokens, attention.num_heads, *mask, causal, window, caches[0])
+    rows, presents = tokens.rows, []
+    for layer, layer_cache in zip(layers, caches, strict=True):
+        rows, present = layer._forward(rows, scope, layer_cache)
+        presents.append(present)
+    return tokens.shaped(final_norm._forward(rows, rows) if final_norm else rows), tuple(presents)
+
+
+def decode(
+    layers: Sequence[TransformerDecoderLayer],
+    final_norm: LayerNorm | None,
+    x: Named,
+    mask: Named,
+    division: Division,
+    causal: bool,
+    window: Window,
+    cache: Sequence[DecoderCache] | None,
+    encoder_output: ArrayLike | None,
+    memory_mask: ArrayLike | None,
+    memory_division: Division,
+) -> tuple[Array, tuple[Present, ...]]:
+    """Return the output, and the keys and values of each layer's cross attention."""
+    attention = layers[0]._attention
+    width, heads = attention.hidden_size, attention.num_heads
+    tokens = Tokens.of(*x, width, *division)
+    pairs = None if cache is None else [_items(pair, 2) for pair in _items(cache, len(layers))]
+    own, cross = (
+        _checked_caches(pairs and [pair[side] for pair in pairs], len(layers), attention, tokens)
+        for side in (0, 1)
+    )
+    if cache is not None:
+        _refuse_repeats(own + cross)
+    memory = None
+    if cross[0] is None or not cross[0].lengths.any():
+        if encoder_output is None:
+            raise ValueError("encoder_output must be given until a cache holds it, got None")
+        memory = Tokens.of("encoder_output", encoder_output, width, *memory_division, "memory_")
+    scopes = (
+        scope_of(tokens, tokens, heads, *mask, causal, window, own[0]),
+        scope_of(tokens, memory, heads, "memory_mask", memory_mask, cache=cross[0]),
+    )
+    rows, presents = tokens.rows, []
+    for layer, *caches in zip(layers, own, cross, strict=True):
+        rows, present = layer._forward(rows, None if memory is None else memory.rows, scopes, caches)
+        presents.append(present)
+    return tokens.shaped(final_norm._forward(rows, rows) if final_norm else rows), tuple(presents)
+
+
+def _items(cache: object, count: int) -> Sequence[Any]:
+    if not isinstance(cache, (list, tuple)) or len(cache) != count:
+        raise TypeError(f"cache must be as new_cache returns it, {count} items here, got {cache!r}")
+    return cache
+
+
+def _checked_caches(
+    cache: object, layers: int, attention: MultiHeadAttention, tokens: Tokens
+) -> list[KVCache | None]:
+    if cache is None:
+        return [None] * layers
+    caches = list(_items(cache, layers))
+    for layer_cache in caches:
+        attention._check_cache(layer_cache, tokens)
+    _refuse_repeats(caches)
+    if len({layer_cache.lengths.tobytes() for layer_cache in caches}) > 1:
+        raise ValueError(f"cache must hold the same lengths for every layer, got {caches}")
+    return caches
+
+
+def _refuse_repeats(caches: Sequence[object]) -> None:
+    if None in caches or len(set(map(id, caches))) < len(caches):
+        raise ValueError("cache must have a KVCache of its own for each attention, as new_cache gives")

@@ -1,0 +1,129 @@
+"""What every layer has: named parameters, which are loaded all or not at all, and a pickle."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from fastattn import _checks
+from fastattn._checks import FLOAT32, Array
+from fastattn._output import narrowed
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Source: TypeAlias = Literal["fastattn", "mindspore", "torch"]
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
+
+_PICKLE_FORMAT = 1
+_DEVICE_ARGUMENTS = ("parallel_config", "lambda_func")  # ignored, and often not picklable
+
+
+class Module:
+    """A tree of layers. A branch overrides `_parts`; a leaf `_shapes`, `_load` and `_state`."""
+
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        self._arguments = args, kwargs
+        return self
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of the parameters, under MindSpore's names. Every weight is (out, in)."""
+        return dict(self._state(""))
+
+    def load_state_dict(self, params: Mapping[str, Any], *, source: Source = "fastattn") -> None:
+        """Copy in every parameter, or raise one error that lists all faults and change nothing.
+
+        `source` says whose names and layouts `params` has: those of `state_dict`, of MindSpore
+        1.5, or of the matching `torch.nn` class.
+        """
+        if source not in ("fastattn", "mindspore", "torch"):
+            raise ValueError(f"source must be 'fastattn', 'mindspore' or 'torch', got {source!r}")
+        if not isinstance(params, Mapping):
+            raise TypeError(f"params must map names to arrays, got {type(params).__name__}")
+        shapes = self._shapes("", source, params)
+        faults = [f"missing: {name}" for name in shapes if name not in params]
+        faults += [f"unexpected: {name}" for name in params if name not in shapes]
+        arrays = {}
+        for name in shapes.keys() & params.keys():
+            try:
+                arrays[name] = _parameter(name, params[name], shapes[name])
+            except (TypeError, ValueError) as error:
+                faults.append(str(error))
+        if faults:
+            raise ValueError(
+                f"params do not fit this {type(self).__name__}, with source={source!r}:\n  "
+                + "\n  ".join(sorted(faults))
+            )
+        self._load("", source, arrays)
+
+    def _parts(self, source: Source) -> Mapping[str, Module]:
+        """The layers inside, by the prefix that `source` gives their parameters."""
+        return {}
+
+    def _shapes(self, prefix: str, source: Source, given: Mapping[str, Any]) -> Shapes:
+        return shapes_of(self._parts(source), prefix, source, given)
+
+    def _load(self, prefix: str, source: Source, params: Mapping[str, Array]) -> None:
+        for name, part in self._parts(source).items():
+            part._load(prefix + name, source, params)
+
+    def _state(self, prefix: str) -> Iterator[tuple[str, Array]]:
+        for name, part in self._parts("fastattn").items():
+            yield from part._state(prefix + name)
+
+    def _use_int8(self) -> None:
+        """Make every linear map inside quantise the weights that are loaded next."""
+        for part in self._parts("fastattn").values():
+            part._use_int8()
+
+    def _named_arguments(self) -> dict[str, Any]:
+        args, kwargs = self._arguments
+        bound = inspect.signature(type(self).__init__).bind(self, *args, **kwargs)
+        given = list(bound.arguments.items())[1:]
+        return {name: value for name, value in given if name not in _DEVICE_ARGUMENTS}
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self._named_arguments().items())
+        return f"{type(self).__name__}({arguments})"
+
+    # A pickle holds only what is public, and so neither a packed layout nor a private name.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "format": _PICKLE_FORMAT,
+            "arguments": self._named_arguments(),
+            "params": self.state_dict(),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("format") != _PICKLE_FORMAT:
+            raise ValueError(
+                f"a pickled {type(self).__name__} must have format {_PICKLE_FORMAT}, "
+                f"got {state.get('format')}; it may come from a later release"
+            )
+        self._arguments = (), state["arguments"]
+        type(self).__init__(self, **state["arguments"])
+        self.load_state_dict(state["params"])
+
+
+def shapes_of(
+    parts: Mapping[str, Module], prefix: str, source: Source, given: Mapping[str, Any]
+) -> Shapes:
+    """The parameters that `parts` need, by name."""
+    shapes: Shapes = {}
+    for name, part in parts.items():
+        shapes |= part._shapes(prefix + name, source, given)
+    return shapes
+
+
+def _parameter(name: str, value: Any, shape: tuple[int, ...]) -> Array:
+    if hasattr(value, "detach"):  # a torch tensor, which NumPy cannot view if bfloat16 or trainable
+        value = value.detach().float() if value.is_floating_point() else value
+    array = _checks.floats(name, value)
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
+    return array if array.itemsize == 2 else narrowed(array, FLOAT32)
