@@ -9,7 +9,7 @@ if _find_spec("fastattn._kernels") is None:
         "Python from another directory."
     )
 
-from fastattn import reference
+from fastattn import nn, reference
 from fastattn.banded import (
     apply_scales_to_input,
     apply_scales_to_output,
@@ -43,6 +43,7 @@ __all__ = [
     "init_projections",
     "multi_head_attention",
     "multi_head_attention_backward",
+    "nn",
     "ragged_attention",
     "ragged_attention_backward",
     "reference",

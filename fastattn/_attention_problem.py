@@ -48,10 +48,10 @@ class Problem:
         self.q, self.k, self.v = self.readable(q), self.readable(k), self.readable(v)
         self.inputs = [self.q, self.k, self.v]
         self.output_shape = (*q.shape[:-1], v.shape[-1])
-        self._left, self._right = _window_sides(window, causal)
+        self._left, self._right = window_sides(window, causal)
         self._scale = _checks.key_scale(scale, q.shape[-1])
         self._softcap = _softcap(softcap)
-        self._dropout = dropout_rate(dropout)
+        self._dropout = _checks.rate("dropout", dropout)
         self._seed = 0 if seed is None else _seed(seed)
         if self._dropout and seed is None:
             self._seed = secrets.randbits(64)
@@ -131,8 +131,7 @@ class DenseProblem(Problem):
         shape = (1,) * (len(full) - array.ndim) + array.shape
         if any(size not in (1, needed) for size, needed in zip(shape, full, strict=True)):
             raise ValueError(f"{name} must have axes of size 1 or as in {full}, got {array.shape}")
-        array = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
-        return array[(None,) * (len(full) - array.ndim)]
+        return _checks.without_repeats(array)[(None,) * (len(full) - array.ndim)]
 
     def _checked_mask(self, value: ArrayLike) -> Array:
         mask = _checks.as_array("mask", value)
@@ -215,9 +214,9 @@ class RaggedProblem(Problem):
             )
 
     def pieces(self, *arrays: Array | None) -> Iterator[tuple[AttentionProblem, list[Any]]]:
-        problem = self._kernel_problem(_by_head(self.q), _by_head(self.k), _by_head(self.v))
+        problem = self._kernel_problem(by_head(self.q), by_head(self.k), by_head(self.v))
         problem.set_entries(self._queries, self._keys, None, self._left, self._right)
-        yield problem, [None if x is None else _by_head(x) for x in arrays]
+        yield problem, [None if x is None else by_head(x) for x in arrays]
 
 
 def dense_operand(name: str, value: ArrayLike) -> Array:
@@ -231,14 +230,6 @@ def dense_operand(name: str, value: ArrayLike) -> Array:
     return array
 
 
-def dropout_rate(dropout: float) -> float:
-    """The `dropout` argument."""
-    rate = _checks.real("dropout", dropout)
-    if not 0 <= rate < 1:
-        raise ValueError(f"dropout must be at least 0 and below 1, got {rate}")
-    return rate
-
-
 def _ragged_operand(name: str, value: ArrayLike) -> Array:
     array = _checks.floats(name, value)
     if array.ndim != 3:
@@ -246,7 +237,8 @@ def _ragged_operand(name: str, value: ArrayLike) -> Array:
     return array
 
 
-def _by_head(ragged: Array) -> Array:
+def by_head(ragged: Array) -> Array:
+    """View (tokens, heads, dim) as the kernels' (entry, head, position, dim)."""
     return ragged.swapaxes(0, 1)[None]
 
 
@@ -259,7 +251,8 @@ def _piece(array: Array, index: tuple[int, ...], ndim: int) -> Array:
     return piece
 
 
-def _window_sides(window: Window, causal: bool) -> tuple[int, int]:
+def window_sides(window: Window, causal: bool) -> tuple[int, int]:
+    """How many keys a query sees to its left and right, with -1 for no limit."""
     if not isinstance(causal, (bool, np.bool_)) and causal not in (0, 1):
         raise TypeError(f"causal must be True or False, got {causal!r}")
     if window is None:

@@ -84,6 +84,11 @@ def readable(array: Array, dtype: DType) -> Array:
     return copy if copy.shape == array.shape else np.broadcast_to(copy, array.shape)
 
 
+def without_repeats(array: Array) -> Array:
+    """A view with each broadcast axis cut to size 1."""
+    return array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+
+
 def expect_shape(name: str, array: Array, shape: tuple[int, ...], reason: str) -> None:
     """Refuse any other shape. `reason` says where the expected one comes from."""
     if array.shape != shape:
@@ -124,6 +129,14 @@ def finite(name: str, value: object) -> float:
     number = real(name, value)
     if not math.isfinite(number):
         raise ValueError(f"{name} must be finite, got {number}")
+    return number
+
+
+def rate(name: str, value: object) -> float:
+    """A dropout rate."""
+    number = real(name, value)
+    if not 0 <= number < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, got {number}")
     return number
 
 

@@ -112,7 +112,13 @@ class PackedMatrix:
     ) -> None: ...
     def unpack(self, out: Array) -> None: ...
     def apply(
-        self, x: Array, bias: Array | None, activation: int, residual: Array | None, out: Array, first: int
+        self,
+        x: Array,
+        bias: Array | None,
+        activation: int,
+        residual: Array | None,
+        out: Array,
+        first: int,
     ) -> None: ...
 
 def new_rows(rows: int, columns: int) -> Array: ...

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastattn import _checks
-from fastattn._attention_problem import dropout_rate
 from fastattn._checks import Array, DType
 from fastattn.fused import attention
 from fastattn.gradients import attention_backward
@@ -73,7 +72,7 @@ def multi_head_attention_backward(
     inputs, heads = _checked_inputs(queries, keys, values, num_heads)
     grad = _checks.floats("grad", grad)
     _checks.expect_shape("grad", grad, _output_shape(inputs), "that of the output")
-    if dropout_rate(dropout) and seed is None:
+    if _checks.rate("dropout", dropout) and seed is None:
         raise ValueError("seed must be that of the forward call when dropout is on, got None")
     dtype = _checks.result_type(grad, *inputs)
     if projections is None:

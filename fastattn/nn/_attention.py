@@ -53,7 +53,9 @@ class InputProjections(Module):
         def joined(kind: str) -> Array:
             first, *rest = (params[name] for name in _names(prefix, source, kind))
             gap = np.zeros((self._keys_at - self._size, *first.shape[1:]), FLOAT32)
-            return np.concatenate([first[: self._size], gap, first[self._size :], *rest], dtype=FLOAT32)
+            return np.concatenate(
+                [first[: self._size], gap, first[self._size :], *rest], dtype=FLOAT32
+            )
 
         self._linear._set(joined("weight"), joined("bias"))
 
@@ -165,9 +167,14 @@ class MultiHeadAttention(Module):
         expected = (x.count, self.num_heads, self._dim, self._dim)
         found = (*cache.keys.shape[:2], cache.keys.shape[3], cache.values.shape[3])
         if found != expected:
-            raise ValueError(f"cache must have (batch, heads, dim, value_dim) {expected}, got {found}")
+            raise ValueError(
+                f"cache must have (batch, heads, dim, value_dim) {expected}, got {found}"
+            )
         if cache.keys.itemsize > 4:
             raise TypeError("cache must be float32 or narrower, as the layer is, got float64")
 
     def _parts(self, source: Source) -> Mapping[str, Module]:
-        return {"": self._inputs, "out_proj." if source == "torch" else "projection.": self._projection}
+        return {
+            "": self._inputs,
+            "out_proj." if source == "torch" else "projection.": self._projection,
+        }

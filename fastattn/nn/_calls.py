@@ -79,7 +79,9 @@ def decode(
     )
     rows, presents = tokens.rows, []
     for layer, *caches in zip(layers, own, cross, strict=True):
-        rows, present = layer._forward(rows, None if memory is None else memory.rows, scopes, caches)
+        rows, present = layer._forward(
+            rows, None if memory is None else memory.rows, scopes, caches
+        )
         presents.append(present)
     return tokens.shaped(final_norm._forward(rows, rows) if final_norm else rows), tuple(presents)
 
@@ -106,4 +108,6 @@ def _checked_caches(
 
 def _refuse_repeats(caches: Sequence[object]) -> None:
     if None in caches or len(set(map(id, caches))) < len(caches):
-        raise ValueError("cache must have a KVCache of its own for each attention, as new_cache gives")
+        raise ValueError(
+            "cache must have a KVCache of its own for each attention, as new_cache gives"
+        )

@@ -41,7 +41,9 @@ class FeedForward(Module):
     def __call__(self, x: ArrayLike) -> Array:
         """Map x, of shape (..., hidden_size)."""
         array = activations("x", x, self.hidden_size)
-        return write_rows(lambda out: self._forward(as_rows(array), None, out), None, array.shape, [])
+        return write_rows(
+            lambda out: self._forward(as_rows(array), None, out), None, array.shape, []
+        )
 
     def _forward(self, x: Array, residual: Array | None, out: Array | None = None) -> Array:
         return self._projection._forward(self._mapping._forward(x), residual, out)
@@ -99,7 +101,9 @@ class _Layer(Module):
     def _leave(self, norm: LayerNorm | None, y: Array) -> Array:
         return norm._forward(y, y) if norm and not self._norm_first else y
 
-    def _attend_to_self(self, x: Array, scope: Scope, cache: KVCache | None) -> tuple[Array, Present]:
+    def _attend_to_self(
+        self, x: Array, scope: Scope, cache: KVCache | None
+    ) -> tuple[Array, Present]:
         x, skip = self._enter(self._layernorm1, x)
         y, present = self._attention._forward(x, x, scope, cache, skip)
         return self._leave(self._layernorm1, y), present
@@ -130,7 +134,13 @@ class TransformerEncoderLayer(_Layer):
     ) -> tuple[Array, Present]:
         """Return (output, (keys, values))."""
         y, (present,) = encode(
-            [self], None, ("x", x), ("input_mask", input_mask), (lengths, offsets), causal, window,
+            [self],
+            None,
+            ("x", x),
+            ("input_mask", input_mask),
+            (lengths, offsets),
+            causal,
+            window,
             None if cache is None else [cache],
         )
         return y, present
@@ -139,7 +149,9 @@ class TransformerEncoderLayer(_Layer):
         """An empty cache, to pass to each step of decoding."""
         return self._attention.new_cache(batch, dtype=dtype, capacity=capacity)
 
-    def _forward(self, x: Array, scope: Scope, cache: KVCache | None = None) -> tuple[Array, Present]:
+    def _forward(
+        self, x: Array, scope: Scope, cache: KVCache | None = None
+    ) -> tuple[Array, Present]:
         x, present = self._attend_to_self(x, scope, cache)
         return self._feed_forward(x), present
 
@@ -178,9 +190,17 @@ class TransformerDecoderLayer(_Layer):
         `encoder_output` from its first step, and later steps do not read that argument.
         """
         y, (present,) = decode(
-            [self], None, ("hidden_stats", hidden_stats), ("decoder_mask", decoder_mask),
-            (lengths, offsets), causal, window, None if cache is None else [cache],
-            encoder_output, memory_mask, (memory_lengths, memory_offsets),
+            [self],
+            None,
+            ("hidden_stats", hidden_stats),
+            ("decoder_mask", decoder_mask),
+            (lengths, offsets),
+            causal,
+            window,
+            None if cache is None else [cache],
+            encoder_output,
+            memory_mask,
+            (memory_lengths, memory_offsets),
         )
         return y, present
 
@@ -203,7 +223,11 @@ class TransformerDecoderLayer(_Layer):
         names = ["norm1.", "self_attn.", "norm2.", "multihead_attn.", "norm3.", ""]
         if source != "torch":
             names = [
-                "layernorm1.", "attention.", "cross_attention_layernorm.", "cross_attention.",
-                "layernorm2.", "output.",
+                "layernorm1.",
+                "attention.",
+                "cross_attention_layernorm.",
+                "cross_attention.",
+                "layernorm2.",
+                "output.",
             ]
         return self._named(names, self._cross_layernorm, self._cross_attention)

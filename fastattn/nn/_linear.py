@@ -37,7 +37,12 @@ class Linear(Module):
     """
 
     def __init__(
-        self, in_features: int, out_features: int, *, bias: bool = True, activation: str | None = None
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        activation: str | None = None,
     ) -> None:
         self.in_features = _checks.integer("in_features", in_features, 1)
         self.out_features = _checks.integer("out_features", out_features, 1)
@@ -106,7 +111,9 @@ class Linear(Module):
         return False
 
     def _shapes(self, prefix: str, source: Source, given: Mapping[str, Any]) -> Shapes:
-        shapes: Shapes = {prefix + "weight": self._shape[:: -1 if self._is_transposed(source) else 1]}
+        shapes: Shapes = {
+            prefix + "weight": self._shape[:: -1 if self._is_transposed(source) else 1]
+        }
         if self._bias is not None:
             shapes[prefix + "bias"] = self._shape[:1]
         return shapes

@@ -87,7 +87,9 @@ class Module:
         return {name: value for name, value in given if name not in _DEVICE_ARGUMENTS}
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self._named_arguments().items())
+        arguments = ", ".join(
+            f"{name}={value!r}" for name, value in self._named_arguments().items()
+        )
         return f"{type(self).__name__}({arguments})"
 
     # A pickle holds only what is public, and so neither a packed layout nor a private name.

@@ -51,9 +51,7 @@ class Tokens:
 
 
 class Scope(Protocol):
-    def attend(
-        self, q: Array, kv: Array | None, cache: KVCache | None, out: Array
-    ) -> Present:
+    def attend(self, q: Array, kv: Array | None, cache: KVCache | None, out: Array) -> Present:
         """q and out are (rows, heads, dim); kv is (rows, 2 * heads, dim), or None if cached."""
 
 
@@ -73,7 +71,9 @@ class DenseScope:
                 options["q_offset"] = cache.append(k, v)
         if cache is not None:
             k, v, options["kv_lengths"] = cache.keys, cache.values, cache.lengths
-        attention(self._by_head(q, self.queries), k, v, out=self._by_head(out, self.queries), **options)
+        attention(
+            self._by_head(q, self.queries), k, v, out=self._by_head(out, self.queries), **options
+        )
         return k.swapaxes(2, 3), v
 
     def _by_head(self, rows: Array, length: int) -> Array:
@@ -114,7 +114,10 @@ def scope_of(
 ) -> Scope:
     """Check how `queries` attend to what `cache` holds and to `keys`, before anything is written."""
     sides = window_sides(window, causal)
-    if keys is not None and (keys.count, keys.split is None) != (queries.count, queries.split is None):
+    if keys is not None and (keys.count, keys.split is None) != (
+        queries.count,
+        queries.split is None,
+    ):
         raise ValueError(
             "queries and keys must both be padded or both be packed, and have as many sequences, "
             f"got {queries.count} in shape {queries.shape} and {keys.count} in shape {keys.shape}"

@@ -82,7 +82,9 @@ class TransformerEncoder(_Stack[TransformerEncoderLayer]):
         sizes = hidden_size, ffn_hidden_size, _checks.integer("num_heads", num_heads), seq_length
         options = attention_dropout_rate, hidden_dropout_rate, post_layernorm_residual, hidden_act
         new_block = partial(TransformerEncoderLayer, *sizes, *options)
-        self._build(num_layers, partial(new_block, layer_norm_eps=layer_norm_eps, norm_first=norm_first))
+        self._build(
+            num_layers, partial(new_block, layer_norm_eps=layer_norm_eps, norm_first=norm_first)
+        )
 
     def __call__(
         self,
@@ -98,13 +100,17 @@ class TransformerEncoder(_Stack[TransformerEncoderLayer]):
     ) -> tuple[Array, Presents]:
         """Return (output, each layer's (keys, values))."""
         x, mask = ("hidden_states", hidden_states), ("attention_mask", attention_mask)
-        return encode(self.blocks, self._final_norm, x, mask, (lengths, offsets), causal, window, cache)
+        return encode(
+            self.blocks, self._final_norm, x, mask, (lengths, offsets), causal, window, cache
+        )
 
     def new_cache(
         self, batch: int, *, dtype: DTypeLike = "float32", capacity: int = 0
     ) -> tuple[KVCache, ...]:
         """An empty cache for each layer, to pass to each step of decoding."""
-        return tuple(block.new_cache(batch, dtype=dtype, capacity=capacity) for block in self.blocks)
+        return tuple(
+            block.new_cache(batch, dtype=dtype, capacity=capacity) for block in self.blocks
+        )
 
 
 class TransformerDecoder(_Stack[TransformerDecoderLayer]):
@@ -131,7 +137,9 @@ class TransformerDecoder(_Stack[TransformerDecoderLayer]):
         sizes = hidden_size, ffn_hidden_size, _checks.integer("num_heads", num_heads), seq_length
         options = attention_dropout_rate, hidden_dropout_rate, post_layernorm_residual, hidden_act
         new_block = partial(TransformerDecoderLayer, *sizes, *options)
-        self._build(num_layers, partial(new_block, layer_norm_eps=layer_norm_eps, norm_first=norm_first))
+        self._build(
+            num_layers, partial(new_block, layer_norm_eps=layer_norm_eps, norm_first=norm_first)
+        )
 
     def __call__(
         self,
@@ -159,7 +167,9 @@ class TransformerDecoder(_Stack[TransformerDecoderLayer]):
         self, batch: int, *, dtype: DTypeLike = "float32", capacity: int = 0
     ) -> tuple[DecoderCache, ...]:
         """Empty caches for each layer, to pass to each step of decoding."""
-        return tuple(block.new_cache(batch, dtype=dtype, capacity=capacity) for block in self.blocks)
+        return tuple(
+            block.new_cache(batch, dtype=dtype, capacity=capacity) for block in self.blocks
+        )
 
 
 class Transformer(Module):
@@ -198,7 +208,9 @@ class Transformer(Module):
             "layer_norm_eps": layer_norm_eps,
             "norm_first": norm_first,
         }
-        self.encoder = TransformerEncoder(_checks.integer("encoder_layers", encoder_layers, 1), **shared)
+        self.encoder = TransformerEncoder(
+            _checks.integer("encoder_layers", encoder_layers, 1), **shared
+        )
         has_decoder = _checks.integer("decoder_layers", decoder_layers, 0) > 0
         self.decoder = TransformerDecoder(decoder_layers, **shared) if has_decoder else None
 
@@ -227,12 +239,16 @@ class Transformer(Module):
             raise ValueError("decoder_inputs must be given exactly when there are decoder layers")
         x, mask = ("encoder_inputs", encoder_inputs), ("encoder_masks", encoder_masks)
         reach = (causal, window) if decoder is None else (False, None)
-        memory, presents = encode(encoder.blocks, encoder._final_norm, x, mask, source, *reach, None)
+        memory, presents = encode(
+            encoder.blocks, encoder._final_norm, x, mask, source, *reach, None
+        )
         if decoder is None:
             return memory, presents, None
         x, mask = ("decoder_inputs", decoder_inputs), ("decoder_masks", decoder_masks)
         own = x, mask, (decoder_lengths, decoder_offsets), causal, window, None
-        y, decoder_presents = decode(decoder.blocks, decoder._final_norm, *own, memory, memory_mask, source)
+        y, decoder_presents = decode(
+            decoder.blocks, decoder._final_norm, *own, memory, memory_mask, source
+        )
         return y, presents, decoder_presents
 
     def _parts(self, source: Source) -> Mapping[str, Module]:
