@@ -25,6 +25,8 @@ def as_array(name: str, tensor: Tensor) -> Array:
         raise TypeError(f"{name} must not be nested or sparse; see ragged_attention")
     if forward_ad.unpack_dual(tensor).tangent is not None:
         raise NotImplementedError(f"fastattn has no forward-mode derivative, but {name} is dual")
+    if torch.jit.is_tracing():
+        raise NotImplementedError("fastattn cannot be traced: its result would become a constant")
     array: Array
     if tensor.dtype == torch.bfloat16:
         import ml_dtypes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 
 import numpy as np
 import torch
@@ -55,7 +56,12 @@ def scaled_dot_product_attention(
     has_heads = max(query.ndim, key.ndim, value.ndim) > 2
     query, key, value = _broadcast(query, key, value, enable_gqa)
     mask = bias = None
-    if attn_mask is not None:
+    q_offset = _causal_bias_offset(attn_mask, query, key)
+    if q_offset is not None:
+        if is_causal:
+            raise ValueError("is_causal must be False when attn_mask is a CausalBias, got True")
+        is_causal = True
+    elif attn_mask is not None:
         _autograd.refuse_grad("attn_mask", attn_mask)
         attn_mask = _with_rank(attn_mask, query.ndim)
         if attn_mask.is_floating_point():
@@ -71,7 +77,7 @@ def scaled_dot_product_attention(
         mask=mask,
         bias=bias,
         causal=is_causal,
-        q_offset=0,
+        q_offset=q_offset or 0,
         scale=scale,
         dropout=rate,
         seed=_autograd.draw_seed(rate),
@@ -137,6 +143,22 @@ def sequence_softmax(
 ) -> Tensor:
     """`fastattn.sequence_softmax` with autograd."""
     return _autograd.SequenceSoftmax.apply(x, _autograd.snapshot(lengths=lengths, offsets=offsets))
+
+
+def _causal_bias_offset(mask: Tensor | None, q: Tensor, k: Tensor) -> int | None:
+    """The first query's position if `mask` is a CausalBias, whose elements are uninitialised."""
+    module = sys.modules.get("torch.nn.attention.bias")  # importing it would load the compiler
+    if module is None or not isinstance(mask, module.CausalBias):
+        return None
+    queries, keys = mask.seq_len_q, mask.seq_len_kv
+    if queries == keys or mask.variant == module.CausalVariant.UPPER_LEFT:
+        return 0
+    if (queries, keys) != (q.shape[-2], k.shape[-2]):
+        raise ValueError(
+            f"attn_mask must be for {q.shape[-2]} queries and {k.shape[-2]} keys, "
+            f"got {queries} and {keys}"
+        )
+    return int(keys - queries)
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:

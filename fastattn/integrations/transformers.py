@@ -170,13 +170,15 @@ def _attention(
     position_bias: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
-    output_attentions: bool | None = False,
+    output_attentions: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Take (batch, heads, length, dim); return (batch, length, heads, dim) and any weights."""
     for name in _UNSUPPORTED:
         if kwargs.get(name) is not None:
             raise NotImplementedError(f"fastattn does not support {name}, which this model passes")
+    if output_attentions is None:
+        output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
     _autograd.refuse_grad("position_bias", position_bias)
     _autograd.refuse_grad("s_aux", s_aux)
     q, k, v = _autograd.autocast(query, key, value)

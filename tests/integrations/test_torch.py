@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as theirs
 from torch.testing import assert_close
 
@@ -158,3 +159,21 @@ def test_importing_fastattn_imports_no_framework():
         "import sys, fastattn.integrations; assert not {'torch', 'transformers'} & {*sys.modules}"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("causal_bias", [causal_upper_left, causal_lower_right])
+def test_causal_bias_objects(causal_bias):
+    assert_agrees(leaves(*SHAPES), attn_mask=causal_bias(5, 7))
+    with pytest.raises(ValueError, match="is_causal must be False"):
+        ours(*leaves(*SHAPES), attn_mask=causal_bias(5, 7), is_causal=True)
+
+
+def test_a_causal_bias_for_other_lengths_is_refused():
+    with pytest.raises(ValueError, match="5 queries and 7 keys"):
+        ours(*leaves(*SHAPES), attn_mask=causal_lower_right(5, 6))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_is_refused():
+    with torch.no_grad(), pytest.raises(NotImplementedError, match="cannot be traced"):
+        torch.jit.trace(lambda x: x + ours(x, x, x), torch.randn(SHAPES[0]))

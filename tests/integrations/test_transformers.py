@@ -110,6 +110,14 @@ def test_output_attentions(kind):
         model(IDS, output_attentions=True)
 
 
+def test_output_attentions_from_the_config():
+    model = tiny("llama", output_attentions=True, attn_implementation="eager")
+    assert len(model(IDS).attentions) == 2
+    assert_agrees(model, lambda: model(IDS).attentions, "eager")
+    with torch.enable_grad():
+        assert model(IDS, output_attentions=False).attentions is None
+
+
 def test_position_bias(calls):
     config = transformers.T5Config(vocab_size=32, d_model=16, d_kv=4, d_ff=16, num_layers=1)
     inputs = {"input_ids": IDS, "attention_mask": LEFT_PADDED, "decoder_input_ids": IDS[:, :5]}
