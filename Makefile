@@ -15,13 +15,13 @@ CXX_FILES := $(shell find fastattn/csrc -name '*.h' -o -name '*.cpp')
 demo: build
 	$(PY) examples/demo.py $(ARGS)
 
-test: build $(VENV)/test.installed
+test: build $(VENV)/test.installed $(VENV)/models.installed
 	$(PY) -m pytest $(ARGS)
 
 test-install: build $(VENV)/test.installed
 	$(PY) -m pytest tests/install $(ARGS)
 
-test-integrations: build $(VENV)/test.installed $(VENV)/integrations.installed
+test-integrations: build $(VENV)/test.installed $(VENV)/models.installed $(VENV)/integrations.installed
 	$(PY) -m pytest tests/integrations $(ARGS)
 
 bench: build $(VENV)/bench.installed $(VENV)/openvino.installed

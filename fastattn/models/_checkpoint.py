@@ -1,0 +1,106 @@
+"""Finding a checkpoint's files: in a folder, in the Hugging Face cache, or on the hub."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, TypeAlias
+
+Json: TypeAlias = dict[str, Any]
+Location: TypeAlias = "str | os.PathLike[str]"
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+class Checkpoint:
+    """The files of one revision. What the cache knows is never asked of the hub."""
+
+    def __init__(self, location: Location, revision: str | None, local_files_only: bool) -> None:
+        if not isinstance(location, (str, os.PathLike)):
+            raise TypeError(f"name_or_folder must be a str or path, got {type(location).__name__}")
+        self.name = os.fspath(location)
+        self._folder = Path(self.name).expanduser()
+        self._cache: Path | None = None
+        if self.name and self._folder.is_dir():
+            return
+        if not isinstance(location, str) or not _HUB_NAME.fullmatch(self.name):
+            raise FileNotFoundError(f"{self.name!r} is neither a folder nor a Hugging Face name")
+
+        from huggingface_hub import constants  # far quicker to import than the client
+
+        self._offline = local_files_only or constants.HF_HUB_OFFLINE
+        self._cache = Path(constants.HF_HUB_CACHE, "models--" + self.name.replace("/", "--"))
+        self._revision = revision or "main"
+        ref = self._cache / "refs" / self._revision
+        if ref.is_file():
+            self._revision = ref.read_text(encoding="ascii").strip()
+        self._folder = self._cache / "snapshots" / self._revision
+
+    def find(self, file: str) -> Path | None:
+        """Where `file` is, or None if the checkpoint has none."""
+        if Path(file).is_absolute() or ".." in Path(file).parts:
+            raise ValueError(f"{self.name} refers to {file!r}, which is outside it")
+        if (self._folder / file).is_file():
+            return self._folder / file
+        if self._cache is None or self._offline:
+            return None
+        if (self._cache / ".no_exist" / self._revision / file).exists():
+            return None
+        return self._download(file)
+
+    def require(self, file: str) -> Path:
+        path = self.find(file)
+        if path is None:
+            raise self.missing(file)
+        return path
+
+    def missing(self, file: str, hint: str = "") -> FileNotFoundError:
+        cached = " in the cache, and downloads are off" if self._cache and self._offline else ""
+        return FileNotFoundError(f"{self.name} has no {file}{cached}{hint}")
+
+    def json(self, file: str, kind: type = dict, *, optional: bool = False) -> Any:
+        """The contents of a JSON file. An optional one that is absent counts as empty."""
+        path = self.find(file) if optional else self.require(file)
+        if path is None:
+            return kind()
+        try:
+            value = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise damaged(path, error) from error
+        if not isinstance(value, kind):
+            raise damaged(path, f"expected a {kind.__name__}, got a {type(value).__name__}")
+        return value
+
+    def _download(self, file: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            path = Path(hf_hub_download(self.name, file, revision=self._revision))
+        except errors.LocalEntryNotFoundError as error:
+            raise OSError(
+                f"{file} of {self.name} is not in the cache and could not be downloaded; "
+                "local_files_only=True loads from the cache alone"
+            ) from error
+        except errors.EntryNotFoundError:
+            return None
+        except errors.HfHubHTTPError as error:
+            raise OSError(
+                f"{self.name!r} is not a folder, and the hub did not give its {file}: {error}"
+            ) from error
+        self._folder = path.parents[len(Path(file).parts) - 1]
+        self._revision = self._folder.name  # the commit, so that all files come from the same one
+        return path
+
+
+def damaged(path: Path, reason: object) -> ValueError:
+    return ValueError(f"{path} is cut off or damaged; delete it and fetch it again ({reason})")
+
+
+def supported(what: str, value: Any, choices: Any) -> Any:
+    """`value`, if it is among `choices`. A setting that is not implemented is never ignored."""
+    if value not in list(choices):
+        names = ", ".join(map(repr, choices))
+        raise ValueError(f"{what} {value!r} is not supported; fastattn implements {names}")
+    return value

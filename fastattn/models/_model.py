@@ -1,0 +1,112 @@
+"""What the three public classes share: loading, and a pickle."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar
+
+from tokenizers import Tokenizer
+
+from fastattn import _checks
+from fastattn._checks import Array
+from fastattn.models._architectures import Architecture, Fetch, architecture_of
+from fastattn.models._checkpoint import Checkpoint, Json, Location
+from fastattn.models._network import Network
+from fastattn.models._text import load_tokenizer
+from fastattn.models._weights import Weights
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_PICKLE_FORMAT = 1
+
+
+class Model:
+    """A description in plain values, which a pickle keeps, and what is built from it."""
+
+    _texts_per_item: ClassVar[int]  # 0 if the model takes token ids
+    _tokenizer: Tokenizer
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise TypeError(f"use {type(self).__name__}.from_pretrained(name_or_folder)")
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: Location,
+        *,
+        quantize: str | None = None,
+        revision: str | None = None,
+        local_files_only: bool = False,
+        max_length: int | None = None,
+    ) -> Self:
+        """Load a local folder, or a Hugging Face model, from the cache if it is there.
+
+        `quantize="int8"` quantises the layers' linear maps. `max_length` is the most tokens in a
+        sequence, and None means the checkpoint's setting.
+        """
+        if quantize not in (None, "int8"):
+            raise ValueError(f"quantize must be None or 'int8', got {quantize!r}")
+        checkpoint = Checkpoint(name_or_folder, revision, local_files_only)
+        config = checkpoint.json("config.json")
+        architecture = architecture_of(config)
+        longest = architecture.longest
+        if max_length is not None:
+            max_length = _checks.integer("max_length", max_length, 1)
+            if max_length > longest:
+                raise ValueError(f"max_length must be at most {longest} here, got {max_length}")
+
+        self = cls.__new__(cls)
+        settings = self._read_settings(checkpoint, config)
+        if cls._texts_per_item:
+            self._tokenizer, max_length = load_tokenizer(
+                checkpoint, settings, max_length, longest, pairs=cls._texts_per_item == 2
+            )
+        description = {
+            "name": checkpoint.name,
+            "config": config,
+            "settings": settings,
+            "quantize": quantize,
+            "max_length": max_length or longest,
+        }
+        self._build(description, architecture, architecture.reader(Weights(checkpoint)))
+        return self
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens in one sequence, special ones included."""
+        return int(self._description["max_length"])
+
+    def _read_settings(self, checkpoint: Checkpoint, config: Json) -> Json:
+        return {}
+
+    def _build(self, description: Json, architecture: Architecture, fetch: Fetch) -> None:
+        self._description, self._settings = description, description["settings"]
+        self._network = Network(architecture, fetch, int8=description["quantize"] == "int8")
+
+    def _params(self) -> dict[str, Array]:
+        return self._network.state()
+
+    def __repr__(self) -> str:
+        name, quantize = self._description["name"], self._description["quantize"]
+        return f"{type(self).__name__}({name!r}, {quantize=}, max_length={self.max_length})"
+
+    def __getstate__(self) -> Json:
+        return {
+            "format": _PICKLE_FORMAT,
+            "description": self._description,
+            "tokenizer": self._tokenizer.to_str() if self._texts_per_item else None,
+            "params": self._params(),
+        }
+
+    def __setstate__(self, state: Json) -> None:
+        if state.get("format") != _PICKLE_FORMAT:
+            raise ValueError(
+                f"a pickled {type(self).__name__} must have format {_PICKLE_FORMAT}, "
+                f"got {state.get('format')}; it may come from a later release"
+            )
+        if self._texts_per_item:
+            self._tokenizer = Tokenizer.from_str(state["tokenizer"])
+        description, params = state["description"], state["params"]
+        self._build(
+            description, architecture_of(description["config"]), lambda name, _: params[name]
+        )

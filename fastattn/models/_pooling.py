@@ -1,0 +1,50 @@
+"""Tokens to one row a sequence. No sum here depends on the other sequences in the batch."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fastattn import _kernels
+from fastattn._checks import FLOAT32, Array
+from fastattn._kernels import Split
+
+MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+
+
+def bounds(split: Split) -> tuple[Array, Array]:
+    """Each sequence's first row, and the row after its last."""
+    offsets = np.frombuffer(split.buffer, np.int64)
+    return offsets[:-1], offsets[1:]
+
+
+def pool(mode: str, x: Array, split: Split) -> Array:
+    """No sequence may be empty."""
+    starts, ends = bounds(split)
+    if mode in ("cls", "lasttoken"):
+        return x.take(starts if mode == "cls" else ends - 1, axis=0)
+    if mode == "max":
+        return np.maximum.reduceat(x, starts)
+    divisors = (ends - starts).astype(FLOAT32)
+    if mode == "weightedmean":
+        x = x * (np.arange(1, len(x) + 1) - starts.repeat(ends - starts)).astype(FLOAT32)[:, None]
+        divisors = divisors * (divisors + 1) / 2
+    elif mode == "mean_sqrt_len_tokens":
+        divisors = np.sqrt(divisors)
+    sums = np.empty((split.count, x.shape[1]), FLOAT32)
+    _kernels.sequence_sum(split, x, sums)
+    sums /= divisors[:, None]
+    return sums
+
+
+def without_prefix(x: Array, split: Split, count: int) -> tuple[Array, Split]:
+    """Drop each sequence's first `count` rows, but never its last."""
+    starts, ends = bounds(split)
+    firsts = np.minimum(starts + count, ends - 1)
+    kept = np.arange(len(x)) >= firsts.repeat(ends - starts)
+    return x[kept], Split("lengths", ends - firsts, True)
+
+
+def normalized(x: Array) -> Array:
+    """Rows of unit length. NumPy sums each contiguous row on its own, pairwise."""
+    unit: Array = x / np.maximum(np.sqrt(np.square(x).sum(axis=1, keepdims=True)), 1e-12)
+    return unit

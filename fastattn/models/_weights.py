@@ -1,0 +1,73 @@
+"""Reading safetensors files, one tensor at a time."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import safetensors
+
+from fastattn._checks import FLOAT32, Array
+from fastattn.models._checkpoint import Checkpoint, Json, damaged, supported
+
+_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
+_MODEL_PREFIX = re.compile(r"^(bert|roberta|distilbert|model)\.")
+
+
+class Weights:
+    """A checkpoint's tensors, by their names without the base model's prefix.
+
+    safetensors validates each file, and NumPy reads it: a mapped file would count towards peak
+    memory, and safetensors' own reader needs a further package for bfloat16.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._name = checkpoint.name
+        self._entries: dict[str, tuple[Path, int, Json]] = {}
+        for path in _files(checkpoint):
+            try:
+                safetensors.safe_open(path, "numpy")
+            except safetensors.SafetensorError as error:
+                raise damaged(path, error) from error
+            with path.open("rb") as file:
+                size = int.from_bytes(file.read(8), "little")
+                header = json.loads(file.read(size))
+            self._entries |= {_plain(name): (path, 8 + size, at) for name, at in header.items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def read(self, name: str, shape: tuple[int, ...], part: int = 0, parts: int = 1) -> Array:
+        """A float32 array of `shape`: one of the `parts` that are stacked in the tensor."""
+        if name not in self._entries:
+            raise ValueError(f"the weights of {self._name} have no {name}")
+        path, start, entry = self._entries[name]
+        whole, found = (shape[0] * parts, *shape[1:]), tuple(entry["shape"])
+        if found != whole:
+            raise ValueError(
+                f"{name} in {path} must have shape {whole}, by config.json, got {found}"
+            )
+        dtype = np.dtype(_TYPES[supported(f"{name} of type", entry["dtype"], _TYPES)])
+        count = math.prod(shape)
+        start += entry["data_offsets"][0] + part * count * dtype.itemsize
+        array = np.fromfile(path, dtype, count, offset=start).reshape(shape)
+        if entry["dtype"] == "BF16":
+            return np.left_shift(array, 16, dtype=np.uint32).view(FLOAT32)
+        return array.astype(FLOAT32, copy=False)
+
+
+def _files(checkpoint: Checkpoint) -> list[Path]:
+    if single := checkpoint.find("model.safetensors"):
+        return [single]
+    if shards := checkpoint.json("model.safetensors.index.json", optional=True).get("weight_map"):
+        return [checkpoint.require(file) for file in sorted(set(shards.values()))]
+    raise checkpoint.missing(
+        "model.safetensors", "; pickled weights, such as pytorch_model.bin, are never loaded"
+    )
+
+
+def _plain(name: str) -> str:
+    return _MODEL_PREFIX.sub("", name).replace(".gamma", ".weight").replace(".beta", ".bias")
