@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from fastattn import _checks, _kernels
 from fastattn._checks import FLOAT32, Array
 from fastattn.nn._module import Module, Shapes, Source
-from fastattn.nn._rows import activations, as_rows, write_rows
+from fastattn.nn._rows import activations, as_rows, is_plain, write_rows
 
 _INITIAL_DEVIATION = 0.01
 _DEEPEST_INT8 = 2**31 // 127**2  # whose dot products still fit int32
@@ -58,6 +58,13 @@ class Linear(Module):
         self, x: ArrayLike, *, residual: ArrayLike | None = None, out: Array | None = None
     ) -> Array:
         """Map x, of shape (..., in_features), and add `residual` after the activation."""
+        # One row takes microseconds, so a call with nothing to convert or refuse goes straight in.
+        if residual is None and is_plain(x) and x.shape[1:] == self._shape[1:]:
+            size = (len(x), self.out_features)
+            if out is None:
+                return self._forward(x, None, np.empty(size, FLOAT32))
+            if is_plain(out) and out.shape == size and not np.may_share_memory(x, out):
+                return self._forward(x, None, out)
         array = activations("x", x, self.in_features)
         shape = (*array.shape[:-1], self.out_features)
         inputs, added = [array], None

@@ -17,7 +17,7 @@ Source: TypeAlias = Literal["fastattn", "mindspore", "torch"]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 _PICKLE_FORMAT = 1
-_DEVICE_ARGUMENTS = ("parallel_config", "lambda_func")  # ignored, and often not picklable
+_DEVICE_ARGUMENTS = ("parallel_config", "lambda_func", "compute_dtype")  # ignored; may not pickle
 
 
 class Module:
@@ -51,7 +51,7 @@ class Module:
         for name in shapes.keys() & params.keys():
             try:
                 arrays[name] = _parameter(name, params[name], shapes[name])
-            except (TypeError, ValueError) as error:
+            except (TypeError, ValueError) as error:  # noqa: PERF203
                 faults.append(str(error))
         if faults:
             raise ValueError(

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TypeGuard
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from fastattn import _checks
 from fastattn._checks import FLOAT32, Array
 from fastattn._output import Output, narrowed
+
+
+def is_plain(value: object) -> TypeGuard[Array]:
+    """Whether this is a dense, aligned, writeable float32 array, which kernels take as it is."""
+    return type(value) is np.ndarray and value.dtype is FLOAT32 and value.flags.carray
 
 
 def activations(name: str, value: ArrayLike, width: int) -> Array:

@@ -18,6 +18,7 @@ from fastattn.nn._rows import activations, as_rows
 Present = tuple[Array, Array]
 
 _HIDING_BIAS = np.float32(-10000)  # MindSpore's
+_FIRST_KEY = np.zeros(1, np.int64)  # where the first query stands, as in padded input
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class RaggedScope:
             _kernels.rotate(self.keys, self.turns, k)
         scale = q.shape[2] ** -0.5
         problem = _kernels.AttentionProblem(4, by_head(q), by_head(k), by_head(v), scale, 0, 0, 0)
-        problem.set_entries(self.queries, self.keys, None, *self.sides)
+        problem.set_entries(self.queries, self.keys, _FIRST_KEY, *self.sides)
         _kernels.attention_forward(problem, by_head(out), None)
         return k, v
 
@@ -112,7 +113,7 @@ def scope_of(
     window: Window = None,
     cache: KVCache | None = None,
 ) -> Scope:
-    """Check how `queries` attend to what `cache` holds and to `keys`, before anything is written."""
+    """Check how `queries` attend to what `cache` holds and to `keys`, before any write."""
     sides = window_sides(window, causal)
     if keys is not None and (keys.count, keys.split is None) != (
         queries.count,

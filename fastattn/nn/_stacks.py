@@ -23,7 +23,7 @@ Block = TypeVar("Block", TransformerEncoderLayer, TransformerDecoderLayer)
 
 
 class _Stack(Module, Generic[Block]):
-    """Layers in a row. A final norm follows if the parameters last loaded had one, as torch's do."""
+    """Layers in a row. A norm follows if the parameters last loaded had one, as torch's do."""
 
     def _build(self, num_layers: int, new_block: Callable[[], Block]) -> None:
         count = _checks.integer("num_layers", num_layers, 1)
@@ -244,8 +244,8 @@ class Transformer(Module):
         )
         if decoder is None:
             return memory, presents, None
-        x, mask = ("decoder_inputs", decoder_inputs), ("decoder_masks", decoder_masks)
-        own = x, mask, (decoder_lengths, decoder_offsets), causal, window, None
+        target, mask = ("decoder_inputs", decoder_inputs), ("decoder_masks", decoder_masks)
+        own = target, mask, (decoder_lengths, decoder_offsets), causal, window, None
         y, decoder_presents = decode(
             decoder.blocks, decoder._final_norm, *own, memory, memory_mask, source
         )
