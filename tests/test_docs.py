@@ -8,8 +8,10 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-# Examples that need these packages belong to tests/integrations.
-HEAVY_IMPORT = re.compile(r"^\s*(import|from) .*\b(torch|transformers)\b", re.MULTILINE)
+# Examples that need these packages, or the hub, belong to tests/integrations.
+HEAVY_IMPORT = re.compile(
+    r"^\s*(import|from) .*\b(torch|transformers|fastattn\.models)\b", re.MULTILINE
+)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

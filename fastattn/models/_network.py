@@ -30,7 +30,7 @@ class Network:
             ]
             if rows and name in a.names
         }
-        self._norms = {
+        self._norms: dict[str, LayerNorm] = {
             name: LayerNorm(a.hidden, eps=a.eps)
             for name in ("first_norm", "last_norm")
             if name in a.names

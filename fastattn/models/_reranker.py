@@ -45,7 +45,7 @@ class Reranker(Model):
     def _scores(self, batch: Batch) -> Array:
         scores = np.ascontiguousarray(self._classifier(self._network(*batch), batch.split))
         if self._settings["activation"] == "Sigmoid":
-            return np.exp(-np.logaddexp(0, -scores))  # which cannot overflow
+            scores = np.exp(-np.logaddexp(0, -scores))  # which cannot overflow
         return np.tanh(scores) if self._settings["activation"] == "Tanh" else scores
 
     def _read_settings(self, checkpoint: Checkpoint, config: Json) -> Json:

@@ -55,7 +55,7 @@ class Weights:
         start += entry["data_offsets"][0] + part * count * dtype.itemsize
         array = np.fromfile(path, dtype, count, offset=start).reshape(shape)
         if entry["dtype"] == "BF16":
-            return np.left_shift(array, 16, dtype=np.uint32).view(FLOAT32)
+            array = np.left_shift(array, 16, dtype=np.uint32).view(FLOAT32)
         return array.astype(FLOAT32, copy=False)
 
 

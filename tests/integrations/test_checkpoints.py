@@ -1,0 +1,89 @@
+"""Real checkpoints from Hugging Face, against sentence-transformers."""
+
+import re
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+from fastattn.models import Embedder, Reranker
+
+from fresh_process import run_python
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+PROSE = [
+    " ".join(paragraph.split())
+    for topic in topics.values()
+    for paragraph in topic.split("\n\n")
+    if paragraph[:1].isalpha() and len(paragraph.split()) >= 8
+]
+TEXTS = [
+    "",
+    " Spaces, a\ttab and\na new line. ",
+    "How do I raise an exception?",
+    "Größe, naïve café, Привет, 你好世界, مرحبا 🙂",
+    "Special tokens: <pad> [PAD] [SEP] </s> and text after them",
+    " ".join(PROSE[:40]),
+]
+
+
+def assert_close(got, expected, tolerance):
+    np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("name", "max_length", "tolerance"),
+    [
+        (MINILM, None, 1e-4),
+        ("distilbert/distilbert-base-uncased", None, 1e-4),
+        ("FacebookAI/roberta-base", None, 1e-4),
+        ("FacebookAI/xlm-roberta-base", None, 1e-4),
+        ("answerdotai/ModernBERT-base", 400, 1e-3),
+    ],
+)
+def test_embeddings(name, max_length, tolerance):
+    model = Embedder.from_pretrained(name, max_length=max_length)
+    theirs = SentenceTransformer(name, device="cpu")
+    if max_length:
+        theirs.max_seq_length = max_length
+    assert model.max_length == theirs.max_seq_length
+    got = model.encode(TEXTS)
+    assert_close(got, theirs.encode(TEXTS, batch_size=1), tolerance)
+    np.testing.assert_array_equal(got[2], model.encode(TEXTS[2]))
+
+
+def test_scores():
+    pairs = [(TEXTS[2], text) for text in TEXTS] + [("", ""), (TEXTS[-1], PROSE[0])]
+    expected = CrossEncoder(MS_MARCO, device="cpu").predict(pairs, batch_size=1)
+    assert_close(Reranker.from_pretrained(MS_MARCO).predict(pairs), expected, 1e-4)
+
+
+def test_another_architecture_is_refused_by_name():
+    with pytest.raises(ValueError, match="'mpnet' is not supported"):
+        Embedder.from_pretrained("sentence-transformers/all-mpnet-base-v2")
+
+
+def test_int8_embeddings_stay_close():
+    exact, rounded = (
+        Embedder.from_pretrained(MINILM, quantize=quantize).encode(PROSE[::4])
+        for quantize in (None, "int8")
+    )
+    assert (exact * rounded).sum(axis=1).mean() >= 0.9962
+
+
+def test_a_cached_model_needs_no_hub_client():
+    Embedder.from_pretrained(MINILM)
+    run_python(f"""
+        import sys
+        from fastattn.models import Embedder
+        Embedder.from_pretrained({MINILM!r}).encode("text")
+        assert not {{"huggingface_hub.file_download", "torch"}} & set(sys.modules)
+    """)
+
+
+def test_the_manual_runs():
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
+    exec("".join(re.findall(r"^```python\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)), {})
