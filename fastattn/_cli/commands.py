@@ -1,0 +1,103 @@
+"""What each subcommand does."""
+
+import heapq
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import metadata
+from typing import Any, BinaryIO
+
+import numpy as np
+
+import fastattn
+from fastattn._cli.reading import batches, read_lines
+from fastattn._cli.writing import Array, is_npy, open_output, write_json_lines, write_npy
+
+
+def info(_: Namespace) -> None:
+    try:
+        version = metadata.version("fastattn")
+    except metadata.PackageNotFoundError:  # a checkout that was built in place
+        version = None
+    print(json.dumps({"version": version, **fastattn.info()}))
+
+
+def embed(args: Namespace) -> None:
+    from fastattn.models import Embedder  # an extra, which `info` does without
+
+    with _session(args) as (texts, output):
+        model = Embedder.from_pretrained(args.model, **_model_options(args))
+        blocks = (
+            model.encode(batch, prompt=args.prompt, prompt_name=args.prompt_name) for batch in texts
+        )
+        _write_rows(blocks, output, args)
+
+
+def rerank(args: Namespace) -> None:
+    from fastattn.models import Reranker
+
+    if args.top and is_npy(args.output):
+        raise ValueError("--top writes JSON Lines, so --output cannot be a .npy file")
+    with _session(args) as (texts, output):
+        model = Reranker.from_pretrained(args.model, **_model_options(args))
+        scored = ((batch, model.predict([(args.query, text) for text in batch])) for batch in texts)
+        if args.top:
+            _write_best(scored, output, args.top)
+        else:
+            _write_rows((scores for _, scores in scored), output, args)
+
+
+def _model_options(args: Namespace) -> dict[str, Any]:
+    return {"revision": args.revision, "quantize": args.quantize, "max_length": args.max_length}
+
+
+@contextmanager
+def _session(args: Namespace) -> Iterator[tuple[Iterator[list[str]], BinaryIO]]:
+    """Batches of input lines, and the output. Both open before a model is fetched."""
+    if args.threads:
+        fastattn.set_num_threads(args.threads)
+    with ExitStack() as stack:
+        source = stack.enter_context(args.input.open("rb")) if args.input else sys.stdin.buffer
+        if (
+            args.input
+            and args.output
+            and args.output.is_file()
+            and args.output.samefile(args.input)
+        ):
+            raise ValueError(f"{args.output} is the input too; choose another --output")
+        output = stack.enter_context(open_output(args.output))
+        lines = read_lines(source, str(args.input or "standard input"), args.encoding)
+        if sys.stderr.isatty() and not (source.isatty() or output.isatty()):
+            from tqdm import tqdm
+
+            lines = iter(stack.enter_context(tqdm(lines, unit=" lines", delay=2, leave=False)))
+        yield batches(lines), output
+
+
+def _write_rows(blocks: Iterator[Array], output: BinaryIO, args: Namespace) -> None:
+    if is_npy(args.output):
+        write_npy(blocks, output)
+    else:
+        write_json_lines(map(_finite, blocks), output)
+
+
+def _write_best(scored: Iterator[tuple[list[str], Array]], output: BinaryIO, count: int) -> None:
+    def records() -> Iterator[dict[str, Any]]:
+        line = 0
+        for texts, scores in scored:
+            if scores.ndim > 1:
+                raise ValueError(f"--top needs one score a line; the model gives {scores.shape[1]}")
+            for text, score in zip(texts, _finite(scores), strict=True):
+                line += 1
+                yield {"line": line, "score": float(str(score)), "text": text}
+
+    best = heapq.nlargest(count, records(), key=lambda record: record["score"])
+    output.writelines(f"{json.dumps(record)}\n".encode() for record in best)
+
+
+def _finite(block: Array) -> Array:
+    if not np.isfinite(block).all():
+        raise ValueError("the model gave NaN or infinity, which JSON cannot hold")
+    return block

@@ -1,0 +1,79 @@
+"""Results as .npy or JSON Lines, in a file that appears whole or not at all."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def is_npy(path: Path | None) -> bool:
+    return path is not None and path.suffix.lower() == ".npy"
+
+
+@contextmanager
+def open_output(path: Path | None) -> Iterator[BinaryIO]:
+    """Write beside `path`, and rename on success. None is standard output."""
+    if path is None:
+        yield sys.stdout.buffer
+    elif path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+        with path.open("wb") as stream:
+            yield stream
+    else:
+        with _replacing(path) as file:
+            yield file
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    target = path.resolve()
+    partial = target.with_name(f".fastattn-{os.urandom(8).hex()}.tmp")
+    try:
+        with partial.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        if error.filename == str(partial):
+            error.filename = str(path)
+        raise
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def write_npy(blocks: Iterable[Array], file: BinaryIO) -> None:
+    """Stack one or more blocks. NumPy pads the header so that the row count can grow in place."""
+
+    def write_header(shape: tuple[int, ...]) -> None:
+        file.seek(0)
+        header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+
+    rows, row_shape = 0, None
+    for block in blocks:
+        if row_shape is None:
+            row_shape = block.shape[1:]
+            write_header((0, *row_shape))
+        file.write(block.astype("<f4", copy=False).tobytes())
+        rows += len(block)
+    write_header((rows, *(row_shape or ())))
+
+
+def write_json_lines(blocks: Iterable[Array], file: BinaryIO) -> None:
+    """A number or an array a line, with the fewest digits that give the same float32 back."""
+    for block in blocks:
+        for row in block:
+            text = f"[{','.join(map(str, row))}]" if row.ndim else str(row)
+            file.write(f"{text}\n".encode())
+        file.flush()
