@@ -16,7 +16,9 @@ MODULES = (
     "attention",
     "gradients",
     "growth",
+    "layers",
     "pipeline",
+    "models",
 )
 
 FAMILIES: dict[str, Sequence[Benchmark]] = {

@@ -63,7 +63,7 @@ def taking_turns(threads: int) -> float:
 ROWS: list[Benchmark] = []
 if not missing(["torch", "transformers"]):
     about = f"ModernBERT-base in transformers, {TOKENS:,} tokens"
-    ROWS.append(Row("transformers-modernbert", about, modernbert, Target(1.5)))
+    ROWS.append(Row("transformers-modernbert", about, modernbert, Target(1.0)))
 if not missing(["torch"]):
     about = "a PyTorch product and our attention alternating, over the sum of each alone"
     ROWS.append(Gauge("taking-turns", about, taking_turns, "times", ceiling=1.1))
