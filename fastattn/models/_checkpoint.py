@@ -79,6 +79,9 @@ class Checkpoint:
         try:
             path = Path(hf_hub_download(self.name, file, revision=self._revision))
         except errors.LocalEntryNotFoundError as error:
+            response = getattr(error.__cause__, "response", None)
+            if getattr(response, "status_code", None) == 404:
+                return None  # a mirror's answer, which lacks the hub's error code
             raise OSError(
                 f"{file} of {self.name} is not in the cache and could not be downloaded; "
                 "local_files_only=True loads from the cache alone"
