@@ -19,6 +19,7 @@ QueryOffset: TypeAlias = "ArrayLike | Literal['end'] | None"
 _OPEN = -1  # a side of the window
 _AT_START = np.zeros(1, np.int64)
 _SOFTCAP_RANGE = 1e-30, 1e30  # float32 holds these and their inverses
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _SEED_STEP = 0xD1B54A32D192ED03  # any large odd number: sets nearby seeds far apart
 
 
@@ -50,6 +51,8 @@ class Problem:
         self.output_shape = (*q.shape[:-1], v.shape[-1])
         self._left, self._right = window_sides(window, causal)
         self._scale = _checks.key_scale(scale, q.shape[-1])
+        if abs(self._scale) > _FLOAT32_MAX and self.compute == FLOAT32:
+            raise ValueError(f"scale must fit float32, which this call computes in, got {scale}")
         self._softcap = _softcap(softcap)
         self._dropout = _checks.rate("dropout", dropout)
         self._seed = 0 if seed is None else _seed(seed)

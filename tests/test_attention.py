@@ -312,3 +312,20 @@ def test_reference_gradients_under_a_finite_bias_and_of_a_hidden_key():
     bias = np.float32([[LOWEST, LOWEST, -INF]])
     gradients = reference.attention_backward(column([1]), q, k, v, bias=bias)
     assert [x.ravel().tolist() for x in gradients] == [[0], [0, 0, 0], [0.5, 0.5, 0]]
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 2), (40, 300), (1, 3000), (20, 3000)])
+def test_the_mean_of_huge_values_is_finite(isa, queries, keys):
+    q, k = np.zeros((1, queries, 4), np.float32), np.zeros((1, keys, 4), np.float32)
+    v = np.full((1, keys, 3), 3e38, np.float32)
+    np.testing.assert_allclose(fastattn.attention(q, k, v), 3e38, rtol=16 * 2.0**-23)
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_large_scale_does_not_overflow_the_query(isa, queries):
+    q = np.full((1, queries, 1), 2.0**127, np.float32)
+    k, v = np.float32([[[-(2.0**-126)], [-(2.0**-125)]]]), np.float32([[[0], [1]]])
+    got = fastattn.attention(q, k, v, scale=2)  # logits of -4 and -8
+    np.testing.assert_allclose(got, 1 / (1 + np.exp(4)), rtol=1e-5)
+    with pytest.raises(ValueError, match="scale"):
+        fastattn.attention(q, k, v, scale=1e39)

@@ -113,6 +113,21 @@ cdef bint attend_share(
     return finite
 
 
+cdef void repair_share(
+    const Problem* p, const Entry* entry, const Share* share, char* scratch
+) noexcept nogil:
+    """Rule out the two needless causes of an output that is not finite.
+
+    One is a hidden NaN. The other is a sum that overflows before it is divided by the total.
+    """
+    if attend_share(p, entry, share, NULL, True, scratch):
+        return
+    cdef Problem shrunk = p[0]
+    while shrunk.options.headroom * entry.keys > 0.5:
+        shrunk.options.headroom /= 2
+    attend_share(&shrunk, entry, share, NULL, True, scratch)
+
+
 cdef void forward_task(const void* job, int64_t task, char* scratch) noexcept nogil:
     cdef const Problem* p = <const Problem*>job
     cdef const Entry* entry = find_entry(p, &task)
@@ -129,7 +144,7 @@ cdef void forward_task(const void* job, int64_t task, char* scratch) noexcept no
         if not attend_share(
             p, entry, &share, &following if number < last else NULL, False, scratch
         ):
-            attend_share(p, entry, &share, NULL, True, scratch)
+            repair_share(p, entry, &share, scratch)
 
 
 cdef void merge_task(const void* job, int64_t task, char* scratch) noexcept nogil:

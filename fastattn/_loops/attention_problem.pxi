@@ -285,7 +285,9 @@ cdef class AttentionProblem:
         p.group = p.q.shape[1] // p.key_heads if p.key_heads else 0
         p.key_storage, p.value_storage = storage_of(k), storage_of(v)
         p.options.dim, p.options.value_dim = p.q.dim, p.v.dim
-        p.options.scale, p.options.softcap, p.options.dropout = scale, softcap, dropout
+        p.options.query_scale = 1 if abs(scale) > 1 else scale
+        p.options.score_scale = scale if abs(scale) > 1 else 1
+        p.options.softcap, p.options.dropout, p.options.headroom = softcap, dropout, 1
         p.options.query_storage = storage_of(q)
 
     cdef void* allocate(self, int64_t size) except NULL:

@@ -11,7 +11,9 @@ cdef extern from "attention_tiles.h" namespace "fastattn" nogil:
     ctypedef struct AttentionOptions:
         int64_t dim
         int64_t value_dim
-        double scale
+        double query_scale
+        double score_scale
+        double headroom
         double softcap
         double dropout
         Storage query_storage

@@ -16,8 +16,10 @@ enum Storage { kNative, kFloat16, kBFloat16 };
 struct AttentionOptions {
   int64_t dim;
   int64_t value_dim;
-  double scale;
-  double softcap;  // 0 for none
+  double query_scale;  // the scale if that cannot make a query overflow, and otherwise 1
+  double score_scale;  // the rest of it
+  double headroom;     // 1, or a power of two that keeps sums of huge values finite
+  double softcap;      // 0 for none
   double dropout;
   Storage query_storage;
   Storage output_storage;

@@ -12,7 +12,7 @@ template <class T>
 struct Running {
   T* peak;
   T* total;
-  T* queries;  // times the scale
+  T* queries;  // times query_scale
   T* outputs;  // not yet divided by the total
 
   FASTATTN_INLINE Running(const AttentionOptions& options, const Panel& panel)
@@ -75,7 +75,7 @@ template <class T>
 void start_panel(const AttentionOptions& options, const Panel& panel) {
   const Running<T> running(options, panel);
   running.reset();
-  rows_to_columns<T>(panel, &Query::q, options.dim, options.query_storage, options.scale,
+  rows_to_columns<T>(panel, &Query::q, options.dim, options.query_storage, options.query_scale,
                      running.queries);
 }
 
@@ -101,6 +101,7 @@ void attend_panel(const AttentionOptions& options, Panel& panel, const KeyBlock&
         store(weight, dropout.apply(block.begin + j, load(weight)));
       }
     }
+    scale_columns<T, kVectors>(scores, count, options.headroom);
     // Each block is summed from zero: one long chain of additions would lose digits.
     multiply<T, kVectors>(
         {count, row<T>(block.values, 0), 1, pitch<T>(block.values), scores, kWidth<T>,
@@ -116,9 +117,10 @@ bool finish_panel(const AttentionOptions& options, const Panel& panel, bool part
   const Storage storage = partial ? kNative : options.output_storage;
   if (panel.is_fresh)
     __builtin_memset(running.outputs, 0, options.value_dim * sizeof(T[kWidth<T>]));
+  const T regain = 1 / ((1 - options.dropout) * options.headroom);
   T factors[kWidth<T>];
   for (int at = 0; at < kWidth<T>; at += kLanes<T>) {
-    store(factors + at, normalizer<T>(load(running.total + at)) * T(1 / (1 - options.dropout)));
+    store(factors + at, normalizer<T>(load(running.total + at)) * regain);
   }
   running.report(panel, partial);
   return columns_to_rows(panel, options.value_dim, factors, running.outputs,

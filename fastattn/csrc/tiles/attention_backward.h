@@ -16,8 +16,8 @@ constexpr int kLargestTrustedLse = 64;
 template <class T>
 struct Reversing : Running<T> {
   T* grads;        // dO, as columns
-  T* query_grads;  // dQ / scale, as columns
-  T* query_rows;   // Q * scale
+  T* query_grads;  // dQ / query_scale, as columns
+  T* query_rows;   // Q * query_scale
   T* grad_rows;    // dO
   T* means;        // dot(dO, O)
   T* poison;       // one element: NaN unless Q and dO are finite
@@ -54,14 +54,14 @@ template <class T>
 bool start_backward(const AttentionOptions& options, const Panel& panel) {
   const Reversing<T> state(options, panel);
   const int64_t dim = padded<T>(options.dim), value_dim = padded<T>(options.value_dim);
-  rows_to_columns<T>(panel, &Query::q, options.dim, options.query_storage, options.scale,
+  rows_to_columns<T>(panel, &Query::q, options.dim, options.query_storage, options.query_scale,
                      state.queries);
   rows_to_columns<T>(panel, &Query::grad, options.value_dim, options.grad_storage, 1, state.grads);
   bool trusted = true;
   for (int64_t i = 0; i < panel.count; ++i) {
     const Query& query = panel.rows[i];
     T* const grad = state.grad_rows + i * value_dim;
-    widen_row<T>(query.q, options.dim, options.query_storage, options.scale,
+    widen_row<T>(query.q, options.dim, options.query_storage, options.query_scale,
                  state.query_rows + i * dim);
     widen_row<T>(query.grad, options.value_dim, options.grad_storage, 1, grad);
     Vec<T> mean{};
@@ -91,7 +91,7 @@ template <class T, bool kPlain>
 FASTATTN_INLINE void reverse_softmax(const AttentionOptions& options, const Panel& panel,
                                      const KeyBlock& block, const Reversing<T>& state, T* scores,
                                      T* grads, const T* slopes) {
-  const T survivor_scale = 1 / (1 - options.dropout);
+  const T survivor_scale = 1 / (1 - options.dropout), score_scale = options.score_scale;
   const bool drops = !kPlain && options.dropout, is_capped = !kPlain && options.softcap;
   for (int64_t first = 0; first < panel.count; first += kLanes<T>) {
     const Dropout<T> dropout(options, panel, first);
@@ -107,6 +107,7 @@ FASTATTN_INLINE void reverse_softmax(const AttentionOptions& options, const Pane
         grad *= kept;
       }
       grad = weight * (grad - mean);
+      if (!kPlain) grad *= score_scale;
       if (is_capped) grad *= load(slopes + at);
       store(scores + at, score == -kInfinity<T> ? hidden : applied);
       store(grads + at, score == -kInfinity<T> ? hidden : grad);
@@ -133,7 +134,7 @@ void attend_backward(const AttentionOptions& options, Panel& panel, const KeyBlo
     multiply<T, kVectors>({options.value_dim, row<T>(block.values, 0), pitch<T>(block.values), 1,
                            state.grads, kWidth<T>, grads, kWidth<T>, nullptr, &ahead},
                           count);
-    options.dropout || options.softcap
+    options.dropout || options.softcap || options.score_scale != 1
         ? reverse_softmax<T, false>(options, panel, block, state, scores, grads, slopes)
         : reverse_softmax<T, true>(options, panel, block, state, scores, grads, slopes);
     multiply<T, kVectors>({count, row<T>(block.keys, 0), 1, pitch<T>(block.keys), grads, kWidth<T>,
@@ -156,7 +157,7 @@ void finish_backward(const AttentionOptions& options, const Panel& panel, bool a
   const Reversing<T> state(options, panel);
   if (panel.is_fresh) __builtin_memset(state.query_grads, 0, options.dim * sizeof(T[kWidth<T>]));
   T scales[kWidth<T>];
-  for (T& scale : scales) scale = options.scale;
+  for (T& scale : scales) scale = options.query_scale;
   columns_to_rows(panel, options.dim, scales, state.query_grads,
                   [&](const Query& query, int64_t k, auto lanes, Vec<T> v) FASTATTN_LAMBDA {
                     T* const to = reinterpret_cast<T*>(query.q_grad) + k;

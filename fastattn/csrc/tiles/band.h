@@ -117,7 +117,8 @@ void dot_products(Patch patch, int64_t dim, double alpha, Grid a, Window b, Grid
 template <class T, int kSteps, int kVectors>
 FASTATTN_INLINE void weighted_sum_tile(int64_t step, int64_t head, int64_t column, int64_t taps,
                                        const Part<T>& tail, T alpha, const Window& scales,
-                                       const Window& b, const Grid& out, bool accumulate, Prefetcher& ahead) {
+                                       const Window& b, const Grid& out, bool accumulate,
+                                       Prefetcher& ahead) {
   const auto read = [&](const T* from, int v) FASTATTN_LAMBDA {
     return v + 1 < kVectors ? load(from + v * kLanes<T>) : tail.load(from + v * kLanes<T>);
   };

@@ -72,21 +72,21 @@ T weigh_row(const AttentionOptions& options, const Query& query, const KeyBlock&
   const T* const bias = query.bias || query.mask ? bias_row(options, query, block, spare) : nullptr;
   const auto first = position_in<T>(block, query.first);
   const auto last = position_in<T>(block, least(query.last, block.end));
-  const T cap = options.softcap;
+  const T cap = options.softcap, scale = options.score_scale, headroom = options.headroom;
   Vec<T> peak = splat(running_peak), total{};
   for_each_vector<T>(count, [&](int64_t j, auto lanes) FASTATTN_LAMBDA {
-    Vec<T> score = load(scores + j);
+    Vec<T> score = load(scores + j) * scale;
     if (cap) score = tanh<T>(score / cap) * cap;
     if (bias) score = add_bias<T>(score, lanes.load(bias + j));
     const Ints<T> keys = kLaneNumbers<T> + int(j);
-    score = (keys >= first) & (keys < last) ? score : splat(-kInfinity<T>);
+    score = ((keys >= first) & (keys < last)) ? score : splat(-kInfinity<T>);
     store(scores + j, score);
     peak = max(score, peak);
   });
   peak = reduce<Max>(peak);
   for (int64_t j = 0; j < count; j += kLanes<T>) {
     const Vec<T> weight = weight_of<T>(load(scores + j), peak, careful);
-    store(scores + j, weight);
+    store(scores + j, weight * headroom);
     total += weight;
   }
   const Vec<T> decay = exp<T>(running_peak - peak);
@@ -140,7 +140,7 @@ void start_decode(const AttentionOptions& options, const Panel& panel) {
   const Running<T> running(options, panel);
   running.reset();
   for (int64_t i = 0; i < panel.count; ++i) {
-    widen_row<T>(panel.rows[i].q, options.dim, options.query_storage, options.scale,
+    widen_row<T>(panel.rows[i].q, options.dim, options.query_storage, options.query_scale,
                  running.queries + i * padded<T>(options.dim));
   }
   __builtin_memset(running.outputs, 0, panel.count * padded<T>(options.value_dim) * sizeof(T));
@@ -184,7 +184,7 @@ bool finish_decode(const AttentionOptions& options, const Panel& panel, bool par
   const Storage storage = partial ? kNative : options.output_storage;
   Vec<T> poison{};  // x - x is 0 for a finite x, and NaN otherwise
   for (int64_t i = 0; i < panel.count; ++i) {
-    const Vec<T> factor = normalizer<T>(splat(running.total[i]));
+    const Vec<T> factor = normalizer<T>(splat(running.total[i])) * T(1 / options.headroom);
     const T* const sums = running.outputs + i * padded<T>(options.value_dim);
     for_each_vector<T>(options.value_dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
       const Vec<T> output = load(sums + k) * factor;

@@ -128,6 +128,16 @@ void clip_scores(const Panel& panel, const KeyBlock& block, T* scores) {
   }
 }
 
+template <class T, int kVectors>
+FASTATTN_INLINE void scale_columns(T* columns, int64_t count, T factor) {
+  for (int64_t j = 0; factor != 1 && j < count; ++j) {
+    for (int v = 0; v < kVectors; ++v) {
+      T* const at = columns + j * kWidth<T> + v * kLanes<T>;
+      store(at, load(at) * factor);
+    }
+  }
+}
+
 // scores[j][i] = the logit of key j for query i, or -inf if it is hidden. `queries` are columns,
 // already scaled. With a softcap, `slopes`, if given, gets its derivative.
 template <class T, int kVectors>
@@ -138,6 +148,7 @@ FASTATTN_INLINE void score_panel(const AttentionOptions& options, const Panel& p
   multiply<T, kVectors>({options.dim, row<T>(block.keys, 0), pitch<T>(block.keys), 1, queries,
                          kWidth<T>, scores, kWidth<T>, nullptr, ahead},
                         count);
+  scale_columns<T, kVectors>(scores, count, options.score_scale);
   if (options.softcap) {
     const T cap = options.softcap, inverse = 1 / options.softcap;
     for (int64_t j = 0; j < count; ++j) {

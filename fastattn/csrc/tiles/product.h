@@ -29,7 +29,7 @@ template <class T, bool kCareful>
 FASTATTN_INLINE Vec<T> add_term(Vec<T> a, Vec<T> b, Vec<T> sum) {
   if constexpr (!kCareful) return fma(a, b, sum);
   const Ints<T> mark = Ints<T>(splat(T(-0.0)));
-  return (Ints<T>(a) == mark) | (Ints<T>(b) == mark) ? sum : fma(a, b, sum);
+  return ((Ints<T>(a) == mark) | (Ints<T>(b) == mark)) ? sum : fma(a, b, sum);
 }
 
 FASTATTN_INLINE Lookahead::Lines take_lines(Lookahead& ahead, int64_t limit) {
