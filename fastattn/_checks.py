@@ -19,14 +19,30 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 INT64: DType = np.dtype(np.int64)
 _INT64_MAX = 2**63 - 1
+_DLPACK_CUDA = 2, 13  # device memory and managed memory
 
 
-def as_array(name: str, value: object) -> Array:
-    """View anything that NumPy or DLPack can."""
+def is_on_gpu(value: Any) -> bool:
+    """Whether this is an array in CUDA memory."""
+    try:
+        return value.__dlpack_device__()[0] in _DLPACK_CUDA
+    except (AttributeError, TypeError, ValueError, RuntimeError, BufferError):
+        return False
+
+
+def as_array(name: str, value: object, gpu: bool = False) -> Array:
+    """View anything that NumPy or DLPack can. With `gpu`, CUDA memory gives a CuPy array."""
     if type(value) is np.ndarray:
         return value
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; fill it first")
+    if hasattr(value, "__dlpack_device__") and is_on_gpu(value):
+        if not gpu:
+            raise TypeError(f"{name} is on a GPU, but must be on the host: it has no GPU path here")
+        from fastattn.cuda._call import as_gpu_array
+
+        array: Array = as_gpu_array(name, value)
+        return array
     try:
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)
@@ -42,9 +58,9 @@ def is_float(dtype: DType) -> bool:
     return dtype.char in "efd" or dtype.name == "bfloat16"
 
 
-def floats(name: str, value: object) -> Array:
+def floats(name: str, value: object, gpu: bool = False) -> Array:
     """View a data operand."""
-    array = as_array(name, value)
+    array = as_array(name, value, gpu)
     if not is_float(array.dtype):
         raise TypeError(
             f"{name} must be float16, bfloat16, float32 or float64, got {array.dtype.name}"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastattn._checks import Array, DType, compute_type, is_readable, result_type
+from fastattn._checks import Array, DType, compute_type, is_on_gpu, is_readable, result_type
 
 _OVERLAP_EFFORT = 100_000  # candidate solutions that NumPy may try
 
@@ -41,12 +41,12 @@ class Output:
         compute = dtype if writes_16_bits else compute_type(dtype)
         if out is None:
             if accumulate:
-                raise ValueError(f"accumulate=True needs {name} to add to, got None")
+                raise nothing_to_add_to(name)
             self.buffer: Array = np.empty(shape, compute)
             return
-        _check_out(name, out, shape, dtype)
+        check_out(name, out, shape, dtype)
         usable = is_readable(out, compute) and (not dense or out.flags.c_contiguous)
-        if usable and not _clashes(out, inputs, in_place):
+        if usable and not clashes(out, inputs, in_place):
             self.buffer = self._direct = np.asarray(out)
         elif accumulate:
             self.buffer = np.array(out, compute, order="C")
@@ -81,22 +81,40 @@ def gradient_outputs(
     """An output shaped like each of `operands`."""
     if out is None:
         return [Output(None, x.shape, dtype, accumulate=accumulate) for x in operands]
-    if not isinstance(out, (tuple, list)) or any(array is None for array in out):
-        raise TypeError(f"out must be a tuple of {len(operands)} arrays, got {type(out).__name__}")
-    if len(out) != len(operands):
-        raise ValueError(f"out must be a tuple of {len(operands)} arrays, got {len(out)}")
+    check_tuple(out, len(operands))
     outputs = [
         Output(array, x.shape, dtype, inputs, accumulate=accumulate, name=f"out[{i}]")
         for i, (array, x) in enumerate(zip(out, operands, strict=True))
     ]
-    for i, j in itertools.combinations(range(len(out)), 2):
-        if _overlap(out[i], out[j]):
-            raise ValueError(f"out[{i}] and out[{j}] must not overlap, but they share memory")
+    check_disjoint(out)
     return outputs
 
 
-def _check_out(name: str, out: object, shape: tuple[int, ...], dtype: DType) -> None:
+def nothing_to_add_to(name: str) -> ValueError:
+    """The error for accumulating without `out`."""
+    return ValueError(f"accumulate=True needs {name} to add to, got None")
+
+
+def check_tuple(out: object, count: int) -> None:
+    """Refuse an `out` that is not `count` arrays."""
+    if not isinstance(out, (tuple, list)) or any(array is None for array in out):
+        raise TypeError(f"out must be a tuple of {count} arrays, got {type(out).__name__}")
+    if len(out) != count:
+        raise ValueError(f"out must be a tuple of {count} arrays, got {len(out)}")
+
+
+def check_disjoint(out: Sequence[Array]) -> None:
+    """Refuse outputs that overlap each other."""
+    for i, j in itertools.combinations(range(len(out)), 2):
+        if _overlap(out[i], out[j]):
+            raise ValueError(f"out[{i}] and out[{j}] must not overlap, but they share memory")
+
+
+def check_out(name: str, out: object, shape: tuple[int, ...], dtype: DType) -> None:
+    """Refuse an `out` that cannot take the result."""
     if not isinstance(out, np.ndarray):
+        if is_on_gpu(out):
+            raise TypeError(f"{name} is on a GPU, but must be on the host like the other data")
         raise TypeError(f"{name} must be a NumPy array, got {type(out).__name__}")
     if result_type(out) != dtype:  # which ignores byte order
         raise TypeError(f"{name} must have the result's type, {dtype}, got {out.dtype}")
@@ -109,7 +127,8 @@ def _check_out(name: str, out: object, shape: tuple[int, ...], dtype: DType) -> 
         raise ValueError(f"{name} must be writeable, got a read-only array")
 
 
-def _clashes(out: Array, inputs: Sequence[Array], in_place: bool) -> bool:
+def clashes(out: Array, inputs: Sequence[Array], in_place: bool) -> bool:
+    """Whether writing `out` could change an input before it is read."""
     for array in inputs:
         if _overlap(out, array) and not (in_place and _same_elements(out, array)):
             return True

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _checks
+from fastattn import _checks, _gpu
 from fastattn._checks import Array
 from fastattn._kernels import BandLayout
 from fastattn._output import Output, gradient_outputs, narrowed
@@ -32,6 +32,8 @@ def attention_dot_products(
     _checks.expect_shape("b", b, (len(b), *a.shape[1:]), "the heads and dim of a")
     layout = _layout(taps, "a", a, "b", b)
     alpha = _checks.real("alpha", alpha)
+    if _gpu.holds_any(a, b):
+        return _gpu.operators.dot_products(a, b, taps, alpha, out)
     dtype = _checks.result_type(a, b)
     compute = _checks.compute_type(dtype)
     a, b = _checks.readable(a, compute), _checks.readable(b, compute)
@@ -56,6 +58,8 @@ def apply_scales_to_output(
     _checks.expect_shape("b", b, (len(b), *c.shape[1:-1], b.shape[-1]), "the heads of c")
     layout = _layout(_taps_of(c), "c", c, "b", b)
     alpha = _checks.real("alpha", alpha)
+    if _gpu.holds_any(b, c):
+        return _gpu.operators.scales_to_output(b, c, alpha, out, accumulate)
     dtype = _checks.result_type(b, c)
     compute = _checks.compute_type(dtype)
     b, c = _checks.readable(b, compute), _checks.readable(c, compute)
@@ -81,12 +85,14 @@ def apply_scales_to_input(
     _checks.expect_shape("c", c, (*a.shape[:-1], c.shape[-1]), "the rows and heads of a")
     taps, shift = _taps_of(c), _checks.integer("row_shift", row_shift, 1)
     alpha = _checks.real("alpha", alpha)
-    dtype = _checks.result_type(a, c)
-    compute = _checks.compute_type(dtype)
-    a, c = _checks.readable(a, compute), _checks.readable(c, compute)
     shape = (len(a) + (taps - 1) * shift, *a.shape[1:])
     if shape[0] >= 2**62:
         raise ValueError(f"row_shift must give fewer than 2**62 rows, got {shift} for {taps} taps")
+    if _gpu.holds_any(a, c):
+        return _gpu.operators.scales_to_input(a, c, shape, alpha, out, accumulate)
+    dtype = _checks.result_type(a, c)
+    compute = _checks.compute_type(dtype)
+    a, c = _checks.readable(a, compute), _checks.readable(c, compute)
     b = Output(out, shape, dtype, (a, c), accumulate=accumulate)
     BandLayout(taps, shift).scales_to_input(alpha, a, c, b.buffer, accumulate)
     return b.finish()
@@ -116,6 +122,10 @@ def restricted_attention(
     values = _operand("values", values)
     layout, taps = _attention_layout(queries, keys, values)
     scale = _checks.key_scale(scale, keys.shape[-1])
+    if _gpu.holds_any(queries, keys, values):
+        return _gpu.operators.band_forward(
+            queries, keys, values, scale, output_context, out, accumulate
+        )
     dtype = _checks.result_type(queries, keys, values)
     compute = _checks.compute_type(dtype)
     inputs = [_checks.readable(x, compute) for x in (queries, keys, values)]
@@ -152,6 +162,17 @@ def restricted_attention_backward(
         reason = f"the output's, which is {taps} wider with output_context"
         _checks.expect_shape("grad", grad, (*rows, value_dim), reason)
     scale = _checks.key_scale(scale, keys.shape[-1])
+    if _gpu.holds_any(grad, queries, keys, values, weights):
+        return _gpu.operators.band_backward(
+            scale,
+            out,
+            accumulate,
+            grad=grad,
+            queries=queries,
+            keys=keys,
+            values=values,
+            weights=weights,
+        )
     dtype = _checks.result_type(grad, queries, keys, values, weights)
     compute = _checks.compute_type(dtype)
     inputs = [_checks.readable(x, compute) for x in (grad, queries, keys, values, weights)]
@@ -162,7 +183,7 @@ def restricted_attention_backward(
 
 
 def _operand(name: str, value: ArrayLike) -> Array:
-    array = _checks.floats(name, value)
+    array = _checks.floats(name, value, gpu=True)
     if array.ndim not in (2, 3):
         raise ValueError(f"{name} must be (rows, dim) or (rows, heads, dim), got {array.shape}")
     return array

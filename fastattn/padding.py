@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _checks, _kernels
+from fastattn import _checks, _gpu, _kernels
 from fastattn._checks import Array
 from fastattn._output import Output
 
@@ -79,7 +79,11 @@ def attention_padding_mask(
     and its columns from that source's `pad_begin` on are masked. That is the source's length, or,
     given `source_ids` and `pad_id`, where its trailing pad ids start. `out` may be `scores`.
     """
-    scores = _checks.floats("scores", scores)
+    scores = _checks.floats("scores", scores, gpu=True)
+    gpu = _gpu.holds_any(scores)
+    if gpu:
+        offsets = _gpu.operators.on_host("offsets", offsets)
+        source_offsets = _gpu.operators.on_host("source_offsets", source_offsets)
     if scores.ndim != 2 or scores.shape[1] > _WIDEST:
         raise ValueError(f"scores must be (rows, keys), with keys < 2**31, got {scores.shape}")
     rows, width = scores.shape
@@ -95,11 +99,18 @@ def attention_padding_mask(
             f"got {groups.count} groups"
         )
     mask_value = _checks.real("mask_value", mask_value)
-    if source_ids is None and pad_id is None:
+    ids = None
+    if source_ids is not None or pad_id is not None:
+        ids, pad_id = _ids_and_pad(source_ids, pad_id, sources, width, gpu)
+    if gpu:
+        return _gpu.operators.padding_mask(
+            scores, groups.longest, sources, ids, pad_id, mask_value, out
+        )
+    if ids is None or pad_id is None:
         pad_begin = np.empty(sources.count, np.int32)
         _kernels.clipped_lengths(sources, width, pad_begin)
     else:
-        pad_begin = _trailing_pads_begin(source_ids, pad_id, sources, width)
+        pad_begin = _trailing_pads_begin(ids.reshape(sources.count, width), pad_id)
 
     dtype = _checks.result_type(scores)
     scores = _checks.readable(scores, _checks.compute_type(dtype))
@@ -108,8 +119,8 @@ def attention_padding_mask(
     return masked.finish(), pad_begin
 
 
-def _steps(name: str, value: ArrayLike, axes: int) -> Array:
-    array = _checks.as_array(name, value)
+def _steps(name: str, value: ArrayLike, axes: int, gpu: bool = False) -> Array:
+    array = _checks.as_array(name, value, gpu)
     if array.dtype.kind not in "biuf" and not _checks.is_float(array.dtype):
         raise TypeError(f"{name} must hold booleans, integers or floats, got {array.dtype.name}")
     if array.ndim < axes:
@@ -132,9 +143,9 @@ def _pad_step(pad_value: ArrayLike, x: Array) -> Array:
         ) from None
 
 
-def _trailing_pads_begin(
-    source_ids: ArrayLike | None, pad_id: int | None, sources: _kernels.Split, width: int
-) -> Array:
+def _ids_and_pad(
+    source_ids: ArrayLike | None, pad_id: int | None, sources: _kernels.Split, width: int, gpu: bool
+) -> tuple[Array, int]:
     if source_ids is None or pad_id is None:
         missing = "source_ids" if source_ids is None else "pad_id"
         raise ValueError(f"source_ids and pad_id must be given together, got no {missing}")
@@ -144,12 +155,16 @@ def _trailing_pads_begin(
             f"source_offsets must make every source as long as scores are wide, {width}, to mask "
             f"by pad_id, got lengths from {sources.shortest} to {sources.longest}"
         )
-    ids = _steps("source_ids", source_ids, 1)
+    ids = _steps("source_ids", source_ids, 1, gpu)
     if ids.shape != (sources.rows, 1):
         _checks.expect_shape("source_ids", ids, (sources.rows,), "where source_offsets ends")
+    return ids, pad_id
+
+
+def _trailing_pads_begin(ids: Array, pad_id: int) -> Array:
     if ids.dtype.kind not in "biu":
         ids = np.trunc(ids, dtype=np.float64)  # which, unlike float32, holds pad_id exactly
-    is_real = ids.reshape(sources.count, width) != pad_id
-    positions = np.arange(1, width + 1, dtype=np.int32)
+    is_real = ids != pad_id
+    positions = np.arange(1, ids.shape[1] + 1, dtype=np.int32)
     pad_begin: Array = np.maximum.reduce(is_real * positions, axis=1, initial=0)
     return pad_begin

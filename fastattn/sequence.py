@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _checks, _kernels
+from fastattn import _checks, _gpu, _kernels
 from fastattn._checks import Array, DType
 from fastattn._output import Output
 
@@ -30,7 +30,9 @@ def sequence_softmax(
 
     A sequence that is all -inf gives zeros. `out` may be `x`.
     """
-    x = _rows("x", x)
+    x = _rows("x", x, gpu=True)
+    if _gpu.holds_any(x):
+        return _gpu.operators.sequence("softmax", _gpu_split(x, lengths, offsets), out, x=x)
     split = _checks.split_rows(len(x), lengths, offsets)
     return _apply(_kernels.sequence_softmax, split, [x], x.shape, out, in_place=True)
 
@@ -44,8 +46,12 @@ def sequence_softmax_backward(
     out: Array | None = None,
 ) -> Array:
     """Return dx = y * (grad - sum(grad * y)) for each sequence, where y is the softmax."""
-    grad, y = _rows("grad", grad), _rows("y", y)
+    grad, y = _rows("grad", grad, gpu=True), _rows("y", y, gpu=True)
     _checks.expect_shape("grad", grad, y.shape, "that of y")
+    if _gpu.holds_any(grad, y):
+        return _gpu.operators.sequence(
+            "gradient", _gpu_split(y, lengths, offsets), out, grad=grad, y=y
+        )
     split = _checks.split_rows(len(y), lengths, offsets)
     return _apply(_kernels.sequence_softmax_backward, split, [grad, y], y.shape, out, in_place=True)
 
@@ -64,8 +70,13 @@ def sequence_sum(
     return _apply(_kernels.sequence_sum, split, [x], shape, out, in_place=False)
 
 
-def _rows(name: str, value: ArrayLike) -> Array:
-    array = _checks.floats(name, value)
+def _gpu_split(x: Array, lengths: object, offsets: object) -> _kernels.Split:
+    on_host = _gpu.operators.on_host
+    return _checks.split_rows(len(x), on_host("lengths", lengths), on_host("offsets", offsets))
+
+
+def _rows(name: str, value: ArrayLike, gpu: bool = False) -> Array:
+    array = _checks.floats(name, value, gpu)
     if not array.ndim:
         raise ValueError(f"{name} must have an axis of rows, got a scalar")
     return array

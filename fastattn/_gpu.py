@@ -1,0 +1,29 @@
+"""The way to the GPU path, which imports CuPy and so must wait for the first GPU array."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from numpy import ndarray
+
+__all__ = ["holds_any", "operators"]
+
+
+def holds_any(*arrays: object) -> bool:
+    """Whether any of these results of `_checks.as_array` is on a GPU."""
+    for array in arrays:  # noqa: SIM110, as a generator would slow tiny calls
+        if type(array) is not ndarray:
+            return True
+    return False
+
+
+if TYPE_CHECKING:
+    from fastattn.cuda import _operators as operators
+else:
+
+    def __getattr__(name):
+        if name != "operators":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from fastattn.cuda import _operators
+
+        return _operators

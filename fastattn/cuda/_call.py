@@ -1,0 +1,147 @@
+"""What every GPU call needs: a device, operands that kernels can read, results and launches."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from fastattn import _checks, _output
+from fastattn._checks import Array, DType
+from fastattn.cuda._source import options, source
+
+try:
+    import cupy
+except ImportError as error:
+    raise ImportError("GPU arrays need CuPy: pip install 'fastattn[cuda]'") from error
+
+GpuArray: TypeAlias = Any
+
+WARP, BLOCK = 32, 256  # as in common.cuh
+
+
+def as_gpu_array(name: str, value: Any) -> GpuArray:
+    """View a CUDA tensor. DLPack makes the current stream wait for the producer's."""
+    if isinstance(value, cupy.ndarray):
+        return value
+    try:
+        with cupy.cuda.Device(value.__dlpack_device__()[1]):
+            return cupy.from_dlpack(value)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise TypeError(f"{name} cannot be read as an array: {error}") from error
+
+
+def struct(*fields: int) -> Array:
+    """64-bit fields as an array of one element, which CuPy passes by value."""
+    return np.array(fields, np.int64).view([("fields", np.int64, (len(fields),))])
+
+
+def view(array: GpuArray) -> Array:
+    """The `View` of common.cuh."""
+    return struct(array.data.ptr, *(stride // array.itemsize for stride in array.strides[:2]))
+
+
+def outline(array: GpuArray) -> Array:
+    """A NumPy array with the same addresses, for the overlap checks. It must never be read."""
+    if not array.size:
+        return np.empty(array.shape, array.dtype)
+    interface = {
+        "version": 3,
+        "data": (array.data.ptr, False),
+        "typestr": f"|V{array.itemsize}",
+        "shape": array.shape,
+        "strides": array.strides,
+    }
+    host: Array = np.asarray(SimpleNamespace(__array_interface__=interface)).view(array.dtype)
+    return host
+
+
+@contextmanager
+def gpu_call(family: str, **operands: GpuArray) -> Iterator[Call]:
+    """Run on the operands' device. Results reach `out` when the block ends."""
+    device = next(x.device for x in operands.values() if isinstance(x, cupy.ndarray))
+    for name, array in operands.items():
+        expect_device(name, array, device)
+    with device:
+        call = Call(family, device, list(operands.values()))
+        yield call
+        for out, buffer in call.copies:
+            out[...] = buffer
+
+
+def expect_device(name: str, array: object, device: Any) -> None:
+    """Refuse an array that is anywhere else."""
+    if not isinstance(array, cupy.ndarray):
+        raise TypeError(f"{name} must be on GPU {device.id} like the other data, got a host array")
+    if array.device.id != device.id:
+        raise ValueError(
+            f"{name} must be on GPU {device.id} like the other data, got GPU {array.device.id}"
+        )
+
+
+class Call:
+    """One call's types, its readable `inputs`, and the `results` to return."""
+
+    def __init__(self, family: str, device: Any, operands: list[GpuArray]) -> None:
+        self.family, self.device = family, device
+        self.dtype = _checks.result_type(*operands)
+        self.compute = _checks.compute_type(self.dtype)
+        self.inputs = [x if self._is_usable(x) else x.astype(self.compute, "C") for x in operands]
+        self.results: list[GpuArray] = []
+        self.copies: list[tuple[GpuArray, GpuArray]] = []
+
+    def output(
+        self,
+        out: Any,
+        shape: tuple[int, ...],
+        *,
+        accumulate: bool = False,
+        in_place: bool = False,
+        dense: bool = False,
+        name: str = "out",
+    ) -> GpuArray:
+        """Add a result, and return the buffer to write, by the rules of `_output.Output`."""
+        if out is None:
+            if accumulate:
+                raise _output.nothing_to_add_to(name)
+            out, clashes = cupy.empty(shape, self.dtype), False
+        else:
+            out = as_gpu_array(name, out) if _checks.is_on_gpu(out) else out
+            expect_device(name, out, self.device)
+            _output.check_out(name, outline(out), shape, self.dtype)
+            clashes = _output.clashes(outline(out), [outline(x) for x in self.inputs], in_place)
+        self.results.append(out)
+        if self._is_usable(out) and not clashes and (not dense or out.flags.c_contiguous):
+            return out
+        buffer = out.astype(self.compute, "C") if accumulate else self.empty(shape)
+        self.copies.append((out, buffer))
+        return buffer
+
+    def empty(self, shape: tuple[int, ...], dtype: DType | None = None) -> GpuArray:
+        """Uninitialised memory, of the compute type by default."""
+        return cupy.empty(shape, self.compute if dtype is None else dtype)
+
+    def upload(self, array: Array) -> GpuArray:
+        """Copy a table to the device, on the current stream and without waiting."""
+        return cupy.asarray(array)
+
+    def launch(self, name: str, tasks: int, team: int, *arguments: object) -> None:
+        """Give each task `team` threads. An int is passed in 64 bits and a float as a double."""
+        blocks = -(-tasks * team // BLOCK)
+        if blocks >= 2**31:
+            raise ValueError(f"a GPU call must need fewer than 2**31 blocks, got {blocks}")
+        if blocks:
+            kernel = _module(self.family, self.compute.itemsize, self.device.id).get_function(name)
+            kernel((blocks,), (BLOCK,), arguments)
+
+    def _is_usable(self, array: GpuArray) -> bool:
+        return _checks.is_readable(outline(array), self.compute)
+
+
+@functools.cache
+def _module(family: str, itemsize: int, device_id: int) -> Any:
+    return cupy.RawModule(code=source(family), options=options(itemsize))
