@@ -8,8 +8,9 @@ PY := $(VENV)/bin/python
 INSTALL := $(PY) -m pip install --quiet --constraint requirements/constraints.txt
 CYTHON_FILES := $(shell find fastattn -name '*.pyx' -o -name '*.px[di]')
 CXX_FILES := $(shell find fastattn/csrc -name '*.h' -o -name '*.cpp')
+CXX_FILES += $(wildcard fastattn/cuda/*.cu fastattn/cuda/*.cuh tests/emulator/*.h)
 
-.PHONY: demo test test-install test-integrations bench lint format build clean
+.PHONY: demo test test-cuda test-install test-integrations bench lint format build clean
 .NOTPARALLEL:
 
 demo: build
@@ -17,6 +18,9 @@ demo: build
 
 test: build $(VENV)/test.installed $(VENV)/models.installed
 	$(PY) -m pytest $(ARGS)
+
+test-cuda: build $(VENV)/test.installed $(VENV)/nvrtc.installed
+	$(PY) -m pytest tests/nvrtc $(ARGS)
 
 test-install: build $(VENV)/test.installed
 	$(PY) -m pytest tests/install $(ARGS)

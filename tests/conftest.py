@@ -3,6 +3,9 @@ from hypothesis import HealthCheck, settings
 
 import fastattn
 
+import devices
+import emulator
+
 pytest.register_assert_rewrite("support")
 
 settings.register_profile(
@@ -23,6 +26,41 @@ def isa(request):
     fastattn._kernels.select_isa(request.param)
     yield request.param
     fastattn._kernels.select_isa(before)
+
+
+@pytest.fixture(scope="session")
+def emulated_cupy(tmp_path_factory):
+    return emulator.stand_in(tmp_path_factory.mktemp("kernels"))
+
+
+@pytest.fixture(scope="module", params=devices.GPUS)
+def cupy(request):
+    """CuPy on a real GPU, and a stand-in that runs the same kernels on the host."""
+    yield from devices.use_gpu(request)
+
+
+@pytest.fixture(scope="module", params=[*fastattn.info()["available_isas"], *devices.GPUS])
+def device(request):
+    """Run on each CPU target and each GPU. The tests see NumPy arrays either way."""
+    if request.param in devices.GPUS:
+        for module in devices.use_gpu(request):
+            with devices.operators_on(module, request.module):
+                yield request.param
+    else:
+        before = fastattn.info()["isa"]
+        fastattn._kernels.select_isa(request.param)
+        yield request.param
+        fastattn._kernels.select_isa(before)
+
+
+def pytest_collection_modifyitems(config, items):
+    """A GPU has no thread count to vary."""
+    items[:] = [
+        item
+        for item in items
+        if "thread_count" not in item.name
+        or not any(f"[{gpu}" in item.name for gpu in devices.GPUS)
+    ]
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ from support import (
     widen,
 )
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("device")
 
 # (rows, shift, taps, heads). A shift above the row count leaves rows that no tap touches.
 bands = st.tuples(st.integers(1, 24), st.integers(1, 7), sizes(2, 40), head_axes)

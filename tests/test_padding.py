@@ -17,7 +17,7 @@ from support import (
     sizes,
 )
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("device")
 
 UPSTREAM = {"offsets": [0, 3, 6, 9, 12], "source_offsets": [0, 4, 6], "mask_value": -9e7}
 

@@ -23,7 +23,7 @@ from support import (
     widen,
 )
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("device")
 
 length_lists = st.lists(st.integers(0, 5) | sizes(0, 300), max_size=20)
 steps = st.sampled_from([(), (1,), (1, 1), (2, 3)]) | st.tuples(sizes(1, 70))

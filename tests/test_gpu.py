@@ -1,0 +1,71 @@
+"""Where host and GPU arrays meet. The operators' own tests check the GPU's results."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import fastattn
+
+from support import assert_close
+
+X = np.arange(8.0).reshape(4, 2)
+MASK = {"offsets": [0, 4], "source_offsets": [0, 2], "mask_value": 0, "pad_id": 0}
+
+
+class Tensor:
+    """Offers GPU memory through DLPack alone."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+def test_tensors_and_gpu_lengths(cupy):
+    y = fastattn.sequence_softmax(Tensor(cupy.asarray(X)), lengths=cupy.asarray([1, 3]))
+    assert isinstance(y, cupy.ndarray)
+    assert_close(y.get(), fastattn.sequence_softmax(X, lengths=[1, 3]))
+
+
+def test_out_may_overlap_an_input(cupy):
+    x = cupy.asarray(X)
+    fastattn.sequence_softmax(x[:3], lengths=[1, 2], out=x[1:])
+    assert_close(x.get()[1:], fastattn.sequence_softmax(X[:3], lengths=[1, 2]))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: fastattn.attention_dot_products(X[:3], x, 2),
+        lambda x: fastattn.attention_dot_products(x[:3], X, 2),
+        lambda x: fastattn.sequence_softmax(X, lengths=[4], out=x),
+        lambda x: fastattn.sequence_softmax(x, lengths=[4], out=X),
+        lambda x: fastattn.attention_padding_mask(x, source_ids=[1, 0], **MASK),
+        lambda x: fastattn.attention_padding_mask(X, source_ids=x[0], **MASK),
+        lambda x: fastattn.attention(*[x.reshape(1, 4, 2)] * 3),
+        lambda x: fastattn.ragged_attention(*[x.reshape(4, 1, 2)] * 3, lengths=[4]),
+        lambda x: fastattn.multi_head_attention(*[x.reshape(1, 4, 2)] * 3),
+        lambda x: fastattn.sequence_sum(x, lengths=[4]),
+        lambda x: fastattn.sequence_pad(x, lengths=[4]),
+        fastattn.sequence_mask,
+        fastattn.RestrictedAttention(1, 1, 1, 1, 1),
+        fastattn.nn.LayerNorm(2),
+    ],
+)
+def test_nothing_is_copied_between_devices(cupy, call):
+    with pytest.raises(TypeError, match="GPU"):
+        call(cupy.asarray(X))
+
+
+def test_host_calls_leave_the_gpu_path_unimported():
+    code = (
+        "import sys, fastattn; fastattn.sequence_softmax([1.0], lengths=[1]);"
+        "assert not {'cupy', 'fastattn.cuda'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
