@@ -38,23 +38,11 @@ struct NextPatch {
     }
   }
 
-  FASTATTN_INLINE void fetch_head() {
-    prefetch(reinterpret_cast<void*>(row), head * head_stride, bytes);
-    if (++head == heads) head = 0, row += step;
-  }
-};
-
-// A head's share of two operands, paid out in the tile's inner loop: a burst would stall it.
-struct Prefetcher {
-  NextPatch first, second;
-  int owed = 0;
-
-  FASTATTN_INLINE void start_head() { owed = 2 * kBandSteps; }
-  FASTATTN_INLINE void tick() {
-    if (owed > 0) --owed < kBandSteps ? second.fetch_head() : first.fetch_head();
-  }
-  FASTATTN_INLINE void finish_head() {
-    while (owed > 0) tick();
+  FASTATTN_INLINE void fetch_share() {
+    for (int s = 0; s < kBandSteps; ++s) {
+      prefetch(reinterpret_cast<void*>(row), head * head_stride, bytes);
+      if (++head == heads) head = 0, row += step;
+    }
   }
 };
 
@@ -62,7 +50,7 @@ struct Prefetcher {
 // last repeat it, and land in the scratch row's padding.
 template <class T, int kSteps, int kTaps>
 FASTATTN_INLINE void dot_tile(int64_t step, int64_t head, int64_t tap, int64_t dim, T alpha,
-                              const Grid& a, const Window& b, const Grid& out, Prefetcher& ahead) {
+                              const Grid& a, const Window& b, const Grid& out) {
   const T* rows[kSteps + kTaps - 1];
   FASTATTN_UNROLL
   for (int u = 0; u < kSteps + kTaps - 1; ++u) {
@@ -70,7 +58,6 @@ FASTATTN_INLINE void dot_tile(int64_t step, int64_t head, int64_t tap, int64_t d
   }
   Vec<T> sums[kSteps * kTaps] = {};
   for_each_vector<T>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-    ahead.tick();
     Vec<T> window[kSteps + kTaps - 1];
     FASTATTN_UNROLL
     for (int u = 0; u < kSteps + kTaps - 1; ++u) window[u] = in_register(lanes.load(rows[u] + k));
@@ -82,7 +69,6 @@ FASTATTN_INLINE void dot_tile(int64_t step, int64_t head, int64_t tap, int64_t d
         sums[s * kTaps + j] = fma(x, window[s + j], sums[s * kTaps + j]);
     }
   });
-  ahead.tick();
   T products[kLanes<T>];
   store(products, reduce_each<Sum, kSteps * kTaps>(sums) * alpha);
   FASTATTN_UNROLL
@@ -94,19 +80,19 @@ FASTATTN_INLINE void dot_tile(int64_t step, int64_t head, int64_t tap, int64_t d
 template <class T>
 void dot_products(Patch patch, int64_t dim, double alpha, Grid a, Window b, Grid out) {
   constexpr int kTaps = kLanes<T> < 4 ? kLanes<T> : 4, kSteps = kLanes<T> / kTaps;
-  const int64_t bytes = dim * sizeof(T);
-  Prefetcher ahead{{patch, a, bytes}, {patch, b, bytes}};
-  for (int64_t head = 0; head < patch.heads; ++head, ahead.finish_head()) {
-    ahead.start_head();
+  NextPatch next_a(patch, a, dim * sizeof(T)), next_b(patch, b, dim * sizeof(T));
+  for (int64_t head = 0; head < patch.heads; ++head) {
+    next_a.fetch_share();
+    next_b.fetch_share();
     int64_t step = 0;
     for (; step + kSteps <= patch.steps; step += kSteps) {
       for (int64_t tap = 0; tap < patch.taps; tap += kTaps) {
-        dot_tile<T, kSteps, kTaps>(step, head, tap, dim, alpha, a, b, out, ahead);
+        dot_tile<T, kSteps, kTaps>(step, head, tap, dim, alpha, a, b, out);
       }
     }
     for (; step < patch.steps; ++step) {
       for (int64_t tap = 0; tap < patch.taps; tap += kTaps) {
-        dot_tile<T, 1, kTaps>(step, head, tap, dim, alpha, a, b, out, ahead);
+        dot_tile<T, 1, kTaps>(step, head, tap, dim, alpha, a, b, out);
       }
     }
   }
@@ -117,14 +103,12 @@ void dot_products(Patch patch, int64_t dim, double alpha, Grid a, Window b, Grid
 template <class T, int kSteps, int kVectors>
 FASTATTN_INLINE void weighted_sum_tile(int64_t step, int64_t head, int64_t column, int64_t taps,
                                        const Part<T>& tail, T alpha, const Window& scales,
-                                       const Window& b, const Grid& out, bool accumulate,
-                                       Prefetcher& ahead) {
+                                       const Window& b, const Grid& out, bool accumulate) {
   const auto read = [&](const T* from, int v) FASTATTN_LAMBDA {
     return v + 1 < kVectors ? load(from + v * kLanes<T>) : tail.load(from + v * kLanes<T>);
   };
   Vec<T> sums[kSteps][kVectors] = {};
   const auto add = [&](int64_t u, bool read_by_all) FASTATTN_LAMBDA {
-    ahead.tick();
     Vec<T> x[kVectors];
     FASTATTN_UNROLL
     for (int v = 0; v < kVectors; ++v) x[v] = in_register(read(row<T>(b, u, head) + column, v));
@@ -156,17 +140,17 @@ template <class T>
 void weighted_sum(Patch patch, int64_t dim, double alpha, Window scales, Window b, Grid out,
                   bool accumulate) {
   constexpr int kWidest = (kRegisters - 2) / (kBandSteps + 1);
-  const int64_t bytes = dim * sizeof(T);
-  Prefetcher ahead{{patch, b, bytes}, {patch, out, bytes}};
-  for (int64_t head = 0; head < patch.heads; ++head, ahead.finish_head()) {
-    ahead.start_head();
+  NextPatch next_b(patch, b, dim * sizeof(T)), next_out(patch, out, dim * sizeof(T));
+  for (int64_t head = 0; head < patch.heads; ++head) {
+    next_b.fetch_share();
+    next_out.fetch_share();
     for (int64_t column = 0; column < dim; column += kWidest * kLanes<T>) {
       const int64_t width = least(dim - column, kWidest * kLanes<T>);
       const Part<T> tail((width - 1) % kLanes<T> + 1);
       with_constant<kWidest>(ceil_div(width, kLanes<T>), [&](auto vectors) FASTATTN_LAMBDA {
         const auto tile = [&](auto steps, int64_t step) FASTATTN_LAMBDA {
           weighted_sum_tile<T, decltype(steps)::value, decltype(vectors)::value>(
-              step, head, column, patch.taps, tail, alpha, scales, b, out, accumulate, ahead);
+              step, head, column, patch.taps, tail, alpha, scales, b, out, accumulate);
         };
         if (patch.steps == kBandSteps) return tile(Constant<kBandSteps>{}, 0);
         for (int64_t step = 0; step < patch.steps; ++step) tile(Constant<1>{}, step);
