@@ -1,7 +1,5 @@
 # Linear layers. A task is a block of rows by a run of strips, walked a strip at a time.
 
-import numpy
-
 ACTIVATIONS = {
     "identity": kIdentity,
     "relu": kRelu,
@@ -51,19 +49,6 @@ cdef void quantize_task(const void* given, int64_t task, char* scratch) noexcept
             job.unquantized.dim, <const float*>address(&job.unquantized, i, 0, 0),
             job.operands.x.data + i * job.operands.x.stride, <float*>job.operands.ranges + 2 * i,
         )
-
-
-cdef object aligned_bytes(int64_t size):
-    memory = numpy.empty(size + kAlignment, numpy.uint8)  # NumPy asks for huge pages
-    cdef int64_t skip = (-<size_t>view(memory).data) % kAlignment
-    return memory[skip:skip + size]
-
-
-def new_rows(int64_t rows, int64_t columns):
-    """An empty float32 matrix whose rows are aligned, and spread over the sets of the cache."""
-    cdef int64_t pitch = aligned(4 * columns)
-    pitch += 0 if pitch % 1024 else kAlignment
-    return numpy.ndarray((rows, columns), "f", aligned_bytes(<object>rows * pitch), 0, (pitch, 4))
 
 
 cdef struct PackJob:
@@ -151,10 +136,10 @@ cdef class PackedMatrix:
         if self.scales is not None:
             job.operands.channel_scales += first
             job.operands.channel_sums += first
-            quantized = aligned_bytes(job.rows * (pitch + 2 * sizeof(float)))
+            quantized = temporary_bytes(job.rows * (pitch + 2 * sizeof(float)))
             job.unquantized, job.operands.x = x_view, Rows(view(quantized).data, pitch)
             job.operands.ranges = <const float*>(job.operands.x.data + job.rows * pitch)
-            run(quantize_task, &job, ceil_div(job.rows, ROWS_PER_TASK), x.size, 0)
+            run(quantize_task, &job, ceil_div(job.rows, ROWS_PER_TASK), 2.0 * x.size, 0)
 
         job.row_blocks = ceil_div(job.rows, LINEAR_ROWS)
         cdef int64_t wanted = thread_count * min(ceil_div(job.rows, 32), TASKS_PER_THREAD)

@@ -149,12 +149,11 @@ void quantize_row(int64_t dim, const float* x, char* words, float* range) {
   const float inverse = step > 0 ? 1 / step : 0;
   range[0] = step + reduce<Sum>(poison)[0];
   range[1] = middle;
-  using Bytes = VectorOf<uint8_t, kLanes<float>>::Type;
   for_each_vector<float>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
     const F32 level = at_most(127, max((lanes.load(x + k) - middle) * inverse, splat(-127.0f)));
+    prefetch(x + k, dim * sizeof(float), 1);  // the next row
     // Adding 1.5 * 2^23 rounds to an integer, and leaves that in the low bits.
-    const Bytes bytes = __builtin_convertvector(I32(level + (0x1.8p23f + kByteOffset)), Bytes);
-    __builtin_memcpy(words + k, &bytes, sizeof(bytes));
+    store_bytes(words + k, I32(level + (0x1.8p23f + kByteOffset)));
   });
 }
 
