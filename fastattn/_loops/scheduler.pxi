@@ -22,6 +22,8 @@ cdef extern from "platform.h" namespace "fastattn" nogil:
     const bint kHasOpenmp
     const uint64_t kTileFloatMode
     uint64_t swap_float_mode(uint64_t mode)
+    void count_one(int64_t* counter)
+    void linger(const int64_t* counter, int64_t goal)
     void dismiss_workers()
 
 ctypedef void (*Task)(const void* job, int64_t task, char* scratch) noexcept nogil
@@ -53,12 +55,18 @@ cdef void run_alone(Task do, const void* job, int64_t tasks, char* scratch) noex
 cdef void run_on_team(
     Task do, const void* job, int64_t tasks, char* scratch, int64_t pitch, int threads
 ) noexcept nogil:
-    cdef int64_t task
+    # Once a process has more OpenMP threads than cores, as it does when several Python threads have
+    # called, libgomp sleeps at every barrier. An extra turn each lets the team arrive together.
+    cdef int64_t task, done = 0
     cdef uint64_t mode = 0
     with parallel(num_threads=threads):
         mode = swap_float_mode(kTileFloatMode)
-        for task in prange(tasks, schedule="dynamic"):
-            do(job, task, scratch + threadid() * pitch)
+        for task in prange(tasks + threads, schedule="dynamic"):
+            if task < tasks:
+                do(job, task, scratch + threadid() * pitch)
+                count_one(&done)
+            else:
+                linger(&done, tasks)
         swap_float_mode(mode)
 
 

@@ -66,6 +66,17 @@ constexpr uint64_t kTileFloatMode = 0;
 inline uint64_t swap_float_mode(uint64_t mode) { return mode; }
 #endif
 
+inline void count_one(int64_t* counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
+
+// Waits, but for no more than some tens of microseconds, until the counter reaches `goal`.
+inline void linger(const int64_t* counter, int64_t goal) {
+  for (int i = 0; i < 4000 && __atomic_load_n(counter, __ATOMIC_RELAXED) < goal; ++i) {
+#if defined(__x86_64__)
+    _mm_pause();
+#endif
+  }
+}
+
 #if defined(_OPENMP)
 constexpr bool kHasOpenmp = true;
 inline void dismiss_workers() { omp_pause_resource_all(omp_pause_soft); }

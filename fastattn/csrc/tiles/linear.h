@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kStripVectors = kRegisters >= 32 ? 4 : 2;
 constexpr int kStripWidth = kStripVectors * kLanes<float>;
-constexpr int64_t kDeepestPass = 1024;  // keeps this pass's weights and the next one's in L2
+constexpr int64_t kDeepestPass = 256;  // short sums are accurate, and start prefetching soon
 
 struct FloatWords {
   using Word = float;
