@@ -23,7 +23,16 @@ def load(name: str) -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     # A None entry makes the import fail, and OpenVINO then falls back to a silent stub.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-    return importlib.import_module(name)
+    if not name.startswith("ctranslate2") or not hasattr(os, "RTLD_DEEPBIND"):
+        return importlib.import_module(name)
+    # It must keep to the libgomp it ships. Bound to PyTorch's, it adds a second team there, and
+    # libgomp then stops every team from spinning, which slows all contestants.
+    flags = sys.getdlopenflags()
+    sys.setdlopenflags(flags | os.RTLD_DEEPBIND)
+    try:
+        return importlib.import_module(name)
+    finally:
+        sys.setdlopenflags(flags)
 
 
 def versions() -> dict[str, str]:
