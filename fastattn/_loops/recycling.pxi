@@ -8,7 +8,7 @@ import numpy
 from cpython.buffer cimport PyBuffer_FillInfo
 
 cdef enum:
-    SMALLEST_RECYCLED = 1 << 16
+    MOST_KEPT_BLOCKS = 32
     MOST_KEPT_BYTES = 64 << 20
 
 cdef list spare_blocks = []
@@ -46,13 +46,13 @@ cdef class Loan:
         if self.block is not None and spare_blocks is not None:
             spare_blocks.append(self.block)
             spare_bytes += len(self.block)
-            while spare_bytes > MOST_KEPT_BYTES:
+            while spare_bytes > MOST_KEPT_BYTES or len(spare_blocks) > MOST_KEPT_BLOCKS:
                 oldest = spare_blocks.pop(0)
                 spare_bytes -= len(oldest)
 
 
 cdef object temporary_bytes(size):
-    return Loan(size) if SMALLEST_RECYCLED <= size <= MOST_KEPT_BYTES // 2 else aligned_bytes(size)
+    return Loan(size) if size <= MOST_KEPT_BYTES // 2 else aligned_bytes(size)
 
 
 def new_rows(int64_t rows, int64_t columns):

@@ -110,7 +110,8 @@ void linear_strip(const LinearOperands& op, int64_t strip, int64_t first, int64_
   const int64_t pass = ceil_div(op.depth, ceil_div(op.depth, kDeepestPass));
   const int64_t out_bytes = (op.gated ? kStripWidth / 2 : kStripWidth) * sizeof(float);
   // The tiles share out the prefetching of the next pass's weights, which follow these in memory.
-  const int64_t pace = ceil_div(kVectorBytes, tiles);
+  // A row or two have no arithmetic to hide it behind, and leave that to the hardware.
+  const int64_t pace = last - first > 2 ? ceil_div(kVectorBytes, tiles) : 0;
   for (int64_t k = 0; k < op.depth; k += pass) {
     const int64_t depth = least(pass, op.depth - k);
     const bool is_last = k + depth == op.depth;
