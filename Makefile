@@ -10,7 +10,14 @@ CYTHON_FILES := $(shell find fastattn -name '*.pyx' -o -name '*.px[di]')
 CXX_FILES := $(shell find fastattn/csrc -name '*.h' -o -name '*.cpp')
 CXX_FILES += $(wildcard fastattn/cuda/*.cu fastattn/cuda/*.cuh tests/emulator/*.h)
 
-.PHONY: demo test test-cuda test-install test-integrations bench lint format build clean
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITIZED = PYTHONPATH=build/sanitize/lib LD_PRELOAD="$(shell g++ -print-file-name=libasan.so) $(shell g++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
+SANITIZED_TESTS := $(addprefix tests/test_,$(addsuffix .py,attention_properties attention_backward \
+	dropout banded restricted sequence padding linear))
+
+.PHONY: demo test test-cuda test-install test-integrations test-sanitize test-stress
+.PHONY: bench lint format build clean
 .NOTPARALLEL:
 
 demo: build
@@ -27,6 +34,15 @@ test-install: build $(VENV)/test.installed
 
 test-integrations: build $(VENV)/test.installed $(VENV)/models.installed $(VENV)/integrations.installed
 	$(PY) -m pytest tests/integrations $(ARGS)
+
+test-stress: build $(VENV)/test.installed
+	$(PY) -m pytest tests/stress $(ARGS)
+
+# The kernels' tests, on a separate build. `python -m pytest` would import the checkout instead.
+test-sanitize: $(VENV)/base.installed $(VENV)/test.installed
+	CXXFLAGS="$(SANITIZE)" LDFLAGS="$(SANITIZE)" CXX=g++ $(PY) setup.py --quiet \
+		build --build-base build/sanitize --build-lib build/sanitize/lib
+	$(SANITIZED) $(VENV)/bin/pytest --capture=sys $(SANITIZED_TESTS) $(ARGS)
 
 bench: build $(VENV)/bench.installed $(VENV)/openvino.installed
 	$(PY) -m benches $(ARGS)

@@ -10,6 +10,7 @@ from libc.math cimport INFINITY, exp
 cdef enum:
     FLAT_BLOCK = 4096  # x and out stay in L1 between passes
     COLUMN_BLOCK = 256  # also the longest chain of additions
+    BLOCKS_PER_TURN = 8  # that a thread takes at once, so that it streams through memory
 
 
 cdef struct SequenceJob:
@@ -55,10 +56,6 @@ cdef void do_block(const SequenceJob* job, int64_t task, bint finishing) noexcep
         do_piece(job, last, task, finishing)
     if not finishing:
         job.tiles.whole(job.operands, job.offsets, first, last)
-
-
-cdef enum:
-    BLOCKS_PER_TURN = 8  # that a thread takes at once, so that it streams through memory
 
 
 cdef void reduce_task(const void* job, int64_t turn, char* scratch) noexcept nogil:

@@ -1,0 +1,171 @@
+# How a task of fused attention lays out its rows, reads its keys, and prefetches both.
+#
+# The rows of a key head are its queries in order, each with every head of its group, so that a
+# group reads its keys once and neighbouring rows see nearly the same keys.
+
+cdef enum:
+    BUNDLE_ROWS = 128  # that meet a block of keys while it is in cache
+    MOST_PANELS = BUNDLE_ROWS // 4  # at the narrowest panel of any target
+    NARROW_PANEL = 16
+
+
+# Consecutive rows of one key head, in panels.
+cdef struct Bundle:
+    Query rows[BUNDLE_ROWS]
+    Panel panels[MOST_PANELS]
+    int64_t count  # of panels
+    int64_t first  # the keys that some row may see
+    int64_t last
+
+
+cdef inline const MaskSpan* span_of(
+    const Problem* p, int64_t entry, int64_t head, int64_t query
+) noexcept nogil:
+    cdef const int64_t* shape = &p.mask.shape[0]
+    return p.spans + min(query, shape[2] - 1) + shape[2] * (
+        min(head, shape[1] - 1) + shape[1] * min(entry, shape[0] - 1)
+    )
+
+
+cdef void describe_rows(
+    const Problem* p, const Entry* entry, int64_t key_head, int64_t first, int64_t count,
+    Query* rows,
+) noexcept nogil:
+    cdef int64_t group = p.group, index = entry.index, lead, i, head, query
+    cdef const MaskSpan* span
+    cdef Query* row
+    cdef Query base
+    for lead in range(min(group, count)):  # each head's rows, one query after another
+        query, head = (first + lead) // group, key_head * group + (first + lead) % group
+        base.q = address(&p.q, index, head, entry.query_start)
+        base.output = address(&p.output, index, head, entry.query_start)
+        base.lse = address(&p.lse, index, head, entry.query_start)
+        base.bias = address(&p.bias, index, head, 0)
+        base.identity = (<uint64_t>index * p.q.shape[1] + head) * p.q.shape[2] + entry.query_start
+        i = lead
+        while i < count:
+            row = &rows[i]
+            row.q = base.q + query * p.q.strides[2]
+            row.output = base.output + query * p.output.strides[2]
+            row.lse = base.lse + query * p.lse.strides[2]
+            row.bias = base.bias + query * p.bias.strides[2]
+            row.identity = base.identity + query + p.seed
+            row.first = max(query + entry.reach_first, 0)
+            row.last = min(query + entry.reach_last, entry.keys)
+            row.mask = NULL
+            if p.spans:
+                span = span_of(p, index, head, query)
+                row.first, row.last = max(row.first, span.first), min(row.last, span.last)
+                if span.has_holes:
+                    row.mask = address(&p.mask, index, head, query)
+            i, query = i + group, query + 1
+
+
+cdef inline int64_t panel_rows(const Problem* p, const Entry* entry) noexcept nogil:
+    """A panel computes the union of its rows' keys, so under a small window it should be narrow."""
+    if (entry.reach_last - entry.reach_first) // 8 < p.tiles.panel_width // p.group:
+        return narrowest_panel(p)
+    return p.tiles.panel_width
+
+
+cdef inline int64_t narrowest_panel(const Problem* p) noexcept nogil:
+    return min(p.tiles.panel_width, NARROW_PANEL)
+
+
+cdef void form_panels(
+    Bundle* bundle, int64_t rows, int64_t width, char* states, int64_t state_bytes
+) noexcept nogil:
+    cdef int64_t n, i
+    cdef Panel panel
+    cdef const Query* row
+    bundle.count, bundle.first, bundle.last = ceil_div(rows, width), FAR, 0
+    for n in range(bundle.count):
+        panel = Panel(
+            &bundle.rows[n * width], min(width, rows - n * width), FAR, 0, 0, FAR, False, True,
+            states + n * state_bytes,
+        )
+        for i in range(panel.count):
+            row = &panel.rows[i]
+            panel.shared_first = max(panel.shared_first, row.first)
+            panel.shared_last = min(panel.shared_last, row.last)
+            if row.first < row.last:
+                panel.first, panel.last = min(panel.first, row.first), max(panel.last, row.last)
+                panel.has_holes |= row.mask != NULL
+        bundle.panels[n] = panel
+        bundle.first, bundle.last = min(bundle.first, panel.first), max(bundle.last, panel.last)
+
+
+cdef inline int64_t padded_bytes(const Problem* p, int64_t dim) noexcept nogil:
+    return aligned(dim * p.itemsize)
+
+
+cdef inline int64_t staging_bytes(const Problem* p) noexcept nogil:
+    return kKeyBlock * (padded_bytes(p, p.k.dim) + padded_bytes(p, p.v.dim))
+
+
+cdef inline Rows block_rows(
+    const Problem* p, const Array* array, Storage storage, const Entry* entry, int64_t key_head,
+    const KeyBlock* block, bint must_stage, char* staging,
+) noexcept nogil:
+    cdef Rows rows = Rows(
+        address(array, entry.index, key_head, entry.key_start + block.begin), array.strides[2]
+    )
+    cdef Rows staged = Rows(staging, padded_bytes(p, array.dim))
+    if storage == kNative and not must_stage:
+        return rows
+    p.tiles.stage(block.end - block.begin, array.dim, storage, rows, staged)
+    return staged
+
+
+cdef inline bint crowds_cache(const Array* array) noexcept nogil:
+    """Whether rows this far apart fall in so few sets of L1 that they evict each other."""
+    return array.strides[2] % 1024 == 0 and array.strides[2] > array.dim * array.itemsize
+
+
+cdef KeyBlock read_block(
+    const Problem* p, const Entry* entry, int64_t key_head, int64_t begin, int64_t end,
+    bint is_reused, char* staging,
+) noexcept nogil:
+    """Keys begin..end where they lie, or copied to `staging` if the tiles need or prefer that."""
+    cdef KeyBlock block
+    block.begin, block.end = begin, end
+    block.keys = block_rows(
+        p, &p.k, p.key_storage, entry, key_head, &block, is_reused and crowds_cache(&p.k), staging
+    )
+    block.values = block_rows(
+        p, &p.v, p.value_storage, entry, key_head, &block,
+        is_reused and crowds_cache(&p.v),
+        staging + kKeyBlock * padded_bytes(p, p.k.dim),
+    )
+    return block
+
+
+cdef inline void expect_rows(
+    Lookahead* ahead, const Array* array, const Entry* entry, int64_t head, int64_t position,
+    int64_t count,
+) noexcept nogil:
+    if count > 0:
+        look_ahead(
+            ahead, Rows(address(array, entry.index, head, position), array.strides[2]), count,
+            array.dim * array.itemsize,
+        )
+
+
+cdef void expect_queries(
+    Lookahead* ahead, const Problem* p, const Array* array, const Entry* entry, int64_t key_head,
+    int64_t first_row, int64_t rows,
+) noexcept nogil:
+    """Queue a bundle's rows of `array` for prefetching."""
+    cdef int64_t head, position = entry.query_start + first_row // p.group
+    for head in range(key_head * p.group, (key_head + 1) * p.group):
+        expect_rows(ahead, array, entry, head, position, ceil_div(rows, p.group))
+
+
+cdef void expect_keys(
+    Lookahead* ahead, const Problem* p, const Entry* entry, int64_t key_head, int64_t begin,
+    int64_t end,
+) noexcept nogil:
+    """Queue the first block of keys begin..end for prefetching."""
+    cdef int64_t position = entry.key_start + begin, count = min(end - begin, kKeyBlock)
+    expect_rows(ahead, &p.k, entry, key_head, position, count)
+    expect_rows(ahead, &p.v, entry, key_head, position, count)
