@@ -101,7 +101,8 @@ cdef class PackedMatrix:
         operands.gated, operands.columns = gated, len(matrix) // (1 + gated)
         operands.depth = matrix.shape[1] * matrix.itemsize // 4
         self.job.strips = ceil_div(len(matrix), self.job.tiles.strip_width)
-        self.packed = aligned_bytes(self.job.strips * self.job.tiles.strip_width * operands.depth * 4)
+        cdef int64_t channels = self.job.strips * self.job.tiles.strip_width
+        self.packed = aligned_bytes(channels * operands.depth * 4)
         operands.weights = view(self.packed).data
         self.transfer(matrix, False)
 
@@ -144,7 +145,5 @@ cdef class PackedMatrix:
         job.row_blocks = ceil_div(job.rows, LINEAR_ROWS)
         cdef int64_t wanted = thread_count * min(ceil_div(job.rows, 32), TASKS_PER_THREAD)
         job.runs = min(ceil_div(wanted, job.row_blocks), job.strips) if thread_count > 1 else 1
-        run(
-            linear_task, &job, job.row_blocks * job.runs,
-            (job.rows + 12.0) * job.strips * width * job.operands.depth / 16, LINEAR_ROWS * width * 4,
-        )
+        cdef double work = (job.rows + 12.0) * job.strips * width * job.operands.depth / 16
+        run(linear_task, &job, job.row_blocks * job.runs, work, LINEAR_ROWS * width * 4)

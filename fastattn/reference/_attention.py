@@ -1,0 +1,218 @@
+"""Fused attention, and Paddle's multi-head attention."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastattn.reference._sequence import _sequences
+from fastattn.reference._softmax import _Array, _softmax, _softmax_backward
+
+# Fused attention. Dense arrays are (..., heads, length, dim), ragged ones (tokens, heads, dim).
+# The options are those of `_logits`. The backward functions take no `output` or `lse`.
+
+
+def _per_query_head(x: _Array, q: _Array) -> _Array:
+    """Keys or values, with head h // group at head h."""
+    return np.repeat(x, q.shape[-3] // max(x.shape[-3], 1), axis=-3)
+
+
+def _per_key_head(dx: _Array, x: _Array) -> _Array:
+    """The gradient of `_per_query_head`: a sum over each group."""
+    group = dx.shape[-3] // max(x.shape[-3], 1)
+    return np.asarray(dx.reshape(*x.shape[:-2], group, *x.shape[-2:]).sum(-3))
+
+
+def _per_entry(value: Any, q: _Array) -> _Array:
+    """One number per batch entry, lined up with the scores."""
+    numbers = np.asarray(value, np.int64)
+    return numbers.reshape(*numbers.shape[: q.ndim - 3], 1, 1, 1)
+
+
+def _in_window(queries: int, keys: int, offset: _Array, left: Any, right: Any) -> _Array:
+    """i + offset - left <= j <= i + offset + right, where None leaves a side open."""
+    ahead = np.arange(keys) - np.arange(queries)[:, None]
+    exact, far = offset.astype(object), queries + keys  # The bounds may not fit 64 bits.
+    first = -far if left is None else np.clip(exact - int(left), -far, far).astype(np.int64)
+    last = far if right is None else np.clip(exact + int(right), -far, far).astype(np.int64)
+    return np.asarray((first <= ahead) & (ahead <= last))
+
+
+def _logits(
+    q: _Array,
+    k: _Array,
+    *,
+    mask: _Array | None = None,
+    bias: _Array | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    q_offset: ArrayLike | None = None,
+    kv_lengths: ArrayLike | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+) -> tuple[_Array, _Array, _Array | float]:
+    """The logits (-inf where hidden), which pairs are visible, and d logit / d dot(q, k)."""
+    queries, keys = q.shape[-2], k.shape[-2]
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+    logits = scale * (q @ _per_query_head(k, q).swapaxes(-1, -2))
+    slope = scale
+    if softcap is not None:
+        squashed = np.tanh(logits / softcap)
+        logits, slope = softcap * squashed, scale * (1 - squashed**2)
+
+    valid = _per_entry(keys if kv_lengths is None else kv_lengths, q)
+    q_offset = 0 if q_offset is None else q_offset
+    offset = valid - queries if isinstance(q_offset, str) else _per_entry(q_offset, q)
+    left, right = window or (None, None)
+    visible = _in_window(queries, keys, offset, left, 0 if causal else right)
+    visible = visible & (np.arange(keys) < valid)
+    if mask is not None:
+        visible = visible & mask
+    if bias is not None:
+        logits, visible = logits + bias, visible & ~np.equal(bias, -np.inf)
+    visible = np.broadcast_to(visible, logits.shape)
+    return np.where(visible, logits, -np.inf), visible, slope
+
+
+def _visible_product(weights: _Array, visible: _Array, x: _Array) -> _Array:
+    """weights @ x over visible pairs only. Hidden weights are 0, but 0 * NaN is not."""
+    finite = np.isfinite(x)
+    product: _Array = weights @ np.where(finite, x, 0)
+    for j in np.unique(np.nonzero(visible.any(-2) & ~finite.all(-1))[-1]):
+        terms = weights[..., j, None] * x[..., j, None, :]
+        product += np.where(visible[..., j, None] & ~finite[..., j, None, :], terms, 0)
+    return product
+
+
+def attention_weights(q: _Array, k: _Array, **options: Any) -> _Array:
+    """softmax(softcap(scale * q @ k.T) + bias) over the visible keys, and 0 for the others."""
+    with np.errstate(all="ignore"):
+        logits, visible, _ = _logits(q, k, **options)
+        return np.where(visible, _softmax(logits, -1), 0)
+
+
+def attention(q: _Array, k: _Array, v: _Array, *, return_lse: bool = False, **options: Any) -> Any:
+    """weights @ v and, if asked for, log(sum(exp(logits))) of each row."""
+    with np.errstate(all="ignore"):
+        logits, visible, _ = _logits(q, k, **options)
+        output = _visible_product(_softmax(logits, -1), visible, _per_query_head(v, q))
+        if not return_lse:
+            return output
+        peak = logits.max(-1, initial=-np.inf)
+        peak = np.where(peak == -np.inf, 0, peak)
+        return output, peak + np.log(np.exp(logits - peak[..., None]).sum(-1))
+
+
+def attention_backward(
+    grad: _Array, q: _Array, k: _Array, v: _Array, **options: Any
+) -> tuple[_Array, _Array, _Array]:
+    """Gradients for q, k and v. A hidden pair adds nothing to any of them."""
+    with np.errstate(all="ignore"):
+        logits, visible, slope = _logits(q, k, **options)
+        weights = np.where(visible, _softmax(logits, -1), 0)
+        dweights = np.where(visible, grad @ _per_query_head(v, q).swapaxes(-1, -2), 0)
+        ddots = np.where(visible, slope * _softmax_backward(dweights, weights, -1), 0)
+        dq = _visible_product(ddots, visible, _per_query_head(k, q))
+        dk = _visible_product(ddots.swapaxes(-1, -2), visible.swapaxes(-1, -2), q)
+        dv = _visible_product(weights.swapaxes(-1, -2), visible.swapaxes(-1, -2), grad)
+        return dq, _per_key_head(dk, k), _per_key_head(dv, v)
+
+
+def _sequence_pairs(
+    lengths: Any, offsets: Any, kv_lengths: Any, kv_offsets: Any
+) -> list[tuple[slice, slice]]:
+    """The query rows and the key rows of each sequence. Keys default to the queries' split."""
+    rows = _sequences(lengths, offsets)
+    keys = rows if kv_lengths is None and kv_offsets is None else _sequences(kv_lengths, kv_offsets)
+    return list(zip(rows, keys, strict=True))
+
+
+def _heads_first(rows: slice, *arrays: _Array) -> list[_Array]:
+    return [x[rows].swapaxes(0, 1) for x in arrays]
+
+
+def ragged_attention(
+    q: _Array,
+    k: _Array,
+    v: _Array,
+    *,
+    lengths: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
+    kv_lengths: ArrayLike | None = None,
+    kv_offsets: ArrayLike | None = None,
+    return_lse: bool = False,
+    **options: Any,
+) -> Any:
+    """`attention` within each sequence, its last query level with its last key."""
+    output = np.empty((*q.shape[:2], v.shape[2]), np.result_type(q, k, v))
+    lse = np.empty(q.shape[:2], output.dtype)
+    for rows, keys in _sequence_pairs(lengths, offsets, kv_lengths, kv_offsets):
+        operands = _heads_first(rows, q) + _heads_first(keys, k, v)
+        parts = attention(*operands, q_offset="end", return_lse=True, **options)
+        output[rows], lse[rows] = (part.swapaxes(0, 1) for part in parts)
+    return (output, lse) if return_lse else output
+
+
+def ragged_attention_backward(
+    grad: _Array,
+    q: _Array,
+    k: _Array,
+    v: _Array,
+    *,
+    lengths: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
+    kv_lengths: ArrayLike | None = None,
+    kv_offsets: ArrayLike | None = None,
+    **options: Any,
+) -> tuple[_Array, _Array, _Array]:
+    """`attention_backward` within each sequence."""
+    dq, dk, dv = (np.empty(x.shape, np.result_type(grad, q, k, v)) for x in (q, k, v))
+    for rows, keys in _sequence_pairs(lengths, offsets, kv_lengths, kv_offsets):
+        operands = _heads_first(rows, grad, q) + _heads_first(keys, k, v)
+        parts = attention_backward(*operands, q_offset="end", **options)
+        dq[rows], dk[keys], dv[keys] = (part.swapaxes(0, 1) for part in parts)
+    return dq, dk, dv
+
+
+# Paddle's multi-head attention. Arrays are (batch, length, heads * dim).
+
+
+def _projected_heads(inputs: list[_Array], num_heads: int, projections: Any) -> list[_Array]:
+    if projections is not None:
+        inputs = [x @ weight + bias for x, (weight, bias) in zip(inputs, projections, strict=True)]
+    return [np.stack(np.split(x, num_heads, axis=2), axis=1) for x in inputs]
+
+
+def _joined_heads(x: _Array) -> _Array:
+    return np.concatenate(list(x.swapaxes(0, 1)), axis=2)
+
+
+def multi_head_attention(
+    queries: _Array, keys: _Array, values: _Array, num_heads: int = 1, *, projections: Any = None
+) -> _Array:
+    """Project each input, cut its columns into heads, attend, and join the heads."""
+    heads = _projected_heads([queries, keys, values], num_heads, projections)
+    return _joined_heads(attention(*heads))
+
+
+def multi_head_attention_backward(
+    grad: _Array,
+    queries: _Array,
+    keys: _Array,
+    values: _Array,
+    num_heads: int = 1,
+    *,
+    projections: Any = None,
+) -> tuple[Any, ...]:
+    """Gradients for the three inputs, then for the (weight, bias) pairs if there are any."""
+    inputs = [queries, keys, values]
+    (grad,) = _projected_heads([grad], num_heads, None)
+    heads = _projected_heads(inputs, num_heads, projections)
+    dys = [_joined_heads(dy) for dy in attention_backward(grad, *heads)]
+    if projections is None:
+        return *dys, None
+    dinputs = [dy @ weight.T for dy, (weight, _) in zip(dys, projections, strict=True)]
+    dweights = [np.einsum("bli,blo->io", x, dy) for x, dy in zip(inputs, dys, strict=True)]
+    return *dinputs, tuple(zip(dweights, (dy.sum((0, 1)) for dy in dys), strict=True))

@@ -1,0 +1,107 @@
+"""Paddle's sequence operators and padding mask."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fastattn.reference._softmax import _Array, _softmax, _softmax_backward
+
+# Ragged batches: `lengths` or `offsets` cuts axis 0 into sequences.
+
+
+def _sequences(lengths: Any, offsets: Any) -> list[slice]:
+    """The rows of each sequence, from the last level of a nested LoD."""
+    level = offsets if lengths is None else lengths
+    if len(level) and np.ndim(level[-1]):
+        level = level[-1]
+    bounds = level if lengths is None else [0, *np.cumsum(level, dtype=np.int64)]
+    return [slice(int(start), int(stop)) for start, stop in pairwise(bounds)]
+
+
+def sequence_softmax(
+    x: _Array, *, lengths: ArrayLike | None = None, offsets: ArrayLike | None = None
+) -> _Array:
+    """Softmax down each sequence, apart for each trailing column."""
+    y = np.empty(x.shape, x.dtype)
+    for rows in _sequences(lengths, offsets):
+        y[rows] = _softmax(x[rows], 0)
+    return y
+
+
+def sequence_softmax_backward(
+    grad: _Array, y: _Array, *, lengths: ArrayLike | None = None, offsets: ArrayLike | None = None
+) -> _Array:
+    """dx = y * (grad - sum(grad * y)), the sum running down each sequence."""
+    dx = np.empty(y.shape, np.result_type(grad, y))
+    for rows in _sequences(lengths, offsets):
+        dx[rows] = _softmax_backward(grad[rows], y[rows], 0)
+    return dx
+
+
+def sequence_sum(
+    x: _Array, *, lengths: ArrayLike | None = None, offsets: ArrayLike | None = None
+) -> _Array:
+    """The sum of each sequence's rows; zeros for an empty one."""
+    sums = [x[rows].sum(0) for rows in _sequences(lengths, offsets)]
+    return np.array(sums, x.dtype).reshape(len(sums), *x.shape[1:])
+
+
+def sequence_pad(
+    x: _Array,
+    *,
+    lengths: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
+    pad_value: ArrayLike = 0,
+    max_length: int | None = None,
+) -> _Array:
+    """Stack the sequences as (sequences, max_length, ...), with `pad_value` after each."""
+    parts = [x[rows] for rows in _sequences(lengths, offsets)]
+    if max_length is None or max_length < 0:
+        max_length = max(map(len, parts), default=0)
+    padded = np.full((len(parts), max_length, *x.shape[1:]), pad_value, x.dtype)
+    for entry, part in zip(padded, parts, strict=True):
+        entry[: len(part)] = part
+    return padded
+
+
+def sequence_unpad(padded: _Array, lengths: ArrayLike) -> _Array:
+    """Join the first `lengths[b]` steps of each entry b."""
+    counts = [rows.stop - rows.start for rows in _sequences(lengths, None)]
+    return np.asarray(padded[sequence_mask(counts, padded.shape[1])])
+
+
+def sequence_mask(lengths: ArrayLike, max_length: int | None = None) -> NDArray[np.bool_]:
+    """mask[..., j] = j < lengths[...]."""
+    counts = np.asarray(lengths, np.int64)
+    if max_length is None or max_length < 0:
+        max_length = int(counts.max(initial=0))
+    return np.arange(max_length) < counts[..., None]
+
+
+def attention_padding_mask(
+    scores: _Array,
+    *,
+    offsets: ArrayLike,
+    source_offsets: ArrayLike,
+    mask_value: float,
+    source_ids: ArrayLike | None = None,
+    pad_id: int | None = None,
+) -> tuple[_Array, NDArray[np.int32]]:
+    """Set the columns from pad_begin[g % sources] on to `mask_value`, in each group g of rows.
+
+    A source's padding begins at its length or, given ids, after its last id other than `pad_id`.
+    """
+    sources = _sequences(None, source_offsets)
+    if source_ids is None:
+        begins = [min(rows.stop - rows.start, scores.shape[1]) for rows in sources]
+    else:
+        real = np.ravel(source_ids).astype(np.int64) != pad_id
+        begins = [np.flatnonzero(real[rows]).max(initial=-1) + 1 for rows in sources]
+    masked = scores.copy()
+    for group, rows in enumerate(_sequences(None, offsets)):
+        masked[rows, begins[group % len(sources)] :] = mask_value
+    return masked, np.array(begins, np.int32)
