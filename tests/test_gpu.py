@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import traceback
 
 import numpy as np
 import pytest
@@ -39,6 +40,15 @@ def test_out_may_overlap_an_input(cupy):
     assert_close(x.get()[1:], fastattn.sequence_softmax(X[:3], lengths=[1, 2]))
 
 
+def test_printing_a_traceback_does_not_read_gpu_memory(cupy):
+    x = cupy.asarray(X)
+    with pytest.raises(ValueError, match="shape") as caught:
+        fastattn.sequence_softmax(x, lengths=[4], out=x[1:])
+    *_, (frame, _) = traceback.walk_tb(caught.tb)
+    out = frame.f_locals["out"]
+    assert repr(out) == str(out) == "<GPU memory of shape (3, 2) and type float64>"
+
+
 @pytest.mark.parametrize(
     "call",
     [
@@ -53,6 +63,9 @@ def test_out_may_overlap_an_input(cupy):
         lambda x: fastattn.multi_head_attention(*[x.reshape(1, 4, 2)] * 3),
         lambda x: fastattn.sequence_sum(x, lengths=[4]),
         lambda x: fastattn.sequence_pad(x, lengths=[4]),
+        lambda x: fastattn.sequence_pad(X, lengths=[4], pad_value=x[0]),
+        lambda x: fastattn.sequence_unpad(x, [1] * 4),
+        lambda x: fastattn.attention(*[X.reshape(1, 4, 2)] * 3, out=x.reshape(1, 4, 2)),
         fastattn.sequence_mask,
         fastattn.RestrictedAttention(1, 1, 1, 1, 1),
         fastattn.nn.LayerNorm(2),

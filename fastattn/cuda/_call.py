@@ -45,6 +45,15 @@ def view(array: GpuArray) -> Array:
     return struct(array.data.ptr, *(stride // array.itemsize for stride in array.strides[:2]))
 
 
+class _Outline(np.ndarray[Any, Any]):
+    """Prints without reading, as debuggers and tracebacks that show arguments would crash."""
+
+    def __repr__(self) -> str:
+        return f"<GPU memory of shape {self.shape} and type {self.dtype}>"
+
+    __str__ = __repr__
+
+
 def outline(array: GpuArray) -> Array:
     """A NumPy array with the same addresses, for the overlap checks. It must never be read."""
     if not array.size:
@@ -56,8 +65,7 @@ def outline(array: GpuArray) -> Array:
         "shape": array.shape,
         "strides": array.strides,
     }
-    host: Array = np.asarray(SimpleNamespace(__array_interface__=interface)).view(array.dtype)
-    return host
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(array.dtype, _Outline)
 
 
 @contextmanager
@@ -127,7 +135,7 @@ class Call:
 
     def upload(self, array: Array) -> GpuArray:
         """Copy a table to the device, on the current stream and without waiting."""
-        return cupy.asarray(array)
+        return cupy.asarray(array, order="C")
 
     def launch(self, name: str, tasks: int, team: int, *arguments: object) -> None:
         """Give each task `team` threads. An int is passed in 64 bits and a float as a double."""

@@ -26,6 +26,7 @@ from fastattn.cuda._call import (
 # Each kernel of sequence.cu that takes whole sequences: its name, team, and longest sequence.
 _SPAN = 16 * BLOCK
 _TEAMS = ("subwarp", 8, 32), ("warp", WARP, 16 * WARP), ("block", BLOCK, _SPAN)
+_NULL = 0  # for None, older CuPy gives the driver no argument at all rather than a null pointer
 
 
 def on_host(name: str, cuts: Any) -> Any:
@@ -123,7 +124,7 @@ def sequence(kernel: str, split: Split, out: Any, **operands: GpuArray) -> Array
         for name, team, longest in _TEAMS:
             chosen = bounds[(taken < lengths) & (lengths <= longest)]
             if len(chosen):
-                launch(f"{kernel}_{name}", team, call.upload(chosen), None, *views)
+                launch(f"{kernel}_{name}", team, call.upload(chosen), _NULL, *views)
             taken = longest
         if split.longest > _SPAN:
             spans, runs = map(call.upload, _cut(bounds[lengths > _SPAN]))

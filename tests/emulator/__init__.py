@@ -60,8 +60,9 @@ def _empty(shape, dtype):
 
 
 def _by_value(argument):
-    if argument is None or isinstance(argument, GpuArray):
-        return np.array(0 if argument is None else argument.data.ptr)
+    if isinstance(argument, GpuArray):
+        return np.array(argument.data.ptr)
+    assert argument is not None, "not every CuPy passes None as a null pointer"
     assert np.size(argument) == 1
     return np.asarray(argument)
 
@@ -100,7 +101,7 @@ def stand_in(folder):
     return SimpleNamespace(
         ndarray=GpuArray,
         empty=_empty,
-        asarray=lambda array: GpuArray(np.array(array, order="C")),
+        asarray=lambda array, order="K": GpuArray(np.array(array, order=order)),
         from_dlpack=lambda tensor: tensor.array,
         cuda=SimpleNamespace(Device=Device),
         RawModule=raw_module,

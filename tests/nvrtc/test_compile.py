@@ -25,7 +25,8 @@ def test_compiles_without_warnings(nvrtc, family, itemsize, architecture):
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
     code = source(family).encode()
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), code, None, 0, None, None) == 0
-    flags = [flag.encode() for flag in (*options(itemsize), f"-arch={architecture}")]
+    added_by_cupy = "-ftz=true", f"-arch={architecture}"
+    flags = [flag.encode() for flag in (*options(itemsize), *added_by_cupy)]
     status = nvrtc.nvrtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
     nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
     log = ctypes.create_string_buffer(size.value)
