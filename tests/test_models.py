@@ -14,7 +14,15 @@ from safetensors.numpy import load_file, save_file
 
 from fastattn.models import Embedder, Encoder, Reranker, _text
 
-from checkpoints import ARCHITECTURES, HIDDEN, Reference, edit, tiny_embedder, tiny_reranker
+from checkpoints import (
+    ARCHITECTURES,
+    HIDDEN,
+    Reference,
+    edit,
+    tiny_embedder,
+    tiny_reranker,
+    tokenizer_for,
+)
 from fresh_process import run_python
 
 TEXTS = ["", "a", "Two words.", "é 中文 🙂", "before [PAD] after", "far too long " * 20]
@@ -105,6 +113,53 @@ def test_same_bits_in_any_batch_and_after_pickling(tmp_path, monkeypatch, archit
         assert_array_equal(embedder.encode(TEXTS * 9, normalize=True), vectors * 9)
         assert_array_equal(reranker.predict(PAIRS[::-1] * 3), scores[::-1] * 3)
         assert_array_equal(encoder([4, 5], offsets=[0, 2]), hidden)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("architecture", ["bert", "roberta"])
+def test_over_long_texts_keep_the_tokenizers_own_tokens(tmp_path, architecture, side):
+    edit(tiny_reranker(tmp_path, architecture) / "tokenizer_config.json", truncation_side=side)
+    tokenizer = Reranker.from_pretrained(tmp_path)._tokenizer
+    texts = [*TEXTS, "ab c " * 200, "de f " * 300, "中文" * 400, " " * 4000 + "end", "g" * 47]
+    for item in [*zip(texts), *((query, text) for query in texts for text in texts)]:
+        got, expected = _text.encoded(tokenizer, item), tokenizer.encode(*item)
+        assert (got.ids, got.type_ids) == (expected.ids, expected.type_ids)
+
+
+def test_little_of_an_over_long_text_is_tokenized(tmp_path):
+    tokenizer = Reranker.from_pretrained(tiny_reranker(tmp_path))._tokenizer
+    text = "far too long " * 500
+    for item in [(text,), ("why?", text), (text, text)]:
+        assert len(_text.encoded(tokenizer, item).overflowing) < 10
+
+
+def test_tokenizer_config_overrides_the_tokenizer(folder):
+    plain = embed(folder, ["e", "[UNK]"])
+    edit(folder / "tokenizer_config.json", strip_accents=True, tokenize_chinese_chars=False)
+    assert_array_equal(embed(folder, ["é", "中国"]), plain)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    splitter = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer | {"pre_tokenizer": splitter}))
+    spaced = embed(folder, " a")
+    edit(folder / "tokenizer_config.json", add_prefix_space=True)
+    assert_array_equal(embed(folder, "a"), spaced)
+    edit(folder / "tokenizer_config.json", split_special_tokens=True)
+    with pytest.raises(ValueError, match="split_special_tokens"):
+        embed(folder)
+
+
+def test_the_settings_file_under_an_early_name(folder):
+    expected = embed(folder)
+    (folder / "sentence_bert_config.json").rename(folder / "sentence_roberta_config.json")
+    assert_array_equal(embed(folder), expected)
+
+
+def test_a_reranker_whose_tokenizer_gives_no_token_types(tmp_path):
+    reference = Reference(tiny_reranker(tmp_path, labels=2))
+    reference.tokenizer = tokenizer_for("distilbert")
+    edit(tmp_path / "tokenizer_config.json", model_input_names=["input_ids", "attention_mask"])
+    expected = [reference.logits(*pair) for pair in PAIRS]
+    assert_allclose(Reranker.from_pretrained(tmp_path).predict(PAIRS), expected, atol=2e-5)
 
 
 def test_a_later_pickle_is_refused():

@@ -35,7 +35,7 @@ class Reranker(Model):
             _checked_pair(f"pairs[{index}]", pair)
             for index, pair in numbered("pairs", given, "a pair, or a sequence or stream of them")
         )
-        typed = self._network.architecture.token_types > 1
+        typed = self._settings["typed"] and self._network.architecture.token_types > 1
         work = batches("pairs", self._tokenizer, items, typed=typed)
         labels = self._settings["labels"]
         rows = gathered(self._scores, work, labels, given, progress=progress)

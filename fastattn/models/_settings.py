@@ -13,6 +13,8 @@ _POOLING_FLAGS = (
     "pooling_mode_weightedmean_tokens",
     "pooling_mode_lasttoken",
 )
+# Early releases of sentence-transformers named the settings file after the architecture.
+_KINDS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _UNIMPLEMENTED = (
     *("model_args", "tokenizer_args", "config_args", "tokenizer_name_or_path"),
     *("model_kwargs", "processor_kwargs", "config_kwargs", "processing_kwargs"),
@@ -68,7 +70,9 @@ def reranker_settings(checkpoint: Checkpoint, config: Json) -> Json:
     if activation.startswith("torch.nn."):
         activation = activation.rpartition(".")[2]
     supported("activation_fn", activation, ["Identity", "Sigmoid", "Tanh"])
-    return _text_settings(settings) | {"labels": labels, "activation": activation}
+    inputs = checkpoint.json("tokenizer_config.json", optional=True).get("model_input_names")
+    typed = inputs is None or "token_type_ids" in inputs
+    return _text_settings(settings) | {"labels": labels, "activation": activation, "typed": typed}
 
 
 def _modules(checkpoint: Checkpoint, order: list[str]) -> list[Json]:
@@ -90,7 +94,8 @@ def _modules(checkpoint: Checkpoint, order: list[str]) -> list[Json]:
 def _common(checkpoint: Checkpoint, modules: list[Json], task: str) -> Json:
     if not modules:
         return {}
-    settings: Json = checkpoint.json("sentence_bert_config.json", optional=True)
+    files = (checkpoint.json(f"sentence_{kind}_config.json", optional=True) for kind in _KINDS)
+    settings: Json = next(filter(None, files), {})
     settings |= checkpoint.json("config_sentence_transformers.json", optional=True)
     supported("transformer_task", settings.get("transformer_task", task), [task])
     for key in _UNIMPLEMENTED:

@@ -27,6 +27,7 @@ TEXTS = [
     "Größe, naïve café, Привет, 你好世界, مرحبا 🙂",
     "Special tokens: <pad> [PAD] [SEP] </s> and text after them",
     " ".join(PROSE[:40]),
+    "\n\n".join(PROSE[:150]),
 ]
 
 
@@ -56,7 +57,7 @@ def test_embeddings(name, max_length, tolerance):
 
 
 def test_scores():
-    pairs = [(TEXTS[2], text) for text in TEXTS] + [("", ""), (TEXTS[-1], PROSE[0])]
+    pairs = [(TEXTS[2], text) for text in TEXTS] + [("", ""), (TEXTS[-1], TEXTS[-2])]
     expected = CrossEncoder(MS_MARCO, device="cpu").predict(pairs, batch_size=1)
     assert_close(Reranker.from_pretrained(MS_MARCO).predict(pairs), expected, 1e-4)
 
@@ -84,6 +85,7 @@ def test_a_cached_model_needs_no_hub_client():
     """)
 
 
-def test_the_manual_runs():
-    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
-    exec("".join(re.findall(r"^```python\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)), {})
+@pytest.mark.parametrize("page", ["README.md", "docs/models.md"])
+def test_examples_run(page):
+    text = (Path(__file__).parents[2] / page).read_text(encoding="utf-8")
+    exec("".join(re.findall(r"^```python\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)), {})
