@@ -16,6 +16,7 @@ MODULES = (
     "attention",
     "gradients",
     "growth",
+    "tenfold",
     "layers",
     "pipeline",
     "models",

@@ -85,6 +85,8 @@ class _Layer(Module):
         )
         self._output = FeedForward(hidden_size, ffn_hidden_size, hidden_dropout_rate, hidden_act)
         self.hidden_size, self.num_heads = self._attention.hidden_size, self._attention.num_heads
+        if _checks.finite("layer_norm_eps", layer_norm_eps) < 0:
+            raise ValueError(f"layer_norm_eps must not be negative, got {layer_norm_eps}")
         self._layernorm1: LayerNorm | None = LayerNorm(hidden_size, eps=layer_norm_eps)
         self._layernorm2 = LayerNorm(hidden_size, eps=layer_norm_eps)
         self._norm_first, self._skips_norm = norm_first, not post_layernorm_residual
