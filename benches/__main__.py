@@ -69,7 +69,7 @@ def main() -> None:
     selected = select(args.names)
     if args.list:
         for family, row in selected:
-            print(f"{family:<14}{row.name:<22}{row.about}")
+            print(f"{family:<14}{row.name:<26}{row.about}")
         return
 
     plan, results = make_plan(args), Results()

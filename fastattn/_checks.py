@@ -43,6 +43,8 @@ def as_array(name: str, value: object, gpu: bool = False) -> Array:
 
         array: Array = as_gpu_array(name, value)
         return array
+    if hasattr(value, "__cuda_array_interface__"):
+        raise TypeError(f"{name} is on a GPU but has no DLPack; pass cupy.asarray({name})")
     try:
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
             return np.from_dlpack(value)

@@ -406,3 +406,14 @@ def test_a_split_of_the_wrong_kind_is_refused(function, cut):
 def test_softmax_gradient_needs_equal_shapes():
     with pytest.raises(ValueError, match="grad"):
         fastattn.sequence_softmax_backward(np.ones((3, 1)), np.ones((3, 2)), lengths=[3])
+
+
+def test_a_gpu_array_without_dlpack_is_not_copied_to_the_host():
+    class DeviceArray:
+        __cuda_array_interface__ = ()
+
+        def __array__(self, dtype=None, copy=None):
+            return np.zeros(2, np.float32)
+
+    with pytest.raises(TypeError, match="x is on a GPU"):
+        fastattn.sequence_softmax(DeviceArray(), lengths=[2])
