@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
+from itertools import dropwhile
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -148,7 +149,10 @@ class BuildKernels(build_ext):
             raise PlatformError("fastattn needs GCC or Clang; on Windows, install it under WSL")
         commands = vars(self.compiler)
         compiler = [*without(UNSAFE_FLAGS, commands["compiler_so_cxx"]), *COMMON_FLAGS]
-        linker = without(UNSAFE_FLAGS, commands["linker_so_cxx"])
+        # Link with the compiler itself. setuptools keeps Python's own linker when CXX is set, and
+        # g++ would pair Clang's objects with the wrong OpenMP run time.
+        link_flags = dropwhile(lambda word: not word.startswith("-"), commands["linker_so_cxx"])
+        linker = without(UNSAFE_FLAGS, [*commands["compiler_cxx"], *link_flags])
         try:
             banner = subprocess.check_output([*commands["compiler_cxx"], "--version"], text=True)
         except (OSError, subprocess.CalledProcessError) as error:
