@@ -1,29 +1,108 @@
-"""Checks each operator family of the installed package, then prints info() as JSON."""
+"""Checks the installed package: its files, and every kernel family on every target it has.
 
-import json
+Needs nothing but the package's own dependencies. Run it from outside the checkout.
+"""
+
+import pickle
 import sys
+from pathlib import Path
 
 import numpy as np
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import fastattn
+from fastattn import _kernels, nn, reference
 
-assert fastattn.__file__.startswith(sys.prefix), fastattn.__file__
-fastattn.set_num_threads(2)
+FORMAT_1 = Path(__file__).parents[1] / "data/layers_format_1.pickle"
+FILES = "py.typed _kernels.pyi cuda/band.cu cuda/common.cuh cuda/padding.cu cuda/sequence.cu"
+TOLERANCES = {np.float16: 2**-9, np.float32: 1e-5, np.float64: 1e-12}
 
-for dtype in (np.float16, np.float32, np.float64):
-    # Equal logits make every weight 1 / count.
-    y = fastattn.sequence_softmax(np.ones(400_000, dtype), lengths=[100] * 4000)
-    assert_allclose(y, 0.01, rtol=1e-3)
+rng = np.random.default_rng(0)
 
-    # Three taps over 20 columns; a query is [key-sized part | a bias per tap].
-    values = np.arange(12 * 20, dtype=dtype).reshape(12, 20)
-    output, _ = fastattn.restricted_attention(np.ones((10, 23), dtype), values * 0, values)
-    assert_allclose(output, values[1:-1], rtol=1e-3)
 
-    masked, _ = fastattn.attention_padding_mask(
-        np.zeros((2, 3), dtype), offsets=[0, 1, 2], source_offsets=[0, 3, 5], mask_value=-9
-    )
-    assert_array_equal(masked, [[0, 0, 0], [0, 0, -9]])
+def normal(dtype, *shape):
+    return rng.standard_normal(shape).astype(dtype)
 
-print(json.dumps(fastattn.info()))
+
+def assert_close(got, expected, tolerance):
+    if not isinstance(got, tuple):
+        got, expected = (got,), (expected,)
+    for one, other in zip(got, expected, strict=True):
+        assert one.shape == other.shape
+        assert_allclose(one, other, rtol=0, atol=tolerance * np.abs(other).max(initial=1))
+
+
+def check(name, *arrays, saved=(), **options):
+    """Compare an operator with its reference, which does without the `saved` forward results."""
+    got = getattr(fastattn, name)(*arrays, *saved, **options)
+    expected = getattr(reference, name)(*(x.astype(np.float64) for x in arrays), **options)
+    assert_close(got, expected, TOLERANCES[arrays[0].dtype.type])
+    return got
+
+
+def check_band(dtype):
+    # Five taps; a query is [key-sized part | a bias per tap].
+    inputs = normal(dtype, 10, 25), normal(dtype, 14, 20), normal(dtype, 14, 19)
+    output, weights = check("restricted_attention", *inputs)
+    check("restricted_attention_backward", normal(dtype, *output.shape), *inputs, weights)
+
+
+def check_softmax(dtype):
+    lengths = [100] * 4000  # enough to start the threads
+    y = check("sequence_softmax", normal(dtype, sum(lengths)), lengths=lengths)
+    check("sequence_softmax_backward", normal(dtype, 110), y[:110], lengths=[100, 0, 10])
+
+
+def check_mask(dtype):
+    options = {"offsets": [0, 2, 4], "source_offsets": [0, 21, 26], "mask_value": -9}
+    check("attention_padding_mask", normal(dtype, 4, 21), **options)
+
+
+def check_attention(dtype):
+    causal = {"causal": True, "q_offset": "end"}
+    k, v = normal(dtype, 2, 1, 2, 70, 24)
+    for queries in (1, 37):  # decoding has its own tiles
+        q, grad = normal(dtype, 2, 1, 4, queries, 24)
+        saved = check("attention", q, k, v, return_lse=True, **causal)
+        check("attention_backward", grad, q, k, v, saved=saved, **causal)
+
+
+def check_linear():
+    x, weight, bias = normal(np.float32, 13, 70), normal(np.float32, 37, 70), normal(np.float32, 37)
+    expected = np.maximum(np.einsum("ik,jk->ij", x, weight, dtype=np.float64) + bias, 0)
+    layer = nn.Linear(70, 37, activation="relu")
+    layer.load_state_dict({"weight": weight, "bias": bias})
+    exact = layer(x)
+    assert_close(exact, expected, 1e-5)
+
+    layer._use_int8()
+    layer.load_state_dict({"weight": weight, "bias": bias})
+    rounded = layer(x)
+    assert_close(rounded, expected, 2e-2)
+    assert np.abs(rounded - exact).max() > 1e-3, "int8 was not used"
+
+
+def check_old_pickle():
+    transformer, x, expected = pickle.loads(FORMAT_1.read_bytes())
+    assert_close(transformer(x, None, x)[0], expected, 1e-5)
+
+
+def main():
+    package = Path(fastattn.__file__).parent.resolve()
+    assert package.is_relative_to(Path(sys.prefix).resolve()), package
+    for name in FILES.split():
+        assert (package / name).is_file(), name
+
+    fastattn.set_num_threads(2)
+    for target in fastattn.info()["available_isas"]:
+        print(target, flush=True)
+        _kernels.select_isa(target)
+        for family in (check_band, check_softmax, check_mask, check_attention):
+            for dtype in TOLERANCES:
+                family(dtype)
+        check_linear()
+        check_old_pickle()
+
+
+if __name__ == "__main__":
+    main()

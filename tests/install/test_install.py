@@ -1,6 +1,12 @@
-"""What a user gets from the sdist, in clean environments away from the checkout.
+"""What a user gets from each kind of install, in clean environments away from the checkout.
 
-The extension is compiled twice in all: once as usual and once without OpenMP.
+A build takes over a minute of CPU time, so three of them share the matrix:
+
+    sdist, then a wheel   GCC          this Python   newest and oldest dependencies; older CPUs
+    git URL               Clang        Python 3.13   NumPy 2
+    sdist                 no OpenMP    Python 3.10   NumPy 1.26
+
+The tiles are also cross-compiled for aarch64.
 """
 
 import json
@@ -16,6 +22,7 @@ import pytest
 
 CHECKOUT = Path(__file__).parents[2]
 SMOKE = Path(__file__).with_name("smoke.py")
+DRIVER = Path(__file__).with_name("driver.cpp")
 # A forced OpenBLAS kernel would crash an emulated older CPU.
 NOT_INHERITED = ("PYTHONPATH", "FASTATTN_", "OMP_", "OPENBLAS_")
 
@@ -43,16 +50,45 @@ def run(*command, cwd, succeeds=True, **variables):
     return result.stdout if succeeds else result.stderr
 
 
-def install(folder, *requirements, **variables):
+def program(name, package):
+    return shutil.which(name) or pytest.skip(f"needs {name} (Debian's {package})")
+
+
+def interpreter(version):
+    """A Python of this version that can make environments: from PATH, or else from pyenv."""
+    name = f"python{version}"
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    for path in filter(None, [shutil.which(name), *sorted(pyenv.glob(f"versions/*/bin/{name}"))]):
+        # A pyenv shim is on PATH even when its version is not selected, and then it fails.
+        probe = subprocess.run([path, "-c", "import ensurepip"], capture_output=True, check=False)
+        if probe.returncode == 0:
+            return path
+    return pytest.skip(f"needs {name}, with venv, on PATH or in pyenv")
+
+
+def install(folder, *requirements, base=sys.executable, **variables):
     """Install into a new environment under `folder`, and return its interpreter."""
-    run(sys.executable, "-m", "venv", "venv", cwd=folder)
+    run(base, "-m", "venv", "venv", cwd=folder)
     python = folder / "venv/bin/python"
-    run(python, "-m", "pip", "install", *requirements, cwd=folder, **variables)
+    # Without the cache, or pip could reuse a wheel that another compiler built.
+    run(python, "-m", "pip", "install", "--no-cache-dir", *requirements, cwd=folder, **variables)
     return python
 
 
+def copy_checkout(destination):
+    """The checkout less its build products: an old egg-info would hide gaps in MANIFEST.in."""
+    products = shutil.ignore_patterns(".*", "build", "dist", "venv", "*.egg-info", "*.so")
+    return shutil.copytree(CHECKOUT, destination, ignore=products)
+
+
 def smoke(python, *emulator):
-    return json.loads(run(*emulator, python, SMOKE, cwd=python.parent))
+    """Check every kernel family, and return what the `fastattn info` script prints."""
+    run(*emulator, python, "-W", "error", SMOKE, cwd=python.parent)
+    script = python.with_name("fastattn")
+    command = (*emulator, python, script) if emulator else (script,)  # QEMU cannot run a script
+    info = json.loads(run(*command, "info", cwd=python.parent))
+    assert info["version"]
+    return info
 
 
 def emulator(cpu):
@@ -63,9 +99,7 @@ def emulator(cpu):
 
 @pytest.fixture(scope="module")
 def source_tree(tmp_path_factory):
-    """The checkout less its build products: an old egg-info would hide gaps in MANIFEST.in."""
-    products = shutil.ignore_patterns(".*", "build", "dist", "venv", "*.egg-info", "*.so")
-    return shutil.copytree(CHECKOUT, tmp_path_factory.mktemp("source") / "tree", ignore=products)
+    return copy_checkout(tmp_path_factory.mktemp("source") / "tree")
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +112,8 @@ def sdist(source_tree, tmp_path_factory):
 @pytest.fixture(scope="module")
 def wheel(sdist, tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", sdist, cwd=folder)
+    compiler = {"CXX": "g++"} if shutil.which("g++") else {}
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", sdist, cwd=folder, **compiler)
     return next(folder.glob("*.whl"))
 
 
@@ -93,12 +128,13 @@ def test_sdist_builds_and_runs(python):
     assert info["openmp"] or sys.platform != "linux"
 
 
-def test_wheel_holds_the_package_and_its_types_only(wheel):
+def test_wheel_holds_the_package_its_types_and_its_gpu_sources_only(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
-    assert {"fastattn/py.typed", "fastattn/_kernels.pyi"} <= names
+    kernels = {path.relative_to(CHECKOUT).as_posix() for path in CHECKOUT.glob("fastattn/*/*.cu*")}
+    assert {"fastattn/py.typed", "fastattn/_kernels.pyi", *kernels} <= names
     assert all(name.startswith("fastattn/") for name in names)
-    assert {Path(name).suffix for name in names} == {".py", ".pyi", ".so", ".typed"}
+    assert {Path(name).suffix for name in names} == {".py", ".pyi", ".so", ".typed", ".cu", ".cuh"}
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="NumPy 1.26 ends at Python 3.12")
@@ -131,9 +167,42 @@ def test_forcing_a_target_that_the_cpu_lacks(python, tmp_path):
     assert "FASTATTN_ISA='avx2'" in message
 
 
-def test_compiler_without_openmp_builds_serial(sdist, tmp_path):
+def test_git_url_with_clang_on_the_newest_python(tmp_path):
+    base, clang, git = interpreter("3.13"), program("clang++", "clang"), program("git", "git")
+    # A repository of its own, so that uncommitted changes are tested too.
+    tree = copy_checkout(tmp_path / "repository")
+    identity = "-c", "user.name=Test", "-c", "user.email=test@example.com"
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Snapshot"]):
+        run(git, *identity, *arguments, cwd=tree)
+    python = install(tmp_path, f"git+{tree.as_uri()}", "numpy>=2", base=base, CXX=clang)
+
+    probe = [clang, "-fopenmp", "-fsyntax-only", "-include", "omp.h", "-xc++", os.devnull]
+    has_openmp = subprocess.run(probe, capture_output=True, check=False).returncode == 0
+    assert smoke(python)["openmp"] is has_openmp
+
+
+def test_sdist_without_openmp_on_the_oldest_python(sdist, tmp_path):
+    base = interpreter("3.10")
     wrapper = tmp_path / "c++"
     wrapper.write_text(NO_OPENMP_COMPILER.format(compiler=os.environ.get("CXX", "c++")))
     wrapper.chmod(0o755)
-    python = install(tmp_path, sdist, CXX=str(wrapper))
+    python = install(tmp_path, sdist, "numpy==1.26.*", base=base, CXX=str(wrapper))
     assert smoke(python)["openmp"] is False
+
+
+@pytest.fixture(scope="module")
+def aarch64_driver(tmp_path_factory):
+    compiler = program("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
+    folder, csrc = tmp_path_factory.mktemp("aarch64"), CHECKOUT / "fastattn/csrc"
+    flags = "-std=c++17", "-O3", "-ffp-contract=off", "-static", f"-I{csrc}"
+    run(compiler, *flags, csrc / "targets/baseline.cpp", DRIVER, "-o", "driver", cwd=folder)
+    return folder / "driver"
+
+
+def test_tiles_compile_for_aarch64(aarch64_driver):
+    elf_machine = int.from_bytes(aarch64_driver.read_bytes()[18:20], "little")
+    assert elf_machine == 183  # EM_AARCH64
+
+
+def test_tiles_run_on_emulated_aarch64(aarch64_driver):
+    run(program("qemu-aarch64", "qemu-user"), aarch64_driver, cwd=aarch64_driver.parent)
