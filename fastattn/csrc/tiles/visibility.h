@@ -25,7 +25,8 @@ MaskSpan mask_span(const char* mask, int64_t keys) {
 
 // The part of a block from the first key that a row of the panel sees to the last. May be empty.
 FASTATTN_INLINE KeyBlock visible_part(const Panel& panel, KeyBlock block) {
-  int64_t begin = most(block.begin, panel.first), end = least(block.end, panel.last);
+  int64_t begin = least(most(block.begin, panel.first), block.end);
+  int64_t end = least(block.end, panel.last);
   if (panel.has_holes && begin < end) {
     char seen[kKeyBlock] = {};
     for (int64_t i = 0; i < panel.count; ++i) {
