@@ -46,17 +46,6 @@ struct NextPatch {
   }
 };
 
-template <class T, int kSteps, int kTaps>
-FASTATTN_INLINE void store_dots(Vec<T>* sums, T alpha, const Grid& out, int64_t step, int64_t head,
-                                int64_t tap) {
-  T products[kLanes<T>];
-  store(products, reduce_each<Sum, kSteps * kTaps>(sums) * alpha);
-  FASTATTN_UNROLL
-  for (int s = 0; s < kSteps; ++s) {
-    __builtin_memcpy(row<T>(out, step + s, head) + tap, products + s * kTaps, kTaps * sizeof(T));
-  }
-}
-
 // A register tile of kSteps x kTaps dot products, which end in one transposing sum. Taps past the
 // last repeat it, and land in the scratch row's padding.
 template <class T, int kSteps, int kTaps>
@@ -80,32 +69,11 @@ FASTATTN_INLINE void dot_tile(int64_t step, int64_t head, int64_t tap, int64_t d
         sums[s * kTaps + j] = fma(x, window[s + j], sums[s * kTaps + j]);
     }
   });
-  store_dots<T, kSteps, kTaps>(sums, alpha, out, step, head, tap);
-}
-
-// All of a head's tiles, when a row fits one vector: the rows of `a` then stay in registers, and
-// the window slides through them, so each row is loaded once.
-template <class T, int kSteps, int kTaps>
-FASTATTN_INLINE void narrow_dot_tiles(int64_t step, int64_t head, int64_t taps,
-                                      const Part<T>& lanes, T alpha, const Grid& a, const Window& b,
-                                      const Grid& out) {
-  const auto read = [&](int64_t u) FASTATTN_LAMBDA {
-    return lanes.load(row<T>(b, least(step + u, b.last - 1), head));
-  };
-  Vec<T> x[kSteps], window[kSteps + kTaps - 1];
-  for (int s = 0; s < kSteps; ++s) x[s] = lanes.load(row<T>(a, step + s, head));
-  for (int u = 0; u < kSteps - 1; ++u) window[kTaps + u] = read(u);
-  for (int64_t tap = 0; tap < taps; tap += kTaps) {
-    FASTATTN_UNROLL
-    for (int u = 0; u < kSteps + kTaps - 1; ++u) {
-      window[u] = u < kSteps - 1 ? window[kTaps + u] : read(tap + u);
-    }
-    Vec<T> sums[kSteps * kTaps];
-    FASTATTN_UNROLL
-    for (int i = 0; i < kSteps * kTaps; ++i) {
-      sums[i] = fma(x[i / kTaps], window[i / kTaps + i % kTaps], Vec<T>{});
-    }
-    store_dots<T, kSteps, kTaps>(sums, alpha, out, step, head, tap);
+  T products[kLanes<T>];
+  store(products, reduce_each<Sum, kSteps * kTaps>(sums) * alpha);
+  FASTATTN_UNROLL
+  for (int s = 0; s < kSteps; ++s) {
+    __builtin_memcpy(row<T>(out, step + s, head) + tap, products + s * kTaps, kTaps * sizeof(T));
   }
 }
 
@@ -118,10 +86,6 @@ void dot_products(Patch patch, int64_t dim, double alpha, Grid a, Window b, Grid
     next_b.fetch_share();
     int64_t step = 0;
     for (; step + kSteps <= patch.steps; step += kSteps) {
-      if (dim <= kLanes<T>) {
-        narrow_dot_tiles<T, kSteps, kTaps>(step, head, patch.taps, Part<T>(dim), alpha, a, b, out);
-        continue;
-      }
       for (int64_t tap = 0; tap < patch.taps; tap += kTaps) {
         dot_tile<T, kSteps, kTaps>(step, head, tap, dim, alpha, a, b, out);
       }
