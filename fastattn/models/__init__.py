@@ -1,5 +1,6 @@
 """Text encoders from Hugging Face checkpoints. Needs the `models` extra."""
 
+from importlib.metadata import version as _version
 from importlib.util import find_spec as _find_spec
 
 for _name in ("huggingface_hub", "safetensors", "tokenizers", "tqdm"):
@@ -7,6 +8,12 @@ for _name in ("huggingface_hub", "safetensors", "tokenizers", "tqdm"):
         raise ModuleNotFoundError(
             f"fastattn.models needs {_name}; run `pip install 'fastattn[models]'`", name=_name
         )
+
+if not _version("tokenizers").startswith("0."):  # 1.0 has another interface
+    raise ImportError(
+        f"fastattn.models needs tokenizers below 1.0, got {_version('tokenizers')}: "
+        "pip install 'tokenizers<1'"
+    )
 
 from fastattn.models._embedder import Embedder
 from fastattn.models._encoder import Encoder
