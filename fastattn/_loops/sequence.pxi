@@ -13,8 +13,14 @@ cdef enum:
     BLOCKS_PER_TURN = 8  # that a thread takes at once, so that it streams through memory
 
 
+cdef struct SequenceJob
+
+ctypedef void (*Merge)(const SequenceJob* job, int64_t sequence) noexcept nogil
+
+
 cdef struct SequenceJob:
     const SequenceTiles* tiles
+    Merge merge
     SequenceOperands operands
     const int64_t* offsets
     int64_t count
@@ -105,42 +111,28 @@ cdef void merge_softmax(const SequenceJob* job, int64_t sequence) noexcept nogil
             stats[0] = stats[columns] / total if total != 0 else 0
 
 
-cdef void merge_softmax_task(const void* given, int64_t task, char* scratch) noexcept nogil:
+cdef void store_total(const SequenceJob* job, int64_t sequence) noexcept nogil:
+    merge_totals(job, sequence)
+    cdef const double* total = piece_stats(job, sequence, job.offsets[sequence])
+    job.tiles.finish(job.operands, sequence, sequence + 1, total)
+
+
+cdef void merge_pieces_task(const void* given, int64_t task, char* scratch) noexcept nogil:
     cdef const SequenceJob* job = <const SequenceJob*>given
     cdef int64_t sequence
     for sequence in range(job.count):
         if is_long(job, sequence):
-            merge_softmax(job, sequence)
-
-
-cdef void merge_totals_task(const void* given, int64_t task, char* scratch) noexcept nogil:
-    cdef const SequenceJob* job = <const SequenceJob*>given
-    cdef int64_t sequence
-    for sequence in range(job.count):
-        if is_long(job, sequence):
-            merge_totals(job, sequence)
-
-
-cdef void store_totals_task(const void* given, int64_t task, char* scratch) noexcept nogil:
-    cdef const SequenceJob* job = <const SequenceJob*>given
-    cdef int64_t sequence
-    for sequence in range(job.count):
-        if is_long(job, sequence):
-            merge_totals(job, sequence)
-            job.tiles.finish(
-                job.operands, sequence, sequence + 1,
-                piece_stats(job, sequence, job.offsets[sequence]),
-            )
+            job.merge(job, sequence)
 
 
 cdef int run_sequences(
-    const SequenceTiles* tiles, Task merge, Task finish, Split split, x, y, out
+    const SequenceTiles* tiles, Merge merge, Task finish, Split split, x, y, out
 ) except -1:
     cdef Array x_view = view(x), y_view = view(y), out_view = view(out)
     if not x_view.dim:
         return 0
     cdef SequenceJob job
-    job.tiles = tiles
+    job.tiles, job.merge = tiles, merge
     job.operands.x, job.operands.y = rows_from(&x_view, 0), rows_from(&y_view, 0)
     job.operands.out, job.operands.columns = rows_from(&out_view, 0), x_view.dim
     job.offsets, job.count = split.offsets, split.count
@@ -154,7 +146,7 @@ cdef int run_sequences(
     stats = PyBytes_FromStringAndSize(NULL, job.tasks * 4 * x_view.dim * sizeof(double))
     job.stats = <double*>PyBytes_AS_STRING(stats)
     run(reduce_task, &job, turns, work, 0)
-    run(merge, &job, 1, 0, 0)
+    run(merge_pieces_task, &job, 1, 0, 0)
     return run(finish, &job, turns, work, 0) if finish else 0
 
 
@@ -162,15 +154,15 @@ cdef int run_sequences(
 
 def sequence_softmax(Split split, x, out):
     cdef const Tiles* tiles = tiles_for(x.itemsize)
-    run_sequences(&tiles.sequence_softmax, merge_softmax_task, finish_task, split, x, None, out)
+    run_sequences(&tiles.sequence_softmax, merge_softmax, finish_task, split, x, None, out)
 
 
 def sequence_softmax_backward(Split split, grad, y, out):
     cdef const Tiles* tiles = tiles_for(y.itemsize)
     run_sequences(
-        &tiles.sequence_softmax_backward, merge_totals_task, finish_task, split, grad, y, out
+        &tiles.sequence_softmax_backward, merge_totals, finish_task, split, grad, y, out
     )
 
 
 def sequence_sum(Split split, x, out):
-    run_sequences(&tiles_for(x.itemsize).sequence_sum, store_totals_task, NULL, split, x, None, out)
+    run_sequences(&tiles_for(x.itemsize).sequence_sum, store_total, NULL, split, x, None, out)
