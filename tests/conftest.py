@@ -6,7 +6,7 @@ import fastattn
 import devices
 import emulator
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("attention_cases", "support")
 
 settings.register_profile(
     "seeded",
@@ -19,13 +19,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def use_isa(name):
+    before = fastattn.info()["isa"]
+    fastattn._kernels.select_isa(name)
+    yield name
+    fastattn._kernels.select_isa(before)
+
+
 @pytest.fixture(scope="module", params=fastattn.info()["available_isas"])
 def isa(request):
     """Run on each target that the CPU has. Hypothesis needs a scope wider than a function."""
-    before = fastattn.info()["isa"]
-    fastattn._kernels.select_isa(request.param)
-    yield request.param
-    fastattn._kernels.select_isa(before)
+    yield from use_isa(request.param)
 
 
 @pytest.fixture(scope="session")
@@ -47,10 +51,7 @@ def device(request):
             with devices.operators_on(module, request.module):
                 yield request.param
     else:
-        before = fastattn.info()["isa"]
-        fastattn._kernels.select_isa(request.param)
-        yield request.param
-        fastattn._kernels.select_isa(before)
+        yield from use_isa(request.param)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -48,6 +48,19 @@ def results(value):
     return value if isinstance(value, tuple) else (value,)
 
 
+class Tensor:
+    """Offers its memory through DLPack alone."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
 # Memory layouts. Each function returns a copy, and any gaps between its elements hold NaN.
 
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from attention_cases import LOWEST, column, ones, operands, ragged_operands
 
 import fastattn
 from fastattn import reference
@@ -22,25 +23,7 @@ from support import (
     widen,
 )
 
-NAN, INF, LOWEST = np.nan, np.inf, float(np.finfo(np.float32).min)
-
-
-def column(values):
-    return np.array(values, np.float32).reshape(1, -1, 1)
-
-
-def ones(*shape):
-    return np.ones(shape, np.float32)
-
-
-def operands(dtype=np.float32, queries=19, keys=23):
-    rng = np.random.default_rng(0)
-    shapes = (2, 4, queries, 9), (2, 2, keys, 9), (2, 2, keys, 5)
-    return [normal(rng, shape, dtype) for shape in shapes]
-
-
-def ragged_operands():
-    return [x[0].swapaxes(0, 1) for x in operands(keys=19)]
+NAN, INF = np.nan, np.inf
 
 
 def known(name, v, expected, q=0, k=None, **options):

@@ -5,18 +5,21 @@ from functools import partial
 
 import numpy as np
 import pytest
+from attention_cases import (
+    LOWEST,
+    Problem,
+    column,
+    draw_problem,
+    draw_ragged_problem,
+    heads_first,
+    ones,
+    operands,
+    ragged_operands,
+    seeded_arrays,
+    spoil,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_attention import LOWEST, column, ones, operands, ragged_operands
-from test_attention_properties import (
-    Problem,
-    draw_dims,
-    draw_problem,
-    draw_shared_options,
-    pick,
-    seeded_arrays,
-    size,
-)
 
 import fastattn
 from fastattn import reference
@@ -83,15 +86,9 @@ def test_against_the_reference(isa, dtype, data):
 def test_hidden_contents_change_nothing_and_have_no_gradient(isa, data):
     arrays = seeded_arrays(data)
     problem, grad = draw_case(arrays)
-    visible = problem.visible()
-    unseen = ~visible.reshape(*problem.k.shape[:-2], -1, visible.shape[-1]).any(-2)
-
-    def spoil(array):
-        array = array.copy()
-        array[unseen] = arrays.rng.choice([np.nan, np.inf, -np.inf, 6e4], array[unseen].shape)
-        return guarded(array)
-
-    dq, dk, dv = got = run(replace(problem, k=spoil(problem.k), v=spoil(problem.v)), grad)
+    visible, unseen = problem.visible(), problem.unseen()
+    k, v = (spoil(arrays.rng, x, unseen) for x in (problem.k, problem.v))
+    dq, dk, dv = got = run(replace(problem, k=k, v=v), grad)
     assert not any(dx.any() for dx in (dq[~visible.any(-1)], dk[unseen], dv[unseen]))
     for dx, clean in zip(got, run(problem, grad), strict=True):
         assert np.array_equal(dx, clean)
@@ -145,27 +142,15 @@ def test_one_long_head(isa, queries, options):
 @given(data=st.data())
 def test_ragged_sequences_are_as_if_alone(isa, data):
     arrays = seeded_arrays(data)
-    rng = arrays.rng
-    heads, kv_heads, dim, value_dim = draw_dims(rng)
-    lengths = [pick(rng, 0, 1, size(rng, 40), size(rng, 200)) for _ in range(rng.integers(1, 5))]
-    kv_lengths = pick(rng, None, [pick(rng, 0, n, size(rng, 300)) for n in lengths])
-    starts, kv_starts = np.cumsum([0, *lengths]), np.cumsum([0, *(kv_lengths or lengths)])
-    split = pick(rng, {"lengths": lengths}, {"offsets": starts})
-    if kv_lengths:
-        split |= pick(rng, {"kv_lengths": kv_lengths}, {"kv_offsets": kv_starts})
-    options = draw_shared_options(rng, 200)
-    arrays.draw(st.just((heads, kv_heads, dim, value_dim, split, options)), "dims and options")
-    q, grad = (arrays.input(starts[-1], heads, n) for n in (dim, value_dim))
-    k, v = (arrays.input(kv_starts[-1], kv_heads, n) for n in (dim, value_dim))
+    problem = draw_ragged_problem(arrays, max_sequences=4, max_queries=200, max_keys=300)
+    q, k, v = problem.q, problem.k, problem.v
+    grad = arrays.input(*q.shape[:-1], v.shape[-1])
 
-    call = partial(gradients, grad, q, k, v, form=RAGGED, **split, **options)
+    call = partial(gradients, grad, q, k, v, form=RAGGED, **problem.split, **problem.options)
     dq, dk, dv = call(out=tuple(arrays.output(x.shape)[0] for x in (q, k, v)))
     assert_same_bits_on_any_team(call)
-    for i in range(len(lengths)):
-        rows, keys = slice(*starts[i : i + 2]), slice(*kv_starts[i : i + 2])
-        own_grad, *inputs = (x.swapaxes(0, 1) for x in (grad[rows], q[rows], k[keys], v[keys]))
-        got = tuple(dx.swapaxes(0, 1) for dx in (dq[rows], dk[keys], dv[keys]))
-        dense = Problem(*inputs, {**options, "q_offset": "end"})
+    for rows, keys, dense in problem.sequences():
+        own_grad, got = grad[rows].swapaxes(0, 1), heads_first(dq[rows], dk[keys], dv[keys])
         check(dense, own_grad, got)
         assert_same_bits(run(dense, own_grad), got)
 

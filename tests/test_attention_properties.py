@@ -1,10 +1,19 @@
 """Fused attention against the float64 reference, across the tile edges of every target."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
-import ml_dtypes
 import numpy as np
 import pytest
+from attention_cases import (
+    Problem,
+    assert_within,
+    draw_problem,
+    draw_ragged_problem,
+    heads_first,
+    seeded_arrays,
+    spoil,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,163 +23,14 @@ from fastattn import reference
 from support import (
     HALF_TYPES,
     KERNEL_TYPES,
-    Arrays,
     assert_same_bits,
     assert_same_bits_on_any_team,
-    guarded,
     widen,
 )
 
 pytestmark = pytest.mark.usefixtures("isa")
 regimes = pytest.mark.parametrize("decoding", [False, True], ids=["prefill", "decoding"])
 many, fewer = settings(max_examples=20), settings(max_examples=10)
-
-EDGES = [8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096]
-
-# Sizes and options come from the example's seeded generator: Hypothesis's own draws favour small
-# and repeated values, which seldom reach a second tile.
-
-
-def pick(rng, *choices):
-    return choices[rng.integers(len(choices))]
-
-
-def size(rng, high):
-    """Any size up to `high`, a small one, or one on or beside a tile's edge."""
-    edge = pick(rng, *(edge for edge in EDGES if edge < high)) + rng.integers(-1, 2)
-    return int(pick(rng, rng.integers(1, high + 1), edge, edge, rng.integers(1, 8)))
-
-
-def draw_dims(rng):
-    """Query heads, key heads, key dim and value dim."""
-    kv_heads, dim = pick(rng, 1, 1, 2), size(rng, 150)
-    group = pick(rng, 1, 1, 2, 3, 4, 7 // kv_heads)
-    return group * kv_heads, kv_heads, dim, pick(rng, dim, size(rng, 150))
-
-
-def draw_shared_options(rng, keys):
-    """The options that dense and ragged calls have in common."""
-    window = tuple(pick(rng, None, 0, size(rng, 40), int(rng.integers(keys + 1))) for _ in range(2))
-    return {
-        "causal": pick(rng, False, True),
-        "window": pick(rng, None, None, window),
-        "scale": pick(rng, None, None, None, None, 0, -0.3, 2.0),
-        "softcap": pick(rng, None, None, None, 0.7, 30.0),
-    }
-
-
-def draw_pattern(rng, scores):
-    """A mask in any form that broadcasts to the shape `scores`."""
-    shape = [pick(rng, 1, n) for n in scores[:-1]] + [pick(rng, 1, *[scores[-1]] * 7)]
-    shape = pick(rng, shape, shape, shape[-2:])
-    i, j = np.ogrid[: shape[-2], : shape[-1]]
-    first, last = np.sort(rng.integers(0, shape[-1] + 1, (2, *shape[:-1], 1)), axis=0)
-    in_range, holes = (first <= j) & (j < last), rng.random(shape) < pick(rng, 0.05, 0.5, 0.99)
-    causal = j <= i + shape[-1] - shape[-2]
-    padding = j >= first[..., :1, :]
-    kinds = in_range, padding, ~padding, causal, causal & padding, holes, in_range & holes
-    return np.broadcast_to(pick(rng, *kinds), shape).copy()
-
-
-def draw_bias(rng, scores):
-    pattern = draw_pattern(rng, scores)
-    bias = np.where(pattern | pick(rng, False, True), rng.standard_normal(pattern.shape), -np.inf)
-    return bias.astype(pick(rng, np.float32, np.float32, np.float64, np.float16))
-
-
-@dataclass
-class Problem:
-    q: np.ndarray
-    k: np.ndarray
-    v: np.ndarray
-    options: dict
-
-    def run(self, **extra):
-        return fastattn.attention(self.q, self.k, self.v, return_lse=True, **self.options, **extra)
-
-    def exact(self):
-        return reference.attention(*widen(self.q, self.k, self.v), return_lse=True, **self.options)
-
-    def visible(self):
-        options = dict(self.options)
-        if "bias" in options:
-            options["bias"] = np.where(options["bias"] == -np.inf, -np.inf, 0)
-        return reference.attention_weights(*widen(self.q[..., :0], self.k[..., :0]), **options) > 0
-
-    def error_unit(self):
-        """16 * eps * S, where S is the largest |scale| * sum|q * k| + |bias| in view, or 1."""
-        q, k = map(np.abs, widen(self.q, self.k))
-        k = np.repeat(k, q.shape[-3] // k.shape[-3], -3)
-        scale = self.options["scale"]
-        scale = q.shape[-1] ** -0.5 if scale is None else abs(scale)
-        sizes = scale * (q @ k.swapaxes(-1, -2)) + np.abs(self.options.get("bias", 0))
-        eps = np.finfo(np.float64 if self.q.itemsize == 8 else np.float32).eps
-        return 16 * float(eps) * sizes.max(where=self.visible(), initial=1)
-
-    def check(self, output, lse):
-        expected, expected_lse = self.exact()
-        unit, empty = self.error_unit(), expected_lse == -np.inf
-        assert output.dtype.name == self.q.dtype.name
-        assert_within(output, expected, unit * np.abs(*widen(self.v)).max(initial=0))
-        assert (lse.shape, lse.itemsize) == (expected_lse.shape, max(4, output.itemsize))
-        assert np.array_equal(lse == -np.inf, empty)
-        assert_within(lse[~empty], expected_lse[~empty], unit)
-        assert not output[empty].any()
-
-    def entry(self, index):
-        """One batch entry, as a call of its own."""
-        options = dict(self.options)
-        for name in ("q_offset", "kv_lengths"):
-            if np.ndim(options.get(name)):
-                options[name] = int(options[name][index])
-        for name in ("mask", "bias"):
-            if np.ndim(array := options.get(name)) > 2:
-                options[name] = np.broadcast_to(array, self.q.shape[:-3] + array.shape[-3:])[index]
-        return Problem(self.q[index], self.k[index], self.v[index], options)
-
-
-def assert_within(got, expected, bound):
-    """The error is at most `bound`, plus the rounding of the result's type."""
-    assert got.shape == expected.shape
-    limits = ml_dtypes.finfo(got.dtype)
-    rounding = float(limits.eps) * np.maximum(np.abs(expected), float(limits.tiny))
-    excess = np.abs(got.astype(np.float64) - expected) - rounding
-    assert excess.max(initial=0) <= bound
-
-
-def draw_problem(arrays, decoding, batches=((), (1,), (2,), (2,), (2, 1), (1, 2))):
-    rng = arrays.rng
-    batch, (heads, kv_heads, dim, value_dim) = pick(rng, *batches), draw_dims(rng)
-    if decoding:
-        queries, keys = pick(rng, 1, int(rng.integers(1, 9))), size(rng, 5000)
-        if keys > 1100:  # Keeps the reference quick.
-            kv_heads, heads, dim, value_dim = 1, heads // kv_heads, min(dim, 65), min(value_dim, 65)
-    else:
-        queries = size(rng, 300)
-        keys = pick(rng, queries, size(rng, 400))
-    scores = (*batch, heads, queries, keys)
-    options = draw_shared_options(rng, keys)
-    offsets = rng.integers(-queries, keys + 2, batch)
-    plain = None if queries == keys else keys - queries
-    options["q_offset"] = pick(rng, plain, "end", "end", offsets, int(offsets.flat[0]))
-    if rng.random() < 0.4:
-        options["kv_lengths"] = rng.integers(0, keys + 1, batch)
-    if rng.random() < 0.4:
-        options["mask"] = pick(rng, guarded, guarded, np.asfortranarray)(draw_pattern(rng, scores))
-    if rng.random() < 0.4:
-        options["bias"] = guarded(draw_bias(rng, scores), side=pick(rng, "start", "end"))
-    arrays.draw(st.just((scores, kv_heads, dim, value_dim, options)), "scores, dims and options")
-    q = arrays.input(*batch, heads, queries, dim)
-    k, v = (arrays.input(*batch, kv_heads, keys, n) for n in (dim, value_dim))
-    return Problem(q, k, v, options)
-
-
-def seeded_arrays(data, dtype=None):
-    arrays = Arrays(data) if dtype is None else Arrays(data, st.just(dtype))
-    # Hypothesis often repeats a seed, so mix in the type and a second draw.
-    salt = [ord(arrays.dtype.char), data.draw(st.integers(0, 2**32), "salt")]
-    arrays.rng = np.random.default_rng([arrays.rng.integers(2**32), *salt])
-    return arrays
 
 
 @regimes
@@ -208,22 +68,15 @@ def seen_by(visible, spoiled):
 def test_hidden_contents_do_not_change_the_bits(decoding, data):
     arrays = seeded_arrays(data)
     problem, rng = draw_problem(arrays, decoding), arrays.rng
-    options, visible = dict(problem.options), problem.visible()
-    unseen = ~visible.reshape(*problem.k.shape[:-2], -1, visible.shape[-1]).any(-2)
-
-    def spoil(array, where):
-        array = array.copy()
-        array[where] = rng.choice([np.nan, np.inf, -np.inf, 6e4], array[where].shape)
-        return guarded(array)
-
+    options, unseen = dict(problem.options), problem.unseen()
     if "bias" in options:
         bias = options.pop("bias")
-        shape = (1,) * (visible.ndim - bias.ndim) + bias.shape
+        shape = (1,) * (problem.q.ndim - bias.ndim) + bias.shape
         shared = tuple(axis for axis, n in enumerate(shape) if n == 1)
         used = replace(problem, options=options).visible().any(shared).reshape(bias.shape)
-        options["bias"] = spoil(bias, ~used)
-    spoiled = Problem(problem.q, spoil(problem.k, unseen), spoil(problem.v, unseen), options)
-    assert_same_bits(spoiled.run(), problem.run())
+        options["bias"] = spoil(rng, bias, ~used)
+    k, v = (spoil(rng, x, unseen) for x in (problem.k, problem.v))
+    assert_same_bits(Problem(problem.q, k, v, options).run(), problem.run())
 
 
 @regimes
@@ -268,29 +121,16 @@ def test_one_long_head_has_the_same_bits_for_any_thread_count(queries, keys):
 @given(st.data())
 def test_ragged_sequences_are_as_if_alone(data):
     arrays = seeded_arrays(data)
-    rng = arrays.rng
-    heads, kv_heads, dim, value_dim = draw_dims(rng)
-    lengths = [pick(rng, 0, 1, size(rng, 40), size(rng, 260)) for _ in range(rng.integers(1, 6))]
-    kv_lengths = pick(rng, None, [pick(rng, 0, n, size(rng, 600)) for n in lengths])
-    starts, kv_starts = np.cumsum([0, *lengths]), np.cumsum([0, *(kv_lengths or lengths)])
-    split = pick(rng, {"lengths": lengths}, {"offsets": starts})
-    if kv_lengths:
-        split |= pick(rng, {"kv_lengths": kv_lengths}, {"kv_offsets": kv_starts})
-    options = draw_shared_options(rng, 200)
-    arrays.draw(st.just((heads, kv_heads, dim, value_dim, split, options)), "dims and options")
-    q = arrays.input(starts[-1], heads, dim)
-    k, v = (arrays.input(kv_starts[-1], kv_heads, n) for n in (dim, value_dim))
+    problem = draw_ragged_problem(arrays, max_sequences=5, max_queries=260, max_keys=600)
+    q, k, v = problem.q, problem.k, problem.v
+    attend = partial(fastattn.ragged_attention, return_lse=True, **problem.options)
 
-    def attend(*operands, **more):
-        return fastattn.ragged_attention(*operands, return_lse=True, **options, **more)
-
-    output, lse = attend(q, k, v, out=arrays.output((len(q), heads, value_dim))[0], **split)
-    assert_same_bits_on_any_team(lambda: attend(q, k, v, **split))
-    for i, length in enumerate(lengths):
-        rows, keys = slice(*starts[i : i + 2]), slice(*kv_starts[i : i + 2])
-        operands, got = (q[rows], k[keys], v[keys]), (output[rows], lse[rows])
-        assert_same_bits(attend(*operands, lengths=[length], kv_lengths=[len(k[keys])]), got)
-        dense = Problem(*(x.swapaxes(0, 1) for x in operands), {**options, "q_offset": "end"})
-        got = tuple(x.swapaxes(0, 1) for x in got)
+    out, _ = arrays.output(q.shape[:-1] + v.shape[-1:])
+    output, lse = attend(q, k, v, out=out, **problem.split)
+    assert_same_bits_on_any_team(partial(attend, q, k, v, **problem.split))
+    for rows, keys, dense in problem.sequences():
+        alone = attend(q[rows], k[keys], v[keys], lengths=[len(q[rows])], kv_lengths=[len(k[keys])])
+        assert_same_bits(alone, (output[rows], lse[rows]))
+        got = heads_first(output[rows], lse[rows])
         dense.check(*got)
         assert_same_bits(dense.run(), got)

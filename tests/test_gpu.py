@@ -1,7 +1,5 @@
 """Where host and GPU arrays meet. The operators' own tests check the GPU's results."""
 
-import subprocess
-import sys
 import traceback
 
 import numpy as np
@@ -9,23 +7,11 @@ import pytest
 
 import fastattn
 
-from support import assert_close
+from fresh_process import run_python
+from support import Tensor, assert_close
 
 X = np.arange(8.0).reshape(4, 2)
 MASK = {"offsets": [0, 4], "source_offsets": [0, 2], "mask_value": 0, "pad_id": 0}
-
-
-class Tensor:
-    """Offers GPU memory through DLPack alone."""
-
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
 
 
 def test_tensors_and_gpu_lengths(cupy):
@@ -77,8 +63,8 @@ def test_nothing_is_copied_between_devices(cupy, call):
 
 
 def test_host_calls_leave_the_gpu_path_unimported():
-    code = (
-        "import sys, fastattn; fastattn.sequence_softmax([1.0], lengths=[1]);"
-        "assert not {'cupy', 'fastattn.cuda'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)
+    run_python("""
+        import sys, fastattn
+        fastattn.sequence_softmax([1.0], lengths=[1])
+        assert not {"cupy", "fastattn.cuda"} & set(sys.modules)
+    """)

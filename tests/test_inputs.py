@@ -14,6 +14,7 @@ from support import (
     HALF_TYPES,
     LAYOUTS,
     OUT_LAYOUTS,
+    Tensor,
     assert_close,
     assert_same_bits,
     guarded,
@@ -96,19 +97,6 @@ RAGGED = {
 
 each = partial(pytest.mark.parametrize, "operator", ids=str)
 each_ragged = pytest.mark.parametrize("function", RAGGED.values(), ids=RAGGED)
-
-
-class Tensor:
-    """Offers its memory through DLPack alone."""
-
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
 
 
 def convert(function, arrays):

@@ -45,11 +45,8 @@ def team_size(x=LARGE):
 
 
 @pytest.fixture(autouse=True)
-def _two_threads():
-    before = fastattn.get_num_threads()
-    fastattn.set_num_threads(2)
-    yield
-    fastattn.set_num_threads(before)
+def _two_threads(set_threads):
+    set_threads(2)
 
 
 @needs_openmp

@@ -16,15 +16,10 @@ from fastattn import runtime
 
 from fresh_process import run_python
 
+pytestmark = pytest.mark.usefixtures("set_threads")
+
 V2 = "sys/fs/cgroup"
 V1 = "sys/fs/cgroup/cpu,cpuacct"
-
-
-@pytest.fixture(autouse=True)
-def _restore_threads():
-    before = fastattn.get_num_threads()
-    yield
-    fastattn.set_num_threads(before)
 
 
 @pytest.fixture
