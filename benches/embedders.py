@@ -15,13 +15,13 @@ from pathlib import Path
 import numpy as np
 
 import fastattn
+from benches.memory import resident_bytes
 from benches.peers import load
 from benches.spec import Array
 
 MODEL, ONNX_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 BATCH, MAX_LENGTH = 32, 256
 ROOT = Path(__file__).parents[1]
-STATUS = Path("/proc/self/status")
 
 Embed = Callable[[list[str]], Array]
 Forward = Callable[[dict[str, Array]], Array]  # a padded batch's inputs to its hidden states
@@ -159,8 +159,7 @@ def main(name: str, threads: str) -> None:
     embed(["How long does the first embedding take?"])
     costs["first"] = time.time()
     embed(corpus("paragraphs")[:BATCH])
-    fields = dict(line.split(":", 1) for line in STATUS.read_text().splitlines())
-    costs["memory"] = int(fields["VmHWM"].split()[0]) * 1024 / 1e6
+    costs["memory"] = resident_bytes("VmHWM") / 1e6
     print(json.dumps(costs))
 
 

@@ -1,25 +1,16 @@
 """How fused attention grows with length: no memory beyond the output, linear time in a window."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 import fastattn
 from benches.limits import fma_peak
+from benches.memory import STATUS, in_fresh_process, resident_bytes
 from benches.spec import Benchmark, Case, Gauge, Peer, Row, Target, gaussian
 
 TOKENS, DIM = 32_768, 64
 HEADS, REACH, PIECE = 4, 64, 2048  # of the windowed rows
-STATUS = Path("/proc/self/status")
-
-
-def resident_bytes(field: str) -> int:
-    """VmRSS is now and VmHWM the peak. Unlike these, getrusage's peak is inherited."""
-    fields = dict(line.split(":", 1) for line in STATUS.read_text().splitlines())
-    return int(fields[field].split()[0]) * 1024
 
 
 def first_call_megabytes(threads: int) -> float:
@@ -29,11 +20,6 @@ def first_call_megabytes(threads: int) -> float:
     before = resident_bytes("VmRSS")
     fastattn.attention(q, k, v, causal=True, out=out)
     return (resident_bytes("VmHWM") - before) / threads / 1e6
-
-
-def memory(threads: int) -> float:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
-        return fresh_process.submit(first_call_megabytes, threads).result()
 
 
 def windowed(length: int) -> Case:
@@ -56,4 +42,5 @@ ROWS: list[Benchmark] = [
 ]
 if STATUS.exists():
     about = f"peak memory beyond the output at {TOKENS:,} tokens"
-    ROWS.append(Gauge("memory", about, memory, "MB a thread", ceiling=4))
+    read = partial(in_fresh_process, first_call_megabytes)
+    ROWS.append(Gauge("memory", about, read, "MB a thread", ceiling=4))

@@ -18,9 +18,10 @@ from typing import Any
 import numpy as np
 
 import fastattn
-from benches.embedders import ENGINES, OURS, PEERS, ROOT, STATUS, Engine, corpus
+from benches.embedders import ENGINES, OURS, PEERS, ROOT, Engine, corpus
 from benches.families import pipeline
 from benches.harness import DisagreementError
+from benches.memory import STATUS
 from benches.peers import load, missing
 from benches.spec import Array, Benchmark, Call, Case, Gauge, Peer, Row, Target
 
@@ -69,7 +70,7 @@ def minilm(kind: str, int8: bool) -> Case:
 
 def modernbert() -> Case:
     """Rounding grows through 22 layers, so both sides give the mean over tokens."""
-    text = " ".join(load("pydoc_data.topics").topics.values())[: 20 * pipeline.TOKENS]
+    text = pipeline.long_text()
     encoder = load("fastattn.models").Encoder.from_pretrained(pipeline.MODEL)
     tokenizer = load("transformers").AutoTokenizer.from_pretrained(pipeline.MODEL)
     ids = np.array(tokenizer(text, truncation=True, max_length=pipeline.TOKENS)["input_ids"])

@@ -14,12 +14,16 @@ MODEL, TOKENS = "answerdotai/ModernBERT-base", 2048
 TURNS, SECONDS = 10, 3.0  # calls in a timed run, and the length of the race
 
 
+def long_text() -> str:
+    """The start of Python's own help topics: more than enough for `TOKENS` tokens."""
+    return " ".join(load("pydoc_data.topics").topics.values())[: 20 * TOKENS]
+
+
 def encoder(implementation: str) -> Call:
-    """The model's last hidden states, on the start of Python's own help topics."""
+    """The model's last hidden states, on the long text."""
     torch, transformers = load("torch"), load("transformers")
-    text = " ".join(load("pydoc_data.topics").topics.values())[: 20 * TOKENS]
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    inputs = tokenizer(text, truncation=True, max_length=TOKENS, return_tensors="pt")
+    inputs = tokenizer(long_text(), truncation=True, max_length=TOKENS, return_tensors="pt")
     model = transformers.AutoModel.from_pretrained(
         MODEL, attn_implementation=implementation, dtype=torch.float32
     )

@@ -1,25 +1,37 @@
-"""Ten times the work should take at most ten times the time, and ten times the memory."""
+"""Ten times the work should take at most ten times the time, and ten times the memory.
 
-import multiprocessing
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+Every family is here except `tiny`, which measures the cost that does not grow.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
 import fastattn
-from benches.families.growth import STATUS, resident_bytes
-from benches.spec import Benchmark, Call, Case, Gauge, Peer, Row, Target, gaussian
+from benches.embedders import OURS, corpus
+from benches.memory import STATUS, in_fresh_process, resident_bytes
+from benches.peers import load, missing
+from benches.spec import Array, Benchmark, Call, Case, Gauge, Peer, Row, Target, gaussian
 
 FACTOR = 10
 
-# Each function binds a call to data whose work is proportional to `times`.
+Bind = Callable[[int], Call]  # binds a call to data whose work is proportional to its argument
+
+
+def band_operands(times: int) -> list[Array]:
+    rows = 6000 * times
+    return gaussian((rows, 8, 47), (rows + 18, 8, 40), (rows + 18, 8, 80))
 
 
 def band(times: int) -> Call:
-    rows = 6000 * times
-    arrays = gaussian((rows, 8, 47), (rows + 18, 8, 40), (rows + 18, 8, 80))
-    return partial(fastattn.restricted_attention, *arrays)
+    return partial(fastattn.restricted_attention, *band_operands(times))
+
+
+def band_grad(times: int) -> Call:
+    q, k, v = band_operands(times)
+    output, weights = fastattn.restricted_attention(q, k, v)
+    return partial(fastattn.restricted_attention_backward, output, q, k, v, weights)
 
 
 def softmax(times: int) -> Call:
@@ -43,6 +55,17 @@ def attention(times: int) -> Call:
     return partial(fastattn.attention, q, k, v)
 
 
+def ragged(times: int) -> Call:
+    lengths = np.tile(np.arange(4, 100), times)
+    q, k, v = gaussian(*[(lengths.sum(), 12, 32)] * 3)
+    return partial(fastattn.ragged_attention, q, k, v, lengths=lengths)
+
+
+def window(times: int) -> Call:
+    q, k, v = gaussian(*[(1, 12, 2048 * times, 64)] * 3)
+    return partial(fastattn.attention, q, k, v, window=(64, 64))
+
+
 def decoding(times: int) -> Call:
     q, k, v = gaussian((1, 32, 1, 128), *[(1, 8, 4096 * times, 128)] * 2)
     return partial(fastattn.attention, q, k, v)
@@ -54,13 +77,32 @@ def backward(times: int) -> Call:
     return partial(fastattn.attention_backward, grad, q, k, v, output, lse)
 
 
+def linear(times: int) -> Call:
+    project = fastattn.nn.Linear(768, 768)
+    project(*gaussian((1, 768)))  # draws and packs the weights
+    return partial(project, *gaussian((4096 * times, 768)))
+
+
 def layer(times: int) -> Call:
     encoder = fastattn.nn.TransformerEncoderLayer(384, 1536, 12)
     encoder(*gaussian((1, 1, 384)))  # draws and packs the weights
     return partial(encoder, *gaussian((2048 * times, 384)), lengths=[128] * (16 * times))
 
 
-def timed(bind: Callable[[int], Call]) -> Case:
+def adapter(times: int) -> Call:
+    q, k, v = map(load("torch").from_numpy, gaussian(*[(8 * times, 12, 128, 32)] * 3))
+    return partial(load("fastattn.integrations.torch").scaled_dot_product_attention, q, k, v)
+
+
+def embedder(times: int) -> Call:
+    embed = OURS.start(fastattn.get_num_threads(), False)
+    return partial(embed, corpus("sentences")[:32] * times)
+
+
+NEEDS: dict[Bind, Sequence[str]] = {adapter: ["torch"], embedder: OURS.packages}
+
+
+def timed(bind: Bind) -> Case:
     """The yardstick is the small call, made ten times: linear time is a ratio of 1."""
     small = bind(1)
 
@@ -71,36 +113,40 @@ def timed(bind: Callable[[int], Call]) -> Case:
     return Case(bind(FACTOR), [Peer(f"{FACTOR} small calls", lambda _: repeated, unpack=None)])
 
 
-def peak_bytes(bind: Callable[[int], Call], times: int, threads: int) -> int:
+def peak_bytes(bind: Bind, times: int, threads: int) -> int:
     """The most that is resident for the inputs and one call."""
+    for package in NEEDS.get(bind, ()):  # counted, an import would hide the growth
+        load(package)
     fastattn.set_num_threads(threads)
     before = resident_bytes("VmRSS")
     bind(times)()
     return resident_bytes("VmHWM") - before
 
 
-def memory_growth(bind: Callable[[int], Call], threads: int) -> float:
-    peaks = []
-    for times in (1, FACTOR):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
-            peaks.append(fresh_process.submit(peak_bytes, bind, times, threads).result())
-    return peaks[1] / peaks[0]
+def memory_growth(bind: Bind, threads: int) -> float:
+    small, large = (in_fresh_process(peak_bytes, bind, times, threads) for times in (1, FACTOR))
+    return large / small
 
 
-KERNELS = (band, softmax, mask, attention, decoding, backward, layer)
+KERNELS = (band, band_grad, softmax, mask, attention, ragged, window, decoding, backward)
+BINDS = {
+    f"tenfold-{bind.__name__.replace('_', '-')}": bind
+    for bind in (*KERNELS, linear, layer, adapter, embedder)
+    if not missing(NEEDS.get(bind, ()))
+}
 
 ROWS: list[Benchmark] = [
-    Row(f"tenfold-{bind.__name__}", "time per unit of work", partial(timed, bind), Target(0.85))
-    for bind in KERNELS
+    Row(name, "time per unit of work", partial(timed, bind), Target(0.85))
+    for name, bind in BINDS.items()
 ]
 if STATUS.exists():
     ROWS += [
         Gauge(
-            f"tenfold-{bind.__name__}-memory",
+            f"{name}-memory",
             "peak memory at ten times the work",
             partial(memory_growth, bind),
             "times",
             ceiling=1.05 * FACTOR,  # pages round
         )
-        for bind in KERNELS
+        for name, bind in BINDS.items()
     ]
