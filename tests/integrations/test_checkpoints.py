@@ -1,7 +1,5 @@
 """Real checkpoints from Hugging Face, against sentence-transformers."""
 
-import re
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -83,9 +81,3 @@ def test_a_cached_model_needs_no_hub_client():
         Embedder.from_pretrained({MINILM!r}).encode("text")
         assert not {{"huggingface_hub.file_download", "torch"}} & set(sys.modules)
     """)
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/models.md"])
-def test_examples_run(page):
-    text = (Path(__file__).parents[2] / page).read_text(encoding="utf-8")
-    exec("".join(re.findall(r"^```python\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)), {})

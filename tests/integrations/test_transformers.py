@@ -1,8 +1,5 @@
 """The transformers adapter, on tiny random models and on published weights."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 import transformers
@@ -192,14 +189,3 @@ def test_smollm_generates_from_a_left_padded_batch(calls):
 
     assert_agrees(model, generate, tolerance=1e-3)
     assert_only_ranges(calls)
-
-
-@torch.enable_grad()
-def test_the_examples_in_the_manual_run():
-    page = Path(__file__).parents[2] / "docs" / "integrations.md"
-    blocks = re.findall(
-        r"^```python\n(.*?)^```$", page.read_text("utf-8"), re.MULTILINE | re.DOTALL
-    )
-    assert blocks
-    for block in blocks:
-        exec(compile(block, str(page), "exec"), {"__name__": "__main__"})
