@@ -328,6 +328,28 @@ def test_every_fault_of_a_state_dict_is_listed_and_nothing_changes(rng):
     np.testing.assert_equal(layer.state_dict(), before)
 
 
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 1e300])
+def test_a_weight_that_cannot_be_quantised_changes_nothing(rng, value):
+    layer = randomised(MAKERS["stack"](), rng)
+    layer._use_int8()
+    before = layer.state_dict()
+    params = {name: array.astype("d") + 1 for name, array in before.items()}
+    params["blocks.1.output.mapping.weight"][3, 2] = value
+    with pytest.raises(ValueError, match=r"blocks\.1\.output\.mapping\.weight must be finite"):
+        layer.load_state_dict(params)
+    np.testing.assert_equal(layer.state_dict(), before)
+
+
+def test_unequal_batches_are_refused_by_name():
+    two, one = np.ones((2, 3, 4), "f"), np.ones((1, 3, 4), "f")
+    with pytest.raises(ValueError, match="from_tensor and to_tensor must"):
+        nn.MultiHeadAttention(4, 2)(two, one)
+    with pytest.raises(ValueError, match="hidden_stats and encoder_output must"):
+        nn.TransformerDecoderLayer(4, 4, 2)(two, None, one)
+    with pytest.raises(ValueError, match="decoder_inputs and encoder_inputs must"):
+        nn.Transformer(4, 4)(two, None, one)
+
+
 @pytest.mark.parametrize("kind", MAKERS)
 def test_copies_give_the_same_bits(rng, kind):
     x = normal(rng, (2, 5, WIDTH))

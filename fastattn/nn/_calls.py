@@ -53,7 +53,7 @@ def decode(
     causal: bool,
     window: Window,
     cache: Sequence[DecoderCache] | None,
-    encoder_output: ArrayLike | None,
+    source: Named,
     memory_mask: ArrayLike | None,
     memory_division: Division,
 ) -> tuple[Array, tuple[Present, ...]]:
@@ -70,9 +70,9 @@ def decode(
         _refuse_repeats(own + cross)
     memory = None
     if cross[0] is None or not cross[0].lengths.any():
-        if encoder_output is None:
-            raise ValueError("encoder_output must be given until a cache holds it, got None")
-        memory = Tokens.of("encoder_output", encoder_output, width, *memory_division, "memory_")
+        if source[1] is None:
+            raise ValueError(f"{source[0]} must be given until a cache holds it, got None")
+        memory = Tokens.of(*source, width, *memory_division, "memory_")
     scopes = (
         scope_of(tokens, tokens, heads, *mask, causal, window, own[0]),
         scope_of(tokens, memory, heads, "memory_mask", memory_mask, cache=cross[0]),

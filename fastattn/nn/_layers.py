@@ -15,7 +15,7 @@ from fastattn.nn._attention import MultiHeadAttention
 from fastattn.nn._calls import DecoderCache, decode, encode
 from fastattn.nn._linear import Projection, activation_function
 from fastattn.nn._module import Module, Source
-from fastattn.nn._norm import LayerNorm
+from fastattn.nn._norm import LayerNorm, checked_eps
 from fastattn.nn._rows import activations, as_rows, write_rows
 from fastattn.nn._scope import Present, Scope
 
@@ -85,8 +85,7 @@ class _Layer(Module):
         )
         self._output = FeedForward(hidden_size, ffn_hidden_size, hidden_dropout_rate, hidden_act)
         self.hidden_size, self.num_heads = self._attention.hidden_size, self._attention.num_heads
-        if _checks.finite("layer_norm_eps", layer_norm_eps) < 0:
-            raise ValueError(f"layer_norm_eps must not be negative, got {layer_norm_eps}")
+        checked_eps("layer_norm_eps", layer_norm_eps)
         self._layernorm1: LayerNorm | None = LayerNorm(hidden_size, eps=layer_norm_eps)
         self._layernorm2 = LayerNorm(hidden_size, eps=layer_norm_eps)
         self._norm_first, self._skips_norm = norm_first, not post_layernorm_residual
@@ -200,7 +199,7 @@ class TransformerDecoderLayer(_Layer):
             causal,
             window,
             None if cache is None else [cache],
-            encoder_output,
+            ("encoder_output", encoder_output),
             memory_mask,
             (memory_lengths, memory_offsets),
         )

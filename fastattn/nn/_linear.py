@@ -51,7 +51,6 @@ class Linear(Module):
         self._shape = (self.out_features * (1 + self._gated), self.in_features)
         self._bias: Array | None = np.zeros(self._shape[0], FLOAT32) if bias else None
         self._scales: Array | None = None
-        self._quantizes = False
         self._seed = secrets.randbits(64)
 
     def __call__(
@@ -111,9 +110,6 @@ class Linear(Module):
         restored: Array = levels[:, : self.in_features] * self._scales[:, None]
         return restored
 
-    def _use_int8(self) -> None:
-        self._quantizes = True
-
     def _is_transposed(self, source: Source) -> bool:
         return False
 
@@ -155,14 +151,12 @@ def _levels_for(shape: tuple[int, ...]) -> Array:
 
 
 def _quantized(weight: Array) -> tuple[Array, Array]:
-    """int8 levels, and a scale for each row.
+    """int8 levels, and a scale for each row, of finite weights.
 
     Scales keep 16 significant bits. Then level * scale is exact, and quantising that again, as
     unpickling does, finds the same levels and scales.
     """
     scales = np.maximum(weight.max(axis=1), -weight.min(axis=1)) / np.float32(127)
-    if not np.isfinite(scales).all():
-        raise ValueError("weights must be finite to be quantised, got NaN or infinity")
     scales = (np.maximum(scales, np.float32(2**-100)).view(np.uint32) & 0xFFFFFF00).view(FLOAT32)
     levels = _levels_for(weight.shape)
     np.rint(weight / scales[:, None], out=levels[:, : weight.shape[1]], casting="unsafe")

@@ -19,9 +19,7 @@ class LayerNorm(Module):
 
     def __init__(self, size: int, *, eps: float = 1e-5) -> None:
         self.size = _checks.integer("size", size, 1)
-        self.eps = _checks.finite("eps", eps)
-        if self.eps < 0:
-            raise ValueError(f"eps must not be negative, got {eps}")
+        self.eps = checked_eps("eps", eps)
         self._gamma: Array = np.ones(self.size, FLOAT32)
         self._beta: Array = np.zeros(self.size, FLOAT32)
 
@@ -47,6 +45,13 @@ class LayerNorm(Module):
 
     def _state(self, prefix: str) -> Iterator[tuple[str, Array]]:
         return zip(_names(prefix, "fastattn"), (self._gamma.copy(), self._beta.copy()), strict=True)
+
+
+def checked_eps(name: str, value: object) -> float:
+    eps = _checks.finite(name, value)
+    if eps < 0:
+        raise ValueError(f"{name} must not be negative, got {value}")
+    return eps
 
 
 def _names(prefix: str, source: Source) -> tuple[str, str]:

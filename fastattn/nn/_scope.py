@@ -21,10 +21,11 @@ _HIDING_BIAS = np.float32(-10000)  # MindSpore's
 _FIRST_KEY = np.zeros(1, np.int64)  # where the first query stands, as in padded input
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Tokens:
     """An input: (batch, length, width), or (tokens, width) with a split."""
 
+    name: str
     rows: Array
     shape: tuple[int, ...]
     split: _kernels.Split | None
@@ -41,7 +42,7 @@ class Tokens:
                 f"{prefix}lengths or {prefix}offsets, got shape {array.shape}"
             )
         split = _checks.split_rows(len(array), lengths, offsets, prefix) if is_ragged else None
-        return cls(as_rows(array), array.shape, split)
+        return cls(name, as_rows(array), array.shape, split)
 
     @property
     def count(self) -> int:
@@ -120,8 +121,9 @@ def scope_of(
         queries.split is None,
     ):
         raise ValueError(
-            "queries and keys must both be padded or both be packed, and have as many sequences, "
-            f"got {queries.count} in shape {queries.shape} and {keys.count} in shape {keys.shape}"
+            f"{queries.name} and {keys.name} must both be padded or both be packed, and have as "
+            f"many sequences, got {queries.count} in shape {queries.shape} and {keys.count} in "
+            f"shape {keys.shape}"
         )
     if queries.split is not None:
         if mask is not None or cache is not None or keys is None or keys.split is None:

@@ -160,7 +160,7 @@ class TransformerDecoder(_Stack[TransformerDecoderLayer]):
         """Return (output, each layer's cross (keys, values)), as `TransformerDecoderLayer` does."""
         x, mask = ("hidden_states", hidden_states), ("attention_mask", attention_mask)
         own = x, mask, (lengths, offsets), causal, window, cache
-        memory = encoder_output, memory_mask, (memory_lengths, memory_offsets)
+        memory = ("encoder_output", encoder_output), memory_mask, (memory_lengths, memory_offsets)
         return decode(self.blocks, self._final_norm, *own, *memory)
 
     def new_cache(
@@ -247,7 +247,12 @@ class Transformer(Module):
         target, mask = ("decoder_inputs", decoder_inputs), ("decoder_masks", decoder_masks)
         own = target, mask, (decoder_lengths, decoder_offsets), causal, window, None
         y, decoder_presents = decode(
-            decoder.blocks, decoder._final_norm, *own, memory, memory_mask, source
+            decoder.blocks,
+            decoder._final_norm,
+            *own,
+            ("encoder_inputs", memory),
+            memory_mask,
+            source,
         )
         return y, presents, decoder_presents
 
