@@ -12,8 +12,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 import fastattn
+from fastattn._checks import Array
 from fastattn._cli.reading import batches, read_lines
-from fastattn._cli.writing import Array, is_npy, open_output, write_json_lines, write_npy
+from fastattn._cli.writing import is_npy, open_output, write_json_lines, write_npy
 
 
 def info(_: Namespace) -> None:
