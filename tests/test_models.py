@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
-from fastattn.models import Embedder, Encoder, Reranker, _text
+from fastattn.models import Embedder, Encoder, Reranker, _text, _tokenizer
 
 from checkpoints import (
     ARCHITECTURES,
@@ -122,7 +122,7 @@ def test_over_long_texts_keep_the_tokenizers_own_tokens(tmp_path, architecture, 
     tokenizer = Reranker.from_pretrained(tmp_path)._tokenizer
     texts = [*TEXTS, "ab c " * 200, "de f " * 300, "中文" * 400, " " * 4000 + "end", "g" * 47]
     for item in [*zip(texts), *((query, text) for query in texts for text in texts)]:
-        got, expected = _text.encoded(tokenizer, item), tokenizer.encode(*item)
+        got, expected = _tokenizer.encoded(tokenizer, item), tokenizer.encode(*item)
         assert (got.ids, got.type_ids) == (expected.ids, expected.type_ids)
 
 
@@ -130,7 +130,7 @@ def test_little_of_an_over_long_text_is_tokenized(tmp_path):
     tokenizer = Reranker.from_pretrained(tiny_reranker(tmp_path))._tokenizer
     text = "far too long " * 500
     for item in [(text,), ("why?", text), (text, text)]:
-        assert len(_text.encoded(tokenizer, item).overflowing) < 10
+        assert len(_tokenizer.encoded(tokenizer, item).overflowing) < 10
 
 
 def test_tokenizer_config_overrides_the_tokenizer(folder):
@@ -154,10 +154,20 @@ def test_the_settings_file_under_an_early_name(folder):
     assert_array_equal(embed(folder), expected)
 
 
-def test_a_reranker_whose_tokenizer_gives_no_token_types(tmp_path):
+@pytest.mark.parametrize(
+    ("config", "typed"),
+    [
+        ({"tokenizer_class": "BertTokenizer"}, True),
+        ({"model_input_names": ["input_ids", "attention_mask"]}, False),
+        ({"tokenizer_class": "PreTrainedTokenizerFast"}, False),
+        ({"tokenizer_class": "TokenizersBackend"}, False),
+        ({"tokenizer_class": "TokenizersBackend", "model_input_names": ["token_type_ids"]}, True),
+    ],
+)
+def test_a_reranker_has_token_types_if_its_tokenizer_gives_them(tmp_path, config, typed):
     reference = Reference(tiny_reranker(tmp_path, labels=2))
-    reference.tokenizer = tokenizer_for("distilbert")
-    edit(tmp_path / "tokenizer_config.json", model_input_names=["input_ids", "attention_mask"])
+    reference.tokenizer = tokenizer_for("bert" if typed else "distilbert")
+    edit(tmp_path / "tokenizer_config.json", **config)
     expected = [reference.logits(*pair) for pair in PAIRS]
     assert_allclose(Reranker.from_pretrained(tmp_path).predict(PAIRS), expected, atol=2e-5)
 
@@ -336,4 +346,4 @@ def test_the_extra_is_optional_and_named():
         sys.modules["tokenizers"] = None
         import fastattn.models
     """
-    assert "pip install 'fastattn[models]'" in run_python(script, succeeds=False)
+    assert "pip install '.[models]'" in run_python(script, succeeds=False)

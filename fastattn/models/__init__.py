@@ -6,7 +6,8 @@ from importlib.util import find_spec as _find_spec
 for _name in ("huggingface_hub", "safetensors", "tokenizers", "tqdm"):
     if _find_spec(_name) is None:
         raise ModuleNotFoundError(
-            f"fastattn.models needs {_name}; run `pip install 'fastattn[models]'`", name=_name
+            f"fastattn.models needs {_name}; run `pip install '.[models]'` in fastattn's checkout",
+            name=_name,
         )
 
 if not _version("tokenizers").startswith("0."):  # 1.0 has another interface

@@ -10,7 +10,17 @@ from typing import TypeAlias
 import numpy as np
 
 from fastattn._checks import FLOAT32, Array
-from fastattn.models._checkpoint import Json, supported
+from fastattn.models._values import (
+    FLAG,
+    OBJECT,
+    SIZE,
+    TEXTS,
+    Json,
+    number,
+    setting,
+    supported,
+    whole,
+)
 from fastattn.models._weights import Weights
 
 Fetch: TypeAlias = Callable[[str, tuple[int, ...]], Array]  # a parameter, by our name and shape
@@ -25,6 +35,9 @@ _ACTIVATIONS = {
 }
 _GATED = {"gelu_erf": "geglu_erf", "gelu": "geglu", "relu": "reglu", "silu": "swiglu"}
 _QKV = ("attention.dense1", "attention.dense2", "attention.dense3")
+_LAYERS = whole(1, 1024)
+_ROTARY_POSITIONS = whole(1, 2**20)  # no tensor bounds them, and each has its angles stored
+_EPS, _THETA = number(0, 1), number(1, 1e30)
 
 
 @dataclass(frozen=True)
@@ -80,10 +93,7 @@ def architecture_of(config: Json) -> Architecture:
         if config.get(key):
             raise ValueError(f"{key} {config[key]!r} in config.json is not supported")
     supported("quantization_config", config.get("quantization_config"), [None])
-    try:
-        return mapping(config)
-    except KeyError as error:
-        raise ValueError(f"config.json has no {error}") from None
+    return mapping(config)
 
 
 def _activation(config: Json, key: str) -> str:
@@ -114,23 +124,24 @@ def _bert(config: Json) -> Architecture:
         *("intermediate.dense", "output.dense", "output.LayerNorm"),
     )
     return Architecture(
-        vocabulary=config["vocab_size"],
-        hidden=config["hidden_size"],
-        inner=config["intermediate_size"],
-        heads=config["num_attention_heads"],
-        positions=config["max_position_embeddings"],
-        layers=(Reach(),) * config["num_hidden_layers"],
+        vocabulary=setting(config, "vocab_size", SIZE),
+        hidden=setting(config, "hidden_size", SIZE),
+        inner=setting(config, "intermediate_size", SIZE),
+        heads=setting(config, "num_attention_heads", SIZE),
+        positions=setting(config, "max_position_embeddings", SIZE),
+        layers=(Reach(),) * setting(config, "num_hidden_layers", _LAYERS),
         activation=_activation(config, "hidden_act"),
-        eps=config.get("layer_norm_eps", 1e-12),
+        eps=setting(config, "layer_norm_eps", _EPS, 1e-12),
         names=_EMBEDDING_NAMES | layer | {"head": "pooler.dense", "classifier": "classifier"},
-        token_types=config.get("type_vocab_size", 2),
+        token_types=setting(config, "type_vocab_size", SIZE, 2),
     )
 
 
 def _roberta(config: Json) -> Architecture:
     bert = _bert(config)
     head = {"head": "classifier.dense", "classifier": "classifier.out_proj"}
-    return replace(bert, names=bert.names | head, padding_id=config.get("pad_token_id", 1))
+    padding_id = setting(config, "pad_token_id", whole(0, bert.positions - 2), 1)
+    return replace(bert, names=bert.names | head, padding_id=padding_id)
 
 
 def _distilbert(config: Json) -> Architecture:
@@ -141,12 +152,12 @@ def _distilbert(config: Json) -> Architecture:
         *("ffn.lin1", "ffn.lin2", "output_layer_norm"),
     )
     return Architecture(
-        vocabulary=config["vocab_size"],
-        hidden=config["dim"],
-        inner=config["hidden_dim"],
-        heads=config["n_heads"],
-        positions=config["max_position_embeddings"],
-        layers=(Reach(),) * config["n_layers"],
+        vocabulary=setting(config, "vocab_size", SIZE),
+        hidden=setting(config, "dim", SIZE),
+        inner=setting(config, "hidden_dim", SIZE),
+        heads=setting(config, "n_heads", SIZE),
+        positions=setting(config, "max_position_embeddings", SIZE),
+        layers=(Reach(),) * setting(config, "n_layers", _LAYERS),
         activation=_activation(config, "activation"),
         eps=1e-12,
         names=_EMBEDDING_NAMES | layer | {"head": "pre_classifier", "classifier": "classifier"},
@@ -171,40 +182,56 @@ def _modernbert(config: Json) -> Architecture:
         "norm_bias": ("first_norm", "layernorm1", "layernorm2", "last_norm", "head_norm"),
         "classifier_bias": ("head",),
     }
-    every = config.get("global_attn_every_n_layers", 3)
-    kinds = config.get("layer_types") or [
-        "sliding_attention" if i % every else "full_attention"
-        for i in range(config["num_hidden_layers"])
-    ]
+    hidden, heads = (setting(config, key, SIZE) for key in ("hidden_size", "num_attention_heads"))
+    if hidden % (2 * heads):
+        raise ValueError(
+            f"num_attention_heads must divide hidden_size, {hidden}, into heads of even size "
+            f"for rotary positions, got {heads}"
+        )
+    absent = [key for key in biases if not setting(config, key, FLAG, None)]
     pooling = config.get("classifier_pooling", "cls")
     return Architecture(
-        vocabulary=config["vocab_size"],
-        hidden=config["hidden_size"],
-        inner=config["intermediate_size"],
-        heads=config["num_attention_heads"],
-        positions=config["max_position_embeddings"],
-        layers=tuple(_modernbert_reach(config, kind) for kind in kinds),
+        vocabulary=setting(config, "vocab_size", SIZE),
+        hidden=hidden,
+        inner=setting(config, "intermediate_size", SIZE),
+        heads=heads,
+        positions=setting(config, "max_position_embeddings", _ROTARY_POSITIONS),
+        layers=tuple(_modernbert_reach(config, kind) for kind in _modernbert_kinds(config)),
         activation=_GATED[_activation(config, "hidden_activation")],
-        eps=config.get("norm_eps", 1e-5),
+        eps=setting(config, "norm_eps", _EPS, 1e-5),
         names=names,
         norm_first=True,
-        unbiased=tuple(part for key in biases if not config.get(key) for part in biases[key]),
+        unbiased=tuple(part for key in absent for part in biases[key]),
         head_activation=_activation(config, "classifier_activation"),
         head_pooling=supported("classifier_pooling", pooling, ["cls", "mean"]),
     )
 
 
+def _modernbert_kinds(config: Json) -> list[str]:
+    count = setting(config, "num_hidden_layers", _LAYERS)
+    kinds: list[str] | None = setting(config, "layer_types", TEXTS, None)
+    if not kinds:
+        every = setting(config, "global_attn_every_n_layers", SIZE, 3)
+        return ["sliding_attention" if i % every else "full_attention" for i in range(count)]
+    if len(kinds) != count:
+        raise ValueError(f"layer_types must have one entry per layer, {count}, got {len(kinds)}")
+    return kinds
+
+
 def _modernbert_reach(config: Json, kind: str) -> Reach:
     """transformers 4 writes `global_rope_theta` and `local_rope_theta`; 5, `rope_parameters`."""
     supported("layer type", kind, ["full_attention", "sliding_attention"])
-    window, theta = None, config.get("global_rope_theta", 160000.0)
+    window, theta = None, setting(config, "global_rope_theta", _THETA, 160000.0)
     if kind == "sliding_attention":
-        window = config.get("local_attention", 128) // 2
-        theta = config.get("local_rope_theta", 10000.0) or theta
-    parameters = config.get("rope_parameters") or {}
-    rope = (parameters.get(kind, parameters) or {}) | (config.get("rope_scaling") or {})
+        window = setting(config, "local_attention", SIZE, 128) // 2
+        if config.get("local_rope_theta", ...) is not None:  # null means the global one
+            theta = setting(config, "local_rope_theta", _THETA, 10000.0)
+    parameters = setting(config, "rope_parameters", OBJECT, None) or {}
+    if kind in parameters:
+        parameters = setting(parameters, kind, OBJECT, None) or {}
+    rope = parameters | (setting(config, "rope_scaling", OBJECT, None) or {})
     supported("rope_type", rope.get("type", rope.get("rope_type", "default")), ["default"])
-    return Reach(window, rope.get("rope_theta", theta))
+    return Reach(window, setting(rope, "rope_theta", _THETA, theta))
 
 
 _MAPPINGS = {

@@ -8,7 +8,6 @@ import re
 from pathlib import Path
 from typing import Any, TypeAlias
 
-Json: TypeAlias = dict[str, Any]
 Location: TypeAlias = "str | os.PathLike[str]"
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -20,8 +19,10 @@ class Checkpoint:
     def __init__(self, location: Location, revision: str | None, local_files_only: bool) -> None:
         if not isinstance(location, (str, os.PathLike)):
             raise TypeError(f"name_or_folder must be a str or path, got {type(location).__name__}")
+        if not isinstance(revision, str | None):
+            raise TypeError(f"revision must be a str or None, got {type(revision).__name__}")
         self.name = os.fspath(location)
-        self._folder = Path(self.name).expanduser()
+        self._folder = Path(os.path.expanduser(self.name))  # noqa: PTH111 (Path's raises on "~typo")
         self._cache: Path | None = None
         if self.name and self._folder.is_dir():
             return
@@ -67,7 +68,7 @@ class Checkpoint:
             return kind()
         try:
             value = json.loads(path.read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise damaged(path, error) from error
         if not isinstance(value, kind):
             raise damaged(path, f"expected a {kind.__name__}, got a {type(value).__name__}")
@@ -99,11 +100,3 @@ class Checkpoint:
 
 def damaged(path: Path, reason: object) -> ValueError:
     return ValueError(f"{path} is cut off or damaged; delete it and fetch it again ({reason})")
-
-
-def supported(what: str, value: Any, choices: Any) -> Any:
-    """`value`, if it is among `choices`. A setting that is not implemented is never ignored."""
-    if value not in list(choices):
-        names = ", ".join(map(repr, choices))
-        raise ValueError(f"{what} {value!r} is not supported; fastattn implements {names}")
-    return value

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 import numpy as np
 
 from fastattn._checks import Array
-from fastattn.models._checkpoint import Checkpoint, Json
+from fastattn.models._checkpoint import Checkpoint
 from fastattn.models._model import Model
 from fastattn.models._pooling import normalized, pool, without_prefix
 from fastattn.models._settings import embedder_settings
 from fastattn.models._text import Batch, batches, checked_text, gathered, numbered
+from fastattn.models._values import Json
 
 
 class Embedder(Model):
@@ -64,7 +65,7 @@ class Embedder(Model):
             return checked_text("prompt", prompt)
         prompts: dict[str, str] = self._settings["prompts"]
         name = self._settings["default_prompt_name"] if name is None else name
-        if name is not None and name not in prompts:
+        if name is not None and not (isinstance(name, str) and name in prompts):
             raise ValueError(f"prompt_name must be one of {sorted(prompts)}, got {name!r}")
         return "" if name is None else prompts[name]
 

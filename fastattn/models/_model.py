@@ -9,9 +9,10 @@ from tokenizers import Tokenizer
 from fastattn import _checks
 from fastattn._checks import Array
 from fastattn.models._architectures import Architecture, Fetch, architecture_of
-from fastattn.models._checkpoint import Checkpoint, Json, Location
+from fastattn.models._checkpoint import Checkpoint, Location
 from fastattn.models._network import Network
-from fastattn.models._text import load_tokenizer
+from fastattn.models._tokenizer import load_tokenizer
+from fastattn.models._values import Json
 from fastattn.models._weights import Weights
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Model:
         `quantize="int8"` quantises the layers' linear maps. `max_length` is the most tokens in a
         sequence, and None means the checkpoint's setting.
         """
-        if quantize not in (None, "int8"):
+        if not isinstance(quantize, str | None) or quantize not in (None, "int8"):
             raise ValueError(f"quantize must be None or 'int8', got {quantize!r}")
         checkpoint = Checkpoint(name_or_folder, revision, local_files_only)
         config = checkpoint.json("config.json")

@@ -55,8 +55,13 @@ class Network:
         self._reaches = {reach: self._sides_and_turns(reach) for reach in set(a.layers)}
 
     def __call__(self, ids: Array, types: Array | None, split: Split) -> Array:
-        """The ids must be in range, and no sequence longer than the model takes."""
-        x = self._embedded(ids, types, split)
+        """No id may be negative, and no sequence longer than the model takes."""
+        try:
+            x = self._embedded(ids, types, split)
+        except IndexError as error:
+            raise ValueError(
+                f"tokenizer.json gives a token or a type that has no embedding ({error})"
+            ) from None
         self._norms["first_norm"]._forward(x, x)
         scopes = {reach: RaggedScope(split, split, *how) for reach, how in self._reaches.items()}
         for layer, reach in zip(self._layers, self.architecture.layers, strict=True):

@@ -9,11 +9,12 @@ import numpy as np
 
 from fastattn._checks import Array
 from fastattn.models._architectures import Architecture, Fetch
-from fastattn.models._checkpoint import Checkpoint, Json
+from fastattn.models._checkpoint import Checkpoint
 from fastattn.models._model import Model
 from fastattn.models._network import Classifier
 from fastattn.models._settings import reranker_settings
 from fastattn.models._text import Batch, batches, checked_text, gathered, numbered
+from fastattn.models._values import Json
 
 
 class Reranker(Model):

@@ -11,7 +11,9 @@ import numpy as np
 import safetensors
 
 from fastattn._checks import FLOAT32, Array
-from fastattn.models._checkpoint import Checkpoint, Json, damaged, supported
+from fastattn._output import narrowed
+from fastattn.models._checkpoint import Checkpoint, damaged
+from fastattn.models._values import NAMED_TEXTS, Json, setting, supported
 
 _TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
 _MODEL_PREFIX = re.compile(r"^(bert|roberta|distilbert|model)\.")
@@ -37,9 +39,6 @@ class Weights:
                 header = json.loads(file.read(size))
             self._entries |= {_plain(name): (path, 8 + size, at) for name, at in header.items()}
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._entries
-
     def read(self, name: str, shape: tuple[int, ...], part: int = 0, parts: int = 1) -> Array:
         """A float32 array of `shape`: one of the `parts` that are stacked in the tensor."""
         if name not in self._entries:
@@ -56,13 +55,17 @@ class Weights:
         array = np.fromfile(path, dtype, count, offset=start).reshape(shape)
         if entry["dtype"] == "BF16":
             array = np.left_shift(array, 16, dtype=np.uint32).view(FLOAT32)
-        return array.astype(FLOAT32, copy=False)
+        array = narrowed(array, FLOAT32)
+        if not (math.isfinite(array.min()) and math.isfinite(array.max())):  # with no temporary
+            raise ValueError(f"{name} in {path} must be finite in float32, got NaN or infinity")
+        return array
 
 
 def _files(checkpoint: Checkpoint) -> list[Path]:
     if single := checkpoint.find("model.safetensors"):
         return [single]
-    if shards := checkpoint.json("model.safetensors.index.json", optional=True).get("weight_map"):
+    index = checkpoint.json("model.safetensors.index.json", optional=True)
+    if shards := setting(index, "weight_map", NAMED_TEXTS, None):
         return [checkpoint.require(file) for file in sorted(set(shards.values()))]
     raise checkpoint.missing(
         "model.safetensors", "; pickled weights, such as pytorch_model.bin, are never loaded"
