@@ -8,8 +8,6 @@ from fastattn.reference._attention import (
     attention,
     attention_backward,
     attention_weights,
-    multi_head_attention,
-    multi_head_attention_backward,
     ragged_attention,
     ragged_attention_backward,
 )
@@ -19,6 +17,9 @@ from fastattn.reference._band import (
     attention_dot_products,
     restricted_attention,
     restricted_attention_backward,
+)
+from fastattn.reference._multihead import multi_head_attention, multi_head_attention_backward
+from fastattn.reference._restricted import (
     restricted_attention_layer,
     restricted_attention_layer_backward,
 )

@@ -1,4 +1,7 @@
-"""Fused attention, and Paddle's multi-head attention."""
+"""Fused attention. Dense arrays are (..., heads, length, dim), ragged ones (tokens, heads, dim).
+
+The options are those of `_logits`. The backward functions take no `output` or `lse`.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastattn.reference._sequence import _sequences
-from fastattn.reference._softmax import _Array, _softmax, _softmax_backward
-
-# Fused attention. Dense arrays are (..., heads, length, dim), ragged ones (tokens, heads, dim).
-# The options are those of `_logits`. The backward functions take no `output` or `lse`.
+from fastattn.reference._softmax import _Array, _key_scale, _softmax, _softmax_backward
 
 
 def _per_query_head(x: _Array, q: _Array) -> _Array:
@@ -55,7 +55,7 @@ def _logits(
 ) -> tuple[_Array, _Array, _Array | float]:
     """The logits (-inf where hidden), which pairs are visible, and d logit / d dot(q, k)."""
     queries, keys = q.shape[-2], k.shape[-2]
-    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+    scale = _key_scale(scale, q.shape[-1])
     logits = scale * (q @ _per_query_head(k, q).swapaxes(-1, -2))
     slope = scale
     if softcap is not None:
@@ -174,45 +174,3 @@ def ragged_attention_backward(
         parts = attention_backward(*operands, q_offset="end", **options)
         dq[rows], dk[keys], dv[keys] = (part.swapaxes(0, 1) for part in parts)
     return dq, dk, dv
-
-
-# Paddle's multi-head attention. Arrays are (batch, length, heads * dim).
-
-
-def _projected_heads(inputs: list[_Array], num_heads: int, projections: Any) -> list[_Array]:
-    if projections is not None:
-        inputs = [x @ weight + bias for x, (weight, bias) in zip(inputs, projections, strict=True)]
-    return [np.stack(np.split(x, num_heads, axis=2), axis=1) for x in inputs]
-
-
-def _joined_heads(x: _Array) -> _Array:
-    return np.concatenate(list(x.swapaxes(0, 1)), axis=2)
-
-
-def multi_head_attention(
-    queries: _Array, keys: _Array, values: _Array, num_heads: int = 1, *, projections: Any = None
-) -> _Array:
-    """Project each input, cut its columns into heads, attend, and join the heads."""
-    heads = _projected_heads([queries, keys, values], num_heads, projections)
-    return _joined_heads(attention(*heads))
-
-
-def multi_head_attention_backward(
-    grad: _Array,
-    queries: _Array,
-    keys: _Array,
-    values: _Array,
-    num_heads: int = 1,
-    *,
-    projections: Any = None,
-) -> tuple[Any, ...]:
-    """Gradients for the three inputs, then for the (weight, bias) pairs if there are any."""
-    inputs = [queries, keys, values]
-    (grad,) = _projected_heads([grad], num_heads, None)
-    heads = _projected_heads(inputs, num_heads, projections)
-    dys = [_joined_heads(dy) for dy in attention_backward(grad, *heads)]
-    if projections is None:
-        return *dys, None
-    dinputs = [dy @ weight.T for dy, (weight, _) in zip(dys, projections, strict=True)]
-    dweights = [np.einsum("bli,blo->io", x, dy) for x, dy in zip(inputs, dys, strict=True)]
-    return *dinputs, tuple(zip(dweights, (dy.sum((0, 1)) for dy in dys), strict=True))

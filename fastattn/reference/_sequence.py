@@ -1,4 +1,4 @@
-"""Paddle's sequence operators and padding mask."""
+"""Paddle's sequence operators and padding mask. `lengths` or `offsets` cuts axis 0."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fastattn.reference._softmax import _Array, _softmax, _softmax_backward
-
-# Ragged batches: `lengths` or `offsets` cuts axis 0 into sequences.
 
 
 def _sequences(lengths: Any, offsets: Any) -> list[slice]:

@@ -1,4 +1,4 @@
-"""Softmax, with zeros for a row that is all -inf."""
+"""Softmax, its gradient, and the scale of its logits."""
 
 from __future__ import annotations
 
@@ -8,6 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 _Array = NDArray[Any]
+
+
+def _key_scale(scale: float | None, key_dim: int) -> float:
+    return max(key_dim, 1) ** -0.5 if scale is None else scale
 
 
 def _softmax(x: _Array, axis: int) -> _Array:
