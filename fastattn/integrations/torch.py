@@ -10,8 +10,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from fastattn import _checks
 from fastattn._attention_problem import Window
-from fastattn.integrations import _autograd
+from fastattn.integrations import _autograd, _tensors
 
 __all__ = [
     "ragged_attention",
@@ -38,18 +39,16 @@ def scaled_dot_product_attention(
     An `attn_mask` that requires a gradient is refused, and so is double backward.
     """
     for name, tensor in ("query", query), ("key", key), ("value", value):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-        if tensor.is_nested:
-            raise TypeError(f"{name} must not be nested; pass its values to ragged_attention")
+        _tensors.expect_tensor(name, tensor)
         if tensor.ndim < 2:
             raise ValueError(f"{name} must be (..., length, dim), got shape {tuple(tensor.shape)}")
-    query, key, value = _autograd.autocast(query, key, value)
+    query, key, value = _tensors.autocast(query, key, value)
     if not query.dtype == key.dtype == value.dtype:
         raise TypeError(
             f"query, key and value must have one dtype, got {query.dtype}, {key.dtype} and "
             f"{value.dtype}"
         )
+    dropout_p = _checks.real("dropout_p", dropout_p)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
 
@@ -62,10 +61,11 @@ def scaled_dot_product_attention(
             raise ValueError("is_causal must be False when attn_mask is a CausalBias, got True")
         is_causal = True
     elif attn_mask is not None:
+        _tensors.expect_tensor("attn_mask", attn_mask)
         _autograd.refuse_grad("attn_mask", attn_mask)
-        attn_mask = _with_rank(attn_mask, query.ndim)
+        attn_mask = _tensors.with_rank(attn_mask, query.ndim)
         if attn_mask.is_floating_point():
-            (bias,) = _autograd.autocast(attn_mask)
+            (bias,) = _tensors.autocast(attn_mask)
         else:
             mask = attn_mask
 
@@ -104,8 +104,10 @@ def ragged_attention(
     seed: int | None = None,
 ) -> Tensor:
     """`fastattn.ragged_attention` with autograd. By default PyTorch's generator draws `seed`."""
+    for name, tensor in ("q", q), ("k", k), ("v", v):
+        _tensors.expect_tensor(name, tensor)
     return _autograd.attend(
-        *_autograd.autocast(q, k, v),
+        *_tensors.autocast(q, k, v),
         ragged=True,
         lengths=lengths,
         offsets=offsets,
@@ -161,17 +163,13 @@ def _causal_bias_offset(mask: Tensor | None, q: Tensor, k: Tensor) -> int | None
     return int(keys - queries)
 
 
-def _with_rank(tensor: Tensor, rank: int) -> Tensor:
-    return tensor if tensor.ndim >= rank else tensor[(None,) * (rank - tensor.ndim)]
-
-
 def _broadcast(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Give the operands equal batch axes and a head axis. Autograd sums over what is expanded."""
     if q.ndim > 2 and q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
         return q, k, v
     shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
     rank = max(q.ndim, k.ndim, v.ndim, 3)
-    q, k, v = (_with_rank(x, rank) for x in (q, k, v))
+    q, k, v = (_tensors.with_rank(x, rank) for x in (q, k, v))
     axes = -3 if grouped else -2
     try:
         batch = np.broadcast_shapes(*(x.shape[:axes] for x in (q, k, v)))
