@@ -55,7 +55,7 @@ class Problem:
             raise ValueError(f"scale must fit float32, which this call computes in, got {scale}")
         self._softcap = _softcap(softcap)
         self._dropout = _checks.rate("dropout", dropout)
-        self._seed = 0 if seed is None else _seed(seed)
+        self._seed = 0 if seed is None else _checks.random_seed(seed)
         if self._dropout and seed is None:
             self._seed = secrets.randbits(64)
 
@@ -126,11 +126,12 @@ class DenseProblem(Problem):
         """A mask or bias with the axes of the scores, every broadcast one cut to size 1."""
         full = self._scores_shape
         if array.ndim not in (2, len(full)):
-            raise ValueError(
-                f"{name} must be (queries, keys) or have the {len(full)} axes of q, got shape "
-                f"{array.shape}, which would line up with the wrong axes; insert axes of size 1, "
-                f"as in {name}[:, None, None, :] for one row of keys per batch entry"
+            form = f"(queries, keys) or have the {len(full)} axes of q"
+            hint = (
+                "that would line up with the wrong axes, so insert axes of size 1, as in "
+                f"{name}[:, None, None, :] for one row of keys per batch entry"
             )
+            raise _checks.wrong_shape(name, array, form, hint)
         shape = (1,) * (len(full) - array.ndim) + array.shape
         if any(size not in (1, needed) for size, needed in zip(shape, full, strict=True)):
             raise ValueError(f"{name} must have axes of size 1 or as in {full}, got {array.shape}")
@@ -226,17 +227,15 @@ def dense_operand(name: str, value: ArrayLike) -> Array:
     """View q, k or v."""
     array = _checks.floats(name, value)
     if array.ndim < 3:
-        raise ValueError(
-            f"{name} must be (..., heads, length, dim), got shape {array.shape}; "
-            f"for a single head, pass {name}[None]"
-        )
+        hint = f"for a single head, pass {name}[None]"
+        raise _checks.wrong_shape(name, array, "(..., heads, length, dim)", hint)
     return array
 
 
 def _ragged_operand(name: str, value: ArrayLike) -> Array:
     array = _checks.floats(name, value)
     if array.ndim != 3:
-        raise ValueError(f"{name} must be (tokens, heads, dim), got shape {array.shape}")
+        raise _checks.wrong_shape(name, array, "(tokens, heads, dim)")
     return array
 
 
@@ -256,8 +255,7 @@ def _piece(array: Array, index: tuple[int, ...], ndim: int) -> Array:
 
 def window_sides(window: Window, causal: bool) -> tuple[int, int]:
     """How many keys a query sees to its left and right, with -1 for no limit."""
-    if not isinstance(causal, (bool, np.bool_)) and causal not in (0, 1):
-        raise TypeError(f"causal must be True or False, got {causal!r}")
+    causal = _checks.flag("causal", causal)
     if window is None:
         return _OPEN, 0 if causal else _OPEN
     hint = "window must be (left, right), the keys seen on each side, with None for no limit"
@@ -277,12 +275,6 @@ def _softcap(softcap: float | None) -> float:
     if cap <= 0:
         raise ValueError(f"softcap must be positive, or None for no cap, got {cap}")
     return min(max(cap, _SOFTCAP_RANGE[0]), _SOFTCAP_RANGE[1])
-
-
-def _seed(seed: int) -> int:
-    if isinstance(seed, (int, np.integer)) and 2**63 <= int(seed) < 2**64:
-        return int(seed)
-    return _checks.integer("seed", seed, 0)
 
 
 def _narrowed_but_finite(bias: Array, dtype: DType) -> Array:

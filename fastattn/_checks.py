@@ -62,7 +62,7 @@ def is_float(dtype: DType) -> bool:
 
 def floats(name: str, value: object, gpu: bool = False) -> Array:
     """View a data operand."""
-    array = as_array(name, value, gpu)
+    array = value if type(value) is np.ndarray else as_array(name, value, gpu)  # saves a call
     if not is_float(array.dtype):
         raise TypeError(
             f"{name} must be float16, bfloat16, float32 or float64, got {array.dtype.name}"
@@ -113,18 +113,33 @@ def expect_shape(name: str, array: Array, shape: tuple[int, ...], reason: str) -
         raise ValueError(f"{name} must have shape {shape} ({reason}), got {array.shape}")
 
 
-def integer(name: str, value: Any, minimum: int | None = None) -> int:
-    """A Python or NumPy integer that fits 64 bits."""
+def wrong_shape(name: str, array: Array, form: str, hint: str = "") -> ValueError:
+    """The error for an array that lacks the axes in `form`, such as "(rows, dim)"."""
+    advice = f"; {hint}" if hint else ""
+    return ValueError(f"{name} must be {form}, got shape {array.shape}{advice}")
+
+
+def flag(name: str, value: object) -> bool:
+    """A Python or NumPy boolean, or 0 or 1."""
+    if value is False or value is True:
+        return value
+    if not isinstance(value, (int, np.integer, np.bool_)) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def integer(name: str, value: Any, minimum: int = -_INT64_MAX, maximum: int = _INT64_MAX) -> int:
+    """A Python or NumPy integer, by default any that fits 64 bits."""
     try:
         if isinstance(value, (bool, np.bool_)):
             raise TypeError
         number = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, got {value!r}") from None
-    if minimum is not None and number < minimum:
+    if number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {number}")
-    if abs(number) > _INT64_MAX:
-        raise ValueError(f"{name} must fit in 64 bits, got {number}")
+    if number > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, got {number}")
     return number
 
 
@@ -158,6 +173,17 @@ def rate(name: str, value: object) -> float:
     return number
 
 
+def random_seed(seed: object) -> int:
+    """The `seed` argument, which has 64 bits and no sign."""
+    return integer("seed", seed, 0, 2**64 - 1)
+
+
+def expect_forward_seed(dropout: object, seed: object) -> None:
+    """Refuse a backward pass that could not drop the weights that the forward pass did."""
+    if seed is None and rate("dropout", dropout):
+        raise ValueError("seed must be that of the forward call when dropout is on, got None")
+
+
 def key_scale(scale: object, key_dim: int) -> float:
     """The `scale` argument, where None means 1 / sqrt(key_dim)."""
     return 1 / math.sqrt(key_dim or 1) if scale is None else finite("scale", scale)
@@ -181,10 +207,7 @@ def split_by(name: str, value: object, *, are_lengths: bool) -> Split:
         value = value[-1]
     array = integers(name, value)
     if array.ndim != 1:
-        raise ValueError(
-            f"{name} must be a vector, or a list of vectors for a nested LoD, "
-            f"got shape {array.shape}"
-        )
+        raise wrong_shape(name, array, "a vector, or a list of vectors for a nested LoD")
     return Split(name, array, are_lengths)
 
 

@@ -58,6 +58,7 @@ def apply_scales_to_output(
     _checks.expect_shape("b", b, (len(b), *c.shape[1:-1], b.shape[-1]), "the heads of c")
     layout = _layout(_taps_of(c), "c", c, "b", b)
     alpha = _checks.real("alpha", alpha)
+    accumulate = _checks.flag("accumulate", accumulate)
     if _gpu.holds_any(b, c):
         return _gpu.operators.scales_to_output(b, c, alpha, out, accumulate)
     dtype = _checks.result_type(b, c)
@@ -85,6 +86,7 @@ def apply_scales_to_input(
     _checks.expect_shape("c", c, (*a.shape[:-1], c.shape[-1]), "the rows and heads of a")
     taps, shift = _taps_of(c), _checks.integer("row_shift", row_shift, 1)
     alpha = _checks.real("alpha", alpha)
+    accumulate = _checks.flag("accumulate", accumulate)
     shape = (len(a) + (taps - 1) * shift, *a.shape[1:])
     if shape[0] >= 2**62:
         raise ValueError(f"row_shift must give fewer than 2**62 rows, got {shift} for {taps} taps")
@@ -122,6 +124,8 @@ def restricted_attention(
     values = _operand("values", values)
     layout, taps = _attention_layout(queries, keys, values)
     scale = _checks.key_scale(scale, keys.shape[-1])
+    output_context = _checks.flag("output_context", output_context)
+    accumulate = _checks.flag("accumulate", accumulate)
     if _gpu.holds_any(queries, keys, values):
         return _gpu.operators.band_forward(
             queries, keys, values, scale, output_context, out, accumulate
@@ -162,6 +166,7 @@ def restricted_attention_backward(
         reason = f"the output's, which is {taps} wider with output_context"
         _checks.expect_shape("grad", grad, (*rows, value_dim), reason)
     scale = _checks.key_scale(scale, keys.shape[-1])
+    accumulate = _checks.flag("accumulate", accumulate)
     if _gpu.holds_any(grad, queries, keys, values, weights):
         return _gpu.operators.band_backward(
             scale,
@@ -185,7 +190,7 @@ def restricted_attention_backward(
 def _operand(name: str, value: ArrayLike) -> Array:
     array = _checks.floats(name, value, gpu=True)
     if array.ndim not in (2, 3):
-        raise ValueError(f"{name} must be (rows, dim) or (rows, heads, dim), got {array.shape}")
+        raise _checks.wrong_shape(name, array, "(rows, dim) or (rows, heads, dim)")
     return array
 
 

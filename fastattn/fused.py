@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _kernels
+from fastattn import _checks, _kernels
 from fastattn._attention_problem import (
     DenseProblem,
     Problem,
@@ -172,6 +172,7 @@ def attention_weights(
 
 
 def _forward(problem: Problem, return_lse: bool, out: Array | None) -> Array | tuple[Array, Array]:
+    return_lse = _checks.flag("return_lse", return_lse)
     output = Output(out, problem.output_shape, problem.dtype, problem.inputs, writes_16_bits=True)
     lse = np.empty((*problem.output_shape[:-1], 1), problem.compute) if return_lse else None
     for piece, buffers in problem.pieces(output.buffer, lse):

@@ -37,7 +37,7 @@ def attention_backward(
     `output` and `lse` are what the forward call returned with `return_lse=True`, and the options
     must be that call's. Dropout needs the same `seed`.
     """
-    _require_seed(dropout, seed)
+    _checks.expect_forward_seed(dropout, seed)
     grad = _checks.floats("grad", grad)
     options = causal, window, scale, softcap, dropout, seed, grad
     problem = DenseProblem(q, k, v, mask, bias, q_offset, kv_lengths, *options)
@@ -65,16 +65,11 @@ def ragged_attention_backward(
     out: tuple[Array, Array, Array] | None = None,
 ) -> tuple[Array, Array, Array]:
     """Return (dq, dk, dv) for `ragged_attention`, as `attention_backward` does for `attention`."""
-    _require_seed(dropout, seed)
+    _checks.expect_forward_seed(dropout, seed)
     grad = _checks.floats("grad", grad)
     options = causal, window, scale, softcap, dropout, seed, grad
     problem = RaggedProblem(q, k, v, lengths, offsets, kv_lengths, kv_offsets, *options)
     return _backward(problem, grad, output, lse, out)
-
-
-def _require_seed(dropout: float, seed: int | None) -> None:
-    if seed is None and _checks.real("dropout", dropout) > 0:
-        raise ValueError("seed must be that of the forward call when dropout is on, got None")
 
 
 def _backward(

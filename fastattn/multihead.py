@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from fastattn import _checks
 from fastattn._checks import Array, DType
+from fastattn._output import narrowed
 from fastattn.fused import attention
 from fastattn.gradients import attention_backward
 
@@ -50,7 +51,7 @@ def multi_head_attention(
     output = np.empty(_output_shape(inputs), _checks.result_type(*inputs))
     q, k, v, out = (_by_head(x, heads) for x in (*inputs, output))
     attention(q, k, v, dropout=dropout, seed=seed, out=out)
-    return output.astype(dtype, copy=False)
+    return narrowed(output, dtype)
 
 
 def multi_head_attention_backward(
@@ -71,9 +72,8 @@ def multi_head_attention_backward(
     """
     inputs, heads = _checked_inputs(queries, keys, values, num_heads)
     grad = _checks.floats("grad", grad)
-    _checks.expect_shape("grad", grad, _output_shape(inputs), "that of the output")
-    if _checks.rate("dropout", dropout) and seed is None:
-        raise ValueError("seed must be that of the forward call when dropout is on, got None")
+    _checks.expect_shape("grad", grad, _output_shape(inputs), "the output's")
+    _checks.expect_forward_seed(dropout, seed)
     dtype = _checks.result_type(grad, *inputs)
     if projections is None:
         dq, dk, dv = _heads_backward(grad, inputs, heads, dtype, dropout, seed)
@@ -85,7 +85,7 @@ def multi_head_attention_backward(
     dprojected = _heads_backward(grad, _project(inputs, pairs), heads, compute, dropout, seed)
     dinputs, dpairs = [], []
     for x, (weight, _), dy in zip(inputs, pairs, dprojected, strict=True):
-        dinputs.append((_rows(dy) @ weight.T).reshape(x.shape).astype(dtype, copy=False))
+        dinputs.append(narrowed(_rows(dy) @ weight.T, dtype).reshape(x.shape))
         dpairs.append((_rows(x).T @ _rows(dy), _rows(dy).sum(0)))
     dq, dk, dv = dinputs
     return dq, dk, dv, tuple(dpairs)
@@ -95,7 +95,7 @@ def init_projections(key_size: int, value_size: int, *, seed: int | None = None)
     """Draw Paddle's initial float32 parameters: Xavier-uniform weights, and biases of zero."""
     key_size = _checks.integer("key_size", key_size, 1)
     value_size = _checks.integer("value_size", value_size, 1)
-    rng = np.random.default_rng(None if seed is None else _checks.integer("seed", seed, 0))
+    rng = np.random.default_rng(None if seed is None else _checks.random_seed(seed))
 
     def draw(size: int) -> Pair:
         limit = math.sqrt(6 / (size + size))
@@ -151,7 +151,7 @@ def _checked_inputs(
     inputs = [_checks.floats(name, x) for name, x in zip(_NAMES, given, strict=True)]
     for name, x in zip(_NAMES, inputs, strict=True):
         if x.ndim != 3:
-            raise ValueError(f"{name} must be (batch, length, width), got shape {x.shape}")
+            raise _checks.wrong_shape(name, x, "(batch, length, width)")
     q, k, v = inputs
     if k.shape[2] != q.shape[2]:
         raise ValueError(f"keys must have the width of queries, {q.shape[2]}, got {k.shape[2]}")

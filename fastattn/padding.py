@@ -26,7 +26,9 @@ def sequence_pad(
 
     `pad_value` is a scalar or one step. `max_length` defaults to the longest length, as does -1.
     """
-    x = _steps("x", x, 1)
+    x = _numbers("x", x)
+    if not x.ndim:
+        raise _checks.wrong_shape("x", x, "(rows, ...)")
     split = _checks.split_rows(len(x), lengths, offsets)
     width = -1 if max_length is None else _checks.integer("max_length", max_length)
     if width == -1:
@@ -42,7 +44,9 @@ def sequence_pad(
 
 def sequence_unpad(padded: ArrayLike, lengths: ArrayLike) -> Array:
     """Join padded[b, :lengths[b]] over all b: the inverse of `sequence_pad`, and its gradient."""
-    padded = _steps("padded", padded, 2)
+    padded = _numbers("padded", padded)
+    if padded.ndim < 2:
+        raise _checks.wrong_shape("padded", padded, "(sequences, length, ...)")
     split = _checks.entry_lengths("lengths", lengths, len(padded), padded.shape[1])
     x: Array = padded[sequence_mask(_checks.lengths_of(split), padded.shape[1])]
     return x.astype(_checks.result_type(x), copy=False)
@@ -85,7 +89,7 @@ def attention_padding_mask(
         offsets = _gpu.operators.on_host("offsets", offsets)
         source_offsets = _gpu.operators.on_host("source_offsets", source_offsets)
     if scores.ndim != 2 or scores.shape[1] > _WIDEST:
-        raise ValueError(f"scores must be (rows, keys), with keys < 2**31, got {scores.shape}")
+        raise _checks.wrong_shape("scores", scores, "(rows, keys), with keys < 2**31")
     rows, width = scores.shape
     groups = _checks.split_rows(rows, None, offsets)
     sources = _checks.split_by("source_offsets", source_offsets, are_lengths=False)
@@ -119,18 +123,17 @@ def attention_padding_mask(
     return masked.finish(), pad_begin
 
 
-def _steps(name: str, value: ArrayLike, axes: int, gpu: bool = False) -> Array:
+def _numbers(name: str, value: ArrayLike, gpu: bool = False) -> Array:
+    """View an operand that is only moved or compared, and so need not be floating."""
     array = _checks.as_array(name, value, gpu)
     if array.dtype.kind not in "biuf" and not _checks.is_float(array.dtype):
         raise TypeError(f"{name} must hold booleans, integers or floats, got {array.dtype.name}")
-    if array.ndim < axes:
-        raise ValueError(f"{name} must have at least {axes} axes, got shape {array.shape}")
     return array
 
 
 def _pad_step(pad_value: ArrayLike, x: Array) -> Array:
     """One step of padding in x's type. Floats may round, but integers must be exact."""
-    given = _steps("pad_value", pad_value, 0)
+    given = _numbers("pad_value", pad_value)
     with np.errstate(all="ignore"):
         value = given.astype(_checks.result_type(x))
     if x.dtype.kind in "biu" and not np.array_equal(value, given):
@@ -138,9 +141,8 @@ def _pad_step(pad_value: ArrayLike, x: Array) -> Array:
     try:
         return np.broadcast_to(value.reshape(()) if value.size == 1 else value, x.shape[1:])
     except ValueError:
-        raise ValueError(
-            f"pad_value must be a scalar or one step, {x.shape[1:]}, got shape {value.shape}"
-        ) from None
+        form = f"a scalar or one step, {x.shape[1:]}"
+        raise _checks.wrong_shape("pad_value", value, form) from None
 
 
 def _ids_and_pad(
@@ -155,7 +157,7 @@ def _ids_and_pad(
             f"source_offsets must make every source as long as scores are wide, {width}, to mask "
             f"by pad_id, got lengths from {sources.shortest} to {sources.longest}"
         )
-    ids = _steps("source_ids", source_ids, 1, gpu)
+    ids = _numbers("source_ids", source_ids, gpu)
     if ids.shape != (sources.rows, 1):
         _checks.expect_shape("source_ids", ids, (sources.rows,), "where source_offsets ends")
     return ids, pad_id

@@ -60,7 +60,7 @@ class RestrictedAttention:
             left=_checks.integer("left", left, 0),
             right=_checks.integer("right", right, 0),
             dilation=_checks.integer("dilation", dilation, 1),
-            output_context=bool(output_context),
+            output_context=_checks.flag("output_context", output_context),
         )
         vars(self).update(scale=_checks.key_scale(scale, self.key_dim))
         if not 0 < self._span <= _LONGEST_SPAN:
@@ -134,10 +134,8 @@ class RestrictedAttention:
     def _frames(self, name: str, value: ArrayLike) -> Array:
         frames = _checks.floats(name, value)
         if frames.ndim not in (2, 3) or frames.shape[-1] != self.input_dim:
-            raise ValueError(
-                f"{name} must be (time, {self.input_dim}) or (time, batch, {self.input_dim}), "
-                f"got {frames.shape}"
-            )
+            form = f"(time, {self.input_dim}) or (time, batch, {self.input_dim})"
+            raise _checks.wrong_shape(name, frames, form)
         return frames
 
     def _outputs(self, time: int, edges: _Edges) -> tuple[int, int]:

@@ -1,15 +1,14 @@
 """Process-wide state: the instruction set, the thread count and fork handling."""
 
-import operator
 import os
 import warnings
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import threadpoolctl
 
-from fastattn import _kernels
+from fastattn import _checks, _kernels
+from fastattn._cgroups import cpu_quotas
 
 __all__ = ["get_num_threads", "info", "set_num_threads"]
 
@@ -22,12 +21,7 @@ def set_num_threads(n: int) -> None:
 
     `n` is from 1 to 1024 and may exceed the number of cores. Results do not depend on it.
     """
-    if isinstance(n, bool) or not hasattr(n, "__index__"):
-        raise TypeError(f"n must be an integer number of threads, got {n!r}")
-    count = operator.index(n)
-    if not 1 <= count <= _MAX_THREADS:
-        raise ValueError(f"n must be from 1 to {_MAX_THREADS} threads, got {count}")
-    _kernels.set_num_threads(count)
+    _kernels.set_num_threads(_checks.integer("n", n, 1, _MAX_THREADS))
 
 
 def get_num_threads() -> int:
@@ -72,41 +66,6 @@ class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
         return None
 
 
-def _read_words(path: Path) -> list[str]:
-    try:
-        return os.fsdecode(path.read_bytes()).split()
-    except OSError:
-        return []
-
-
-def _cgroup_folders(root: Path) -> Iterator[Path]:
-    """Yield each folder that may hold a CPU quota on this process: its groups and their parents."""
-    mount = root / "sys/fs/cgroup"
-    yield mount
-    for line in _read_words(root / "proc/self/cgroup"):
-        # id:controllers:path, where v2 names no controllers.
-        controllers, _, path = line.partition(":")[2].partition(":")
-        if not controllers or "cpu" in controllers.split(","):
-            group = PurePosixPath(path.lstrip("/"))
-            for level in (group, *group.parents):
-                yield mount / controllers / level
-
-
-def _cpu_quotas(root: Path) -> Iterator[int]:
-    """Yield each cgroup v2 or v1 quota on this process, rounded up to whole CPUs."""
-    for folder in _cgroup_folders(root):
-        words = _read_words(folder / "cpu.max") or [
-            *_read_words(folder / "cpu.cfs_quota_us"),
-            *_read_words(folder / "cpu.cfs_period_us"),
-        ]
-        try:
-            quota, period = map(int, words)
-        except ValueError:  # No such files, or "max".
-            continue
-        if quota > 0 and period > 0:
-            yield -(-quota // period)
-
-
 def _requested_threads() -> int | None:
     """The outermost level of `OMP_NUM_THREADS`, which is a list such as "4,2"."""
     setting = os.environ.get("OMP_NUM_THREADS", "").strip()
@@ -127,7 +86,7 @@ def _usable_cpus() -> int:
 
 
 def _default_threads(root: Path = Path("/")) -> int:
-    count = _requested_threads() or min([_usable_cpus(), *_cpu_quotas(root)])
+    count = _requested_threads() or min([_usable_cpus(), *cpu_quotas(root)])
     return min(count, _MAX_THREADS)
 
 

@@ -78,7 +78,7 @@ def _gpu_split(x: Array, lengths: object, offsets: object) -> _kernels.Split:
 def _rows(name: str, value: ArrayLike, gpu: bool = False) -> Array:
     array = _checks.floats(name, value, gpu)
     if not array.ndim:
-        raise ValueError(f"{name} must have an axis of rows, got a scalar")
+        raise _checks.wrong_shape(name, array, "(rows, ...)")
     return array
 
 
