@@ -152,4 +152,5 @@ class Call:
 
 @functools.cache
 def _module(family: str, itemsize: int, device_id: int) -> Any:
+    """A family's kernels. `device_id` is only a cache key, so each device has its own module."""
     return cupy.RawModule(code=source(family), options=options(itemsize))
