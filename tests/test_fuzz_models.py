@@ -118,7 +118,7 @@ def test_what_is_not_text(models):
         assert outcome(partial(encode, value), "texts") is None
         assert outcome(partial(predict, value), "pairs") is None
         assert outcome(partial(predict, [("a", value)]), "pairs") is None
-        for name in ("prompt", "prompt_name"):
+        for name in ("prompt", "prompt_name", "normalize", "progress"):
             assert outcome(partial(encode, "a", **{name: value}), name) is None
 
 

@@ -340,6 +340,12 @@ def test_a_weight_that_cannot_be_quantised_changes_nothing(rng, value):
     np.testing.assert_equal(layer.state_dict(), before)
 
 
+@pytest.mark.parametrize("name", ["norm_first", "post_layernorm_residual"])
+def test_a_flag_is_not_any_true_value(name):
+    with pytest.raises(TypeError, match=f"{name} must be True or False"):
+        nn.TransformerEncoder(1, 4, 4, num_heads=2, **{name: "gelu"})
+
+
 def test_unequal_batches_are_refused_by_name():
     two, one = np.ones((2, 3, 4), "f"), np.ones((1, 3, 4), "f")
     with pytest.raises(ValueError, match="from_tensor and to_tensor must"):

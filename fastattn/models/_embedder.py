@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fastattn._checks import Array
+from fastattn._checks import Array, flag
 from fastattn.models._checkpoint import Checkpoint
 from fastattn.models._model import Model
 from fastattn.models._pooling import normalized, pool, without_prefix
@@ -36,7 +36,9 @@ class Embedder(Model):
         """
         prefix, modes = self._prompt(prompt_name, prompt), self._settings["pooling"]
         unpooled = 0 if self._settings["include_prompt"] else self._tokens_in(prefix)
-        normalize = self._settings["normalize"] if normalize is None else normalize
+        normalize = (
+            self._settings["normalize"] if normalize is None else flag("normalize", normalize)
+        )
 
         def embed(batch: Batch) -> Array:
             x, split = self._network(*batch), batch.split

@@ -43,7 +43,7 @@ class Encoder(Model):
 def _ids(name: str, value: ArrayLike, count: int) -> Array:
     ids = _checks.integers(name, value)
     if ids.ndim != 1:
-        raise ValueError(f"{name} must be (tokens,), without padding, got shape {ids.shape}")
+        raise _checks.wrong_shape(name, ids, "(tokens,), without padding")
     if ids.size and (ids.min() < 0 or ids.max() >= count):
         index = ((ids < 0) | (ids >= count)).argmax()
         raise ValueError(f"{name}[{index}] must be from 0 to {count - 1}, got {ids[index]}")

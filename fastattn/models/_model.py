@@ -47,14 +47,13 @@ class Model:
         """
         if not isinstance(quantize, str | None) or quantize not in (None, "int8"):
             raise ValueError(f"quantize must be None or 'int8', got {quantize!r}")
+        local_files_only = _checks.flag("local_files_only", local_files_only)
         checkpoint = Checkpoint(name_or_folder, revision, local_files_only)
         config = checkpoint.json("config.json")
         architecture = architecture_of(config)
         longest = architecture.longest
         if max_length is not None:
-            max_length = _checks.integer("max_length", max_length, 1)
-            if max_length > longest:
-                raise ValueError(f"max_length must be at most {longest} here, got {max_length}")
+            max_length = _checks.integer("max_length", max_length, 1, longest)
 
         self = cls.__new__(cls)
         settings = self._read_settings(checkpoint, config)

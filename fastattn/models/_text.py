@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from fastattn._checks import FLOAT32, Array
+from fastattn._checks import FLOAT32, Array, flag
 from fastattn._kernels import Split
 from fastattn.models._tokenizer import encoded
 
@@ -87,7 +87,7 @@ def gathered(
     progress: bool,
 ) -> Array:
     """The rows of all batches, in a buffer that grows in place: joining would need them twice."""
-    if progress:
+    if flag("progress", progress):
         work = _with_progress(work, operator.length_hint(items) or None)
     rows = bytearray()
     for batch in work:

@@ -94,7 +94,7 @@ class MultiHeadAttention(Module):
             raise ValueError(f"num_heads must divide hidden_size, {hidden_size}, got {num_heads}")
         _checks.rate("hidden_dropout_rate", hidden_dropout_rate)
         _checks.rate("attention_dropout_rate", attention_dropout_rate)
-        if use_past:
+        if _checks.flag("use_past", use_past):
             raise ValueError("use_past must be False; to decode in steps, pass cache= to each call")
         self._dim = self.hidden_size // self.num_heads
         self._inputs = InputProjections(self.hidden_size)

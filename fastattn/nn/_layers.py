@@ -75,6 +75,8 @@ class _Layer(Module):
         layer_norm_eps: float = 1e-5,
         norm_first: bool = True,
     ) -> None:
+        self._norm_first = _checks.flag("norm_first", norm_first)
+        self._skips_norm = not _checks.flag("post_layernorm_residual", post_layernorm_residual)
         if post_layernorm_residual and not norm_first:
             raise ValueError(
                 "post_layernorm_residual must be False with norm_first=False, which has no norm "
@@ -88,7 +90,6 @@ class _Layer(Module):
         checked_eps("layer_norm_eps", layer_norm_eps)
         self._layernorm1: LayerNorm | None = LayerNorm(hidden_size, eps=layer_norm_eps)
         self._layernorm2 = LayerNorm(hidden_size, eps=layer_norm_eps)
-        self._norm_first, self._skips_norm = norm_first, not post_layernorm_residual
         self._add_parts()
 
     def _add_parts(self) -> None:

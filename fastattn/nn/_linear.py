@@ -49,6 +49,7 @@ class Linear(Module):
         self.activation = activation
         self._function, self._gated = activation_function("activation", activation)
         self._shape = (self.out_features * (1 + self._gated), self.in_features)
+        bias = _checks.flag("bias", bias)
         self._bias: Array | None = np.zeros(self._shape[0], FLOAT32) if bias else None
         self._scales: Array | None = None
         self._seed = secrets.randbits(64)

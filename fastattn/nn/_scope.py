@@ -37,10 +37,8 @@ class Tokens:
         array = activations(name, value, width)
         is_ragged = lengths is not None or offsets is not None
         if array.ndim != (2 if is_ragged else 3):
-            raise ValueError(
-                f"{name} must be (batch, length, {width}), or (tokens, {width}) with "
-                f"{prefix}lengths or {prefix}offsets, got shape {array.shape}"
-            )
+            packed = f"(tokens, {width}) with {prefix}lengths or {prefix}offsets"
+            raise _checks.wrong_shape(name, array, f"(batch, length, {width}), or {packed}")
         split = _checks.split_rows(len(array), lengths, offsets, prefix) if is_ragged else None
         return cls(name, as_rows(array), array.shape, split)
 
@@ -146,10 +144,8 @@ def _mask_options(name: str, value: ArrayLike, scores: tuple[int, ...]) -> dict[
         raise TypeError(f"{name} must hold booleans or numbers, got {mask.dtype.name}")
     full = mask[:, None] if mask.ndim == 3 else mask[None, None] if mask.ndim == 2 else mask
     if full.ndim != 4 or any(n not in (1, m) for n, m in zip(full.shape, scores, strict=True)):
-        raise ValueError(
-            f"{name} must be (batch, 1, queries, keys), that is {(scores[0], 1, *scores[2:])}, "
-            f"with any axis of size 1, got shape {mask.shape}"
-        )
+        form = f"(batch, 1, queries, keys), that is {(scores[0], 1, *scores[2:])}"
+        raise _checks.wrong_shape(name, mask, f"{form}, with any axis of size 1")
     if mask.dtype == np.bool_:
         return {"mask": full}
     bias = (1 - _checks.without_repeats(full).astype(FLOAT32)) * _HIDING_BIAS
