@@ -42,17 +42,3 @@ cdef inline char* address(const Array* array, int64_t i, int64_t j, int64_t k) n
 cdef inline Rows rows_from(const Array* array, int64_t first) noexcept nogil:
     """The rows of a matrix, from row `first`."""
     return Rows(address(array, first, 0, 0), array.strides[0])
-
-
-cdef inline void look_ahead(
-    Lookahead* ahead, Rows rows, int64_t count, int64_t size
-) noexcept nogil:
-    """Queue `count` rows of `size` bytes for prefetching, as far as there is room."""
-    cdef size_t line = <size_t>rows.data - <size_t>rows.data % 64
-    cdef size_t end = <size_t>rows.data + size
-    if rows.stride == size:  # one run of lines, rather than a run down each column of lines
-        rows.stride, count, end = 64, ceil_div(count * size, 64), line + 1
-    while line < end and ahead.size < kLookaheadCapacity:
-        ahead.queue[ahead.size] = Lines(line, rows.stride, count)
-        ahead.size += 1
-        line += 64

@@ -19,23 +19,10 @@ cdef struct BackwardJob:
     int64_t round
 
 
-# Scratch is a Bundle, the tiles' own, a staged block of keys, that block's gradients, and the
-# panels' states.
-
-cdef inline int64_t backward_tile_bytes(const Problem* p) noexcept nogil:
-    return 3 * kKeyBlock * p.tiles.panel_width * p.itemsize
-
-
 cdef inline int64_t backward_state_bytes(const Problem* p) noexcept nogil:
     return p.tiles.panel_width * (
         4 * p.itemsize + 3 * padded_bytes(p, p.k.dim) + 2 * padded_bytes(p, p.v.dim)
     )
-
-
-cdef inline Rows key_rows(
-    const Array* array, const Entry* entry, int64_t head, int64_t first
-) noexcept nogil:
-    return Rows(address(array, entry.index, head, entry.key_start + first), array.strides[2])
 
 
 cdef void clear_key_part(
@@ -49,12 +36,11 @@ cdef void clear_key_part(
 
 
 cdef void start_gradients(
-    const BackwardJob* job, const Entry* entry, int64_t head, int64_t first_row, char* scratch
+    const BackwardJob* job, const Entry* entry, int64_t head, int64_t first_row,
+    const Workspace* space,
 ) noexcept nogil:
     cdef const Problem* p = &job.problem
-    cdef Bundle* bundle = <Bundle*>scratch
-    cdef char* tile_scratch = scratch + aligned(sizeof(Bundle))
-    cdef char* staging = tile_scratch + backward_tile_bytes(p)
+    cdef Bundle* bundle = space.bundle
     cdef int64_t rows = min(BUNDLE_ROWS, entry.queries * p.group - first_row), i
     cdef int64_t position = entry.query_start + first_row // p.group, member = first_row % p.group
     describe_rows(p, entry, head, first_row, rows, bundle.rows)
@@ -66,31 +52,27 @@ cdef void start_gradients(
         member += 1
         if member == p.group:
             position, member = position + 1, 0
-    form_panels(
-        bundle, rows, panel_rows(p, entry), staging + 2 * staging_bytes(p), backward_state_bytes(p)
-    )
+    form_panels(bundle, rows, panel_rows(p, entry), space.states, backward_state_bytes(p))
     for i in range(bundle.count):
         if not p.tiles.backward.start(p.options, bundle.panels[i]):
-            find_totals(p, entry, head, bundle.panels[i], staging, tile_scratch)
+            find_totals(p, entry, head, bundle.panels[i], space)
 
 
 cdef void add_gradients(
     const BackwardJob* job, const Entry* entry, int64_t head, int64_t first, int64_t last,
-    Lookahead* ahead, char* scratch,
+    Lookahead* ahead, const Workspace* space,
 ) noexcept nogil:
-    """Meet the bundle in scratch with keys first..last."""
+    """Meet the bundle with keys first..last."""
     cdef const Problem* p = &job.problem
-    cdef Bundle* bundle = <Bundle*>scratch
-    cdef char* tile_scratch = scratch + aligned(sizeof(Bundle))
-    cdef char* staging = tile_scratch + backward_tile_bytes(p)
-    cdef Rows dk = Rows(staging + staging_bytes(p), padded_bytes(p, p.k.dim))
+    cdef Bundle* bundle = space.bundle
+    cdef Rows dk = Rows(space.block_grads, padded_bytes(p, p.k.dim))
     cdef Rows dv = Rows(dk.data + kKeyBlock * dk.stride, padded_bytes(p, p.v.dim))
-    cdef KeyBlock block = read_block(p, entry, head, first, last, True, staging)
+    cdef KeyBlock block = read_block(p, entry, head, first, last, True, space.staging)
     cdef bint finite = p.tiles.backward.are_finite(block.keys, last - first, p.k.dim)
     cdef int64_t n
     for n in range(bundle.count):
         p.tiles.backward.attend(
-            p.options, bundle.panels[n], block, finite, dk, dv, ahead[0], tile_scratch
+            p.options, bundle.panels[n], block, finite, dk, dv, ahead[0], space.for_tiles
         )
     p.tiles.backward.drain(last - first, p.k.dim, dk, key_rows(&job.key_grad, entry, head, first))
     p.tiles.backward.drain(last - first, p.v.dim, dv, key_rows(&job.value_grad, entry, head, first))
@@ -111,7 +93,8 @@ cdef void backward_task(const void* given, int64_t task, char* scratch) noexcept
     cdef const BackwardJob* job = <const BackwardJob*>given
     cdef const Problem* p = &job.problem
     cdef const Entry* entry = find_entry(p, &task)
-    cdef Bundle* bundle = <Bundle*>scratch
+    cdef Workspace space = workspace(p, scratch)
+    cdef Bundle* bundle = space.bundle
     cdef int64_t head = task // entry.parts, part = task % entry.parts
     cdef int64_t key_part = (part + job.round) % entry.parts, first_row = part * BUNDLE_ROWS
     cdef int64_t block, first, last, n
@@ -119,12 +102,9 @@ cdef void backward_task(const void* given, int64_t task, char* scratch) noexcept
     if job.round == 0:
         clear_key_part(&job.key_grad, entry, head, key_part)
         clear_key_part(&job.value_grad, entry, head, key_part)
-    memset(
-        scratch + aligned(sizeof(Bundle)) + backward_tile_bytes(p) + staging_bytes(p), 0,
-        staging_bytes(p),
-    )
+    memset(space.block_grads, 0, staging_bytes(p))
     while first_row < entry.queries * p.group:
-        start_gradients(job, entry, head, first_row, scratch)
+        start_gradients(job, entry, head, first_row, &space)
         first_row += entry.parts * BUNDLE_ROWS
         ahead.next = ahead.size = 0
         expect_bundle(&ahead, job, entry, head, first_row)
@@ -132,7 +112,7 @@ cdef void backward_task(const void* given, int64_t task, char* scratch) noexcept
             first = max(block * kKeyBlock, bundle.first)
             last = min((block + 1) * kKeyBlock, bundle.last)
             if block % entry.parts == key_part:
-                add_gradients(job, entry, head, first, last, &ahead, scratch)
+                add_gradients(job, entry, head, first, last, &ahead, &space)
         for n in range(bundle.count):
             p.tiles.backward.finish(p.options, bundle.panels[n], job.round > 0)
 
@@ -156,10 +136,7 @@ def attention_backward(AttentionProblem problem, grad, output, lse, dq, dk, dv):
         entry.parts = max(min(entry.parts, TASKS_PER_ENTRY // p.key_heads), 1)
         rounds = max(rounds, entry.parts)
         work += 2.5 * p.key_heads * head_work(p, entry)
-    cdef int64_t scratch_bytes = (
-        aligned(sizeof(Bundle)) + backward_tile_bytes(p) + 2 * staging_bytes(p)
-        + BUNDLE_ROWS // narrowest_panel(p) * backward_state_bytes(p)
-    )
+    cdef int64_t scratch_bytes = workspace_bytes(p, backward_state_bytes(p))
     job.round = 0
     while job.round < rounds:
         for i in range(p.count):

@@ -1,4 +1,4 @@
-# How a task of fused attention lays out its rows, reads its keys, and prefetches both.
+# How a task of fused attention lays out its rows and its scratch memory.
 #
 # The rows of a key head are its queries in order, each with every head of its group, so that a
 # group reads its keys once and neighbouring rows see nearly the same keys.
@@ -95,6 +95,15 @@ cdef void form_panels(
         bundle.first, bundle.last = min(bundle.first, panel.first), max(bundle.last, panel.last)
 
 
+# Every pass divides a thread's scratch in the same way.
+cdef struct Workspace:
+    Bundle* bundle
+    char* for_tiles
+    char* staging  # a block of keys, then their values
+    char* block_grads  # the backward pass's, laid out likewise
+    char* states  # one for each panel
+
+
 cdef inline int64_t padded_bytes(const Problem* p, int64_t dim) noexcept nogil:
     return aligned(dim * p.itemsize)
 
@@ -103,69 +112,22 @@ cdef inline int64_t staging_bytes(const Problem* p) noexcept nogil:
     return kKeyBlock * (padded_bytes(p, p.k.dim) + padded_bytes(p, p.v.dim))
 
 
-cdef inline Rows block_rows(
-    const Problem* p, const Array* array, Storage storage, const Entry* entry, int64_t key_head,
-    const KeyBlock* block, bint must_stage, char* staging,
-) noexcept nogil:
-    cdef Rows rows = Rows(
-        address(array, entry.index, key_head, entry.key_start + block.begin), array.strides[2]
+cdef inline int64_t tile_bytes(const Problem* p) noexcept nogil:
+    return 3 * kKeyBlock * p.tiles.panel_width * p.itemsize
+
+
+cdef inline Workspace workspace(const Problem* p, char* scratch) noexcept nogil:
+    cdef Workspace space
+    space.bundle = <Bundle*>scratch
+    space.for_tiles = scratch + aligned(sizeof(Bundle))
+    space.staging = space.for_tiles + tile_bytes(p)
+    space.block_grads = space.staging + staging_bytes(p)
+    space.states = space.block_grads + staging_bytes(p)
+    return space
+
+
+cdef inline int64_t workspace_bytes(const Problem* p, int64_t state_bytes) noexcept nogil:
+    return (
+        aligned(sizeof(Bundle)) + tile_bytes(p) + 2 * staging_bytes(p)
+        + BUNDLE_ROWS // narrowest_panel(p) * state_bytes
     )
-    cdef Rows staged = Rows(staging, padded_bytes(p, array.dim))
-    if storage == kNative and not must_stage:
-        return rows
-    p.tiles.stage(block.end - block.begin, array.dim, storage, rows, staged)
-    return staged
-
-
-cdef inline bint crowds_cache(const Array* array) noexcept nogil:
-    """Whether rows this far apart fall in so few sets of L1 that they evict each other."""
-    return array.strides[2] % 1024 == 0 and array.strides[2] > array.dim * array.itemsize
-
-
-cdef KeyBlock read_block(
-    const Problem* p, const Entry* entry, int64_t key_head, int64_t begin, int64_t end,
-    bint is_reused, char* staging,
-) noexcept nogil:
-    """Keys begin..end where they lie, or copied to `staging` if the tiles need or prefer that."""
-    cdef KeyBlock block
-    block.begin, block.end = begin, end
-    block.keys = block_rows(
-        p, &p.k, p.key_storage, entry, key_head, &block, is_reused and crowds_cache(&p.k), staging
-    )
-    block.values = block_rows(
-        p, &p.v, p.value_storage, entry, key_head, &block,
-        is_reused and crowds_cache(&p.v),
-        staging + kKeyBlock * padded_bytes(p, p.k.dim),
-    )
-    return block
-
-
-cdef inline void expect_rows(
-    Lookahead* ahead, const Array* array, const Entry* entry, int64_t head, int64_t position,
-    int64_t count,
-) noexcept nogil:
-    if count > 0:
-        look_ahead(
-            ahead, Rows(address(array, entry.index, head, position), array.strides[2]), count,
-            array.dim * array.itemsize,
-        )
-
-
-cdef void expect_queries(
-    Lookahead* ahead, const Problem* p, const Array* array, const Entry* entry, int64_t key_head,
-    int64_t first_row, int64_t rows,
-) noexcept nogil:
-    """Queue a bundle's rows of `array` for prefetching."""
-    cdef int64_t head, position = entry.query_start + first_row // p.group
-    for head in range(key_head * p.group, (key_head + 1) * p.group):
-        expect_rows(ahead, array, entry, head, position, ceil_div(rows, p.group))
-
-
-cdef void expect_keys(
-    Lookahead* ahead, const Problem* p, const Entry* entry, int64_t key_head, int64_t begin,
-    int64_t end,
-) noexcept nogil:
-    """Queue the first block of keys begin..end for prefetching."""
-    cdef int64_t position = entry.key_start + begin, count = min(end - begin, kKeyBlock)
-    expect_rows(ahead, &p.k, entry, key_head, position, count)
-    expect_rows(ahead, &p.v, entry, key_head, position, count)

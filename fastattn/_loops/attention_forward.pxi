@@ -31,19 +31,6 @@ cdef inline char* partial_of(
     return entry.partials + (row * entry.parts + part) * partial_bytes(p)
 
 
-# Scratch is a Bundle, the tiles' own, a staged block of keys, and the panels' states.
-
-cdef inline int64_t forward_tile_bytes(const Problem* p) noexcept nogil:
-    return 2 * kKeyBlock * p.tiles.panel_width * p.itemsize
-
-
-cdef inline int64_t forward_scratch_bytes(const Problem* p) noexcept nogil:
-    return (
-        aligned(sizeof(Bundle)) + forward_tile_bytes(p) + staging_bytes(p)
-        + BUNDLE_ROWS // narrowest_panel(p) * forward_state_bytes(p)
-    )
-
-
 cdef struct Share:
     int64_t head
     int64_t first_row
@@ -74,26 +61,23 @@ cdef Share find_share(const Problem* p, const Entry* entry, int64_t number) noex
 
 cdef bint attend_share(
     const Problem* p, const Entry* entry, const Share* share, const Share* following, bint careful,
-    char* scratch,
+    const Workspace* space,
 ) noexcept nogil:
-    """Attend the rows described in scratch, and return whether their outputs are finite."""
-    cdef Bundle* bundle = <Bundle*>scratch
-    cdef char* tile_scratch = scratch + aligned(sizeof(Bundle))
-    cdef char* staging = tile_scratch + forward_tile_bytes(p)
+    """Attend the rows described in the bundle, and return whether their outputs are finite."""
+    cdef Bundle* bundle = space.bundle
     cdef bint decoding = share.rows <= p.tiles.decode_width and not p.options.dropout, finite = True
     cdef const ForwardTiles* tiles = &p.tiles.decode if decoding else &p.tiles.panel
     cdef Lookahead ahead
     cdef KeyBlock block
     cdef int64_t n
-    form_panels(
-        bundle, share.rows, panel_rows(p, entry), staging + staging_bytes(p), forward_state_bytes(p)
-    )
+    form_panels(bundle, share.rows, panel_rows(p, entry), space.states, forward_state_bytes(p))
     for n in range(bundle.count):
         tiles.start(p.options, bundle.panels[n])
     cdef int64_t first = max(share.first_key, bundle.first), last = min(share.last_key, bundle.last)
     while first < last:
         block = read_block(
-            p, entry, share.head, first, min(first + kKeyBlock, last), bundle.count > 1, staging
+            p, entry, share.head, first, min(first + kKeyBlock, last), bundle.count > 1,
+            space.staging,
         )
         first = block.end
         ahead.next = ahead.size = 0
@@ -107,31 +91,32 @@ cdef bint attend_share(
             )
             expect_keys(&ahead, p, entry, following.head, following.first_key, following.last_key)
         for n in range(bundle.count):
-            tiles.attend(p.options, bundle.panels[n], block, careful, ahead, tile_scratch)
+            tiles.attend(p.options, bundle.panels[n], block, careful, ahead, space.for_tiles)
     for n in range(bundle.count):
         finite &= tiles.finish(p.options, bundle.panels[n], entry.parts > 1)
     return finite
 
 
 cdef void repair_share(
-    const Problem* p, const Entry* entry, const Share* share, char* scratch
+    const Problem* p, const Entry* entry, const Share* share, const Workspace* space
 ) noexcept nogil:
     """Rule out the two needless causes of an output that is not finite.
 
     One is a hidden NaN. The other is a sum that overflows before it is divided by the total.
     """
-    if attend_share(p, entry, share, NULL, True, scratch):
+    if attend_share(p, entry, share, NULL, True, space):
         return
     cdef Problem shrunk = p[0]
     while shrunk.options.headroom * entry.keys > 0.5:
         shrunk.options.headroom /= 2
-    attend_share(&shrunk, entry, share, NULL, True, scratch)
+    attend_share(&shrunk, entry, share, NULL, True, space)
 
 
 cdef void forward_task(const void* job, int64_t task, char* scratch) noexcept nogil:
     cdef const Problem* p = <const Problem*>job
     cdef const Entry* entry = find_entry(p, &task)
-    cdef Query* queries = (<Bundle*>scratch).rows
+    cdef Workspace space = workspace(p, scratch)
+    cdef Query* queries = space.bundle.rows
     cdef int64_t first = task * entry.shares_per_task, number, i
     cdef int64_t last = min(first + entry.shares_per_task, count_shares(p, entry))
     cdef Share share, following = find_share(p, entry, first)
@@ -141,10 +126,8 @@ cdef void forward_task(const void* job, int64_t task, char* scratch) noexcept no
         for i in range(share.rows if entry.parts > 1 else 0):
             queries[i].lse = partial_of(p, entry, share.head, i, share.part)
             queries[i].output = queries[i].lse + 2 * p.itemsize
-        if not attend_share(
-            p, entry, &share, &following if number < last else NULL, False, scratch
-        ):
-            repair_share(p, entry, &share, scratch)
+        if not attend_share(p, entry, &share, &following if number < last else NULL, False, &space):
+            repair_share(p, entry, &share, &space)
 
 
 cdef void merge_task(const void* job, int64_t task, char* scratch) noexcept nogil:
@@ -192,6 +175,7 @@ def attention_forward(AttentionProblem problem, output, lse):
         most, total = max(most, needed), total + needed
     cdef int64_t capacity = max(most, min(total, PARTIAL_BYTES))
     cdef char* partials = <char*>problem.allocate(capacity)
+    cdef int64_t scratch_bytes = workspace_bytes(&wave, forward_state_bytes(&wave))
 
     # Entries go in waves, each of as many as have room for their partial outputs.
     while wave.entries < end:
@@ -203,7 +187,7 @@ def attention_forward(AttentionProblem problem, output, lse):
             wave.entries[wave.count].partials = partials + used
             work += wave.key_heads * head_work(&wave, &wave.entries[wave.count])
             wave.count, used = wave.count + 1, used + needed
-        run(forward_task, &wave, number_tasks(&wave), work, forward_scratch_bytes(&wave))
+        run(forward_task, &wave, number_tasks(&wave), work, scratch_bytes)
         if used:
             run(merge_task, &wave, wave.count * wave.key_heads, used / 4.0, PARTS_PER_ENTRY * 8)
         wave.entries += wave.count

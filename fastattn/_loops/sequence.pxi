@@ -1,16 +1,16 @@
 # Operators that work down the rows of each sequence.
 #
-# Task k owns rows k * block to (k + 1) * block: the sequences that start there, so that work is
-# level however lengths are skewed. A sequence longer than a block is cut into pieces of one block,
-# counted from its own start, and each piece belongs to the task that it starts in. At most two
-# pieces start in a task: a later piece of one sequence (slot 0) and the first of another (slot 1).
+# Block k owns the sequences that start in rows k * block_rows to (k + 1) * block_rows, so work is
+# level however lengths are skewed. A longer sequence is cut into pieces of that many rows, counted
+# from its own start, and each piece belongs to the block that it starts in. At most two pieces
+# start in a block: a later piece of one sequence (slot 0) and the first of another (slot 1).
 
 from libc.math cimport INFINITY, exp
 
 cdef enum:
     FLAT_BLOCK = 4096  # x and out stay in L1 between passes
     COLUMN_BLOCK = 256  # also the longest chain of additions
-    BLOCKS_PER_TURN = 8  # that a thread takes at once, so that it streams through memory
+    BLOCKS_PER_TASK = 8  # so that a thread streams through memory
 
 
 cdef struct SequenceJob
@@ -24,90 +24,90 @@ cdef struct SequenceJob:
     SequenceOperands operands
     const int64_t* offsets
     int64_t count
-    int64_t block
-    int64_t tasks
-    double* stats  # [task][slot][total, peak][column]
+    int64_t block_rows
+    int64_t blocks
+    double* stats  # [block][slot][total, peak][column]
 
 
 cdef inline double* piece_stats(
     const SequenceJob* job, int64_t sequence, int64_t begin
 ) noexcept nogil:
-    cdef int64_t slot = 2 * (begin // job.block) + (begin == job.offsets[sequence])
+    cdef int64_t slot = 2 * (begin // job.block_rows) + (begin == job.offsets[sequence])
     return job.stats + slot * 2 * job.operands.columns
 
 
 cdef inline bint is_long(const SequenceJob* job, int64_t sequence) noexcept nogil:
-    return job.offsets[sequence + 1] - job.offsets[sequence] > job.block
+    return job.offsets[sequence + 1] - job.offsets[sequence] > job.block_rows
 
 
 cdef void do_piece(
-    const SequenceJob* job, int64_t sequence, int64_t task, bint finishing
+    const SequenceJob* job, int64_t sequence, int64_t block, bint finishing
 ) noexcept nogil:
-    """Reduce or finish the piece of a long sequence that starts in this task, if one does."""
-    cdef int64_t begin = task * job.block + job.offsets[sequence] % job.block
-    cdef int64_t end = min(begin + job.block, job.offsets[sequence + 1])
+    """Reduce or finish the piece of a long sequence that starts in this block, if one does."""
+    cdef int64_t begin = block * job.block_rows + job.offsets[sequence] % job.block_rows
+    cdef int64_t end = min(begin + job.block_rows, job.offsets[sequence + 1])
     if begin < end and finishing:
         job.tiles.finish(job.operands, begin, end, piece_stats(job, sequence, begin))
     elif begin < end:
         job.tiles.reduce(job.operands, begin, end, piece_stats(job, sequence, begin))
 
 
-cdef void do_block(const SequenceJob* job, int64_t task, bint finishing) noexcept nogil:
-    cdef int64_t first = first_at_least(job.offsets, job.count, task * job.block)
-    cdef int64_t last = first_at_least(job.offsets, job.count, (task + 1) * job.block)
+cdef void do_block(const SequenceJob* job, int64_t block, bint finishing) noexcept nogil:
+    cdef int64_t first = first_at_least(job.offsets, job.count, block * job.block_rows)
+    cdef int64_t last = first_at_least(job.offsets, job.count, (block + 1) * job.block_rows)
     if first > 0 and is_long(job, first - 1):
-        do_piece(job, first - 1, task, finishing)
+        do_piece(job, first - 1, block, finishing)
     if first < last and is_long(job, last - 1):
         last -= 1
-        do_piece(job, last, task, finishing)
+        do_piece(job, last, block, finishing)
     if not finishing:
         job.tiles.whole(job.operands, job.offsets, first, last)
 
 
-cdef void reduce_task(const void* job, int64_t turn, char* scratch) noexcept nogil:
-    do_turn(<const SequenceJob*>job, turn, False)
+cdef void reduce_task(const void* job, int64_t task, char* scratch) noexcept nogil:
+    do_blocks(<const SequenceJob*>job, task, False)
 
 
-cdef void finish_task(const void* job, int64_t turn, char* scratch) noexcept nogil:
-    do_turn(<const SequenceJob*>job, turn, True)
+cdef void finish_task(const void* job, int64_t task, char* scratch) noexcept nogil:
+    do_blocks(<const SequenceJob*>job, task, True)
 
 
-cdef void do_turn(const SequenceJob* job, int64_t turn, bint finishing) noexcept nogil:
-    cdef int64_t task
-    for task in range(turn * BLOCKS_PER_TURN, min((turn + 1) * BLOCKS_PER_TURN, job.tasks)):
-        do_block(job, task, finishing)
+cdef void do_blocks(const SequenceJob* job, int64_t task, bint finishing) noexcept nogil:
+    cdef int64_t block
+    for block in range(task * BLOCKS_PER_TASK, min((task + 1) * BLOCKS_PER_TASK, job.blocks)):
+        do_block(job, block, finishing)
 
 
 cdef void merge_totals(const SequenceJob* job, int64_t sequence) noexcept nogil:
     """Give every piece the total of all."""
     cdef int64_t start = job.offsets[sequence], column, piece
-    cdef int64_t pieces = ceil_div(job.offsets[sequence + 1] - start, job.block)
+    cdef int64_t pieces = ceil_div(job.offsets[sequence + 1] - start, job.block_rows)
     cdef double total
     for column in range(job.operands.columns):
         total = 0
         for piece in range(pieces):
-            total += piece_stats(job, sequence, start + piece * job.block)[column]
+            total += piece_stats(job, sequence, start + piece * job.block_rows)[column]
         for piece in range(pieces):
-            piece_stats(job, sequence, start + piece * job.block)[column] = total
+            piece_stats(job, sequence, start + piece * job.block_rows)[column] = total
 
 
 cdef void merge_softmax(const SequenceJob* job, int64_t sequence) noexcept nogil:
     """Give every piece the factor that turns its exp(x - its peak) into the sequence's softmax."""
     cdef int64_t start = job.offsets[sequence], columns = job.operands.columns, column, piece
-    cdef int64_t pieces = ceil_div(job.offsets[sequence + 1] - start, job.block)
+    cdef int64_t pieces = ceil_div(job.offsets[sequence + 1] - start, job.block_rows)
     cdef double total, peak
     cdef double* stats
     for column in range(columns):
         total, peak = 0, -INFINITY
         for piece in range(pieces):
-            stats = piece_stats(job, sequence, start + piece * job.block) + column
+            stats = piece_stats(job, sequence, start + piece * job.block_rows) + column
             peak = max(peak, stats[columns])
         for piece in range(pieces):
-            stats = piece_stats(job, sequence, start + piece * job.block) + column
+            stats = piece_stats(job, sequence, start + piece * job.block_rows) + column
             stats[columns] = exp(stats[columns] - peak)
             total += stats[0] * stats[columns]
         for piece in range(pieces):
-            stats = piece_stats(job, sequence, start + piece * job.block) + column
+            stats = piece_stats(job, sequence, start + piece * job.block_rows) + column
             stats[0] = stats[columns] / total if total != 0 else 0
 
 
@@ -136,18 +136,18 @@ cdef int run_sequences(
     job.operands.x, job.operands.y = rows_from(&x_view, 0), rows_from(&y_view, 0)
     job.operands.out, job.operands.columns = rows_from(&out_view, 0), x_view.dim
     job.offsets, job.count = split.offsets, split.count
-    job.block = FLAT_BLOCK if x_view.dim == 1 else COLUMN_BLOCK
-    job.tasks = split.rows // job.block + 1  # empty sequences may start at the very end
-    cdef int64_t turns = ceil_div(job.tasks, BLOCKS_PER_TURN)
+    job.block_rows = FLAT_BLOCK if x_view.dim == 1 else COLUMN_BLOCK
+    job.blocks = split.rows // job.block_rows + 1  # empty sequences may start at the very end
+    cdef int64_t tasks = ceil_div(job.blocks, BLOCKS_PER_TASK)
     cdef double work = 2.0 * split.rows * x_view.dim
-    if split.longest <= job.block:
-        return run(reduce_task, &job, turns, work, 0)
+    if split.longest <= job.block_rows:
+        return run(reduce_task, &job, tasks, work, 0)
 
-    stats = PyBytes_FromStringAndSize(NULL, job.tasks * 4 * x_view.dim * sizeof(double))
+    stats = PyBytes_FromStringAndSize(NULL, job.blocks * 4 * x_view.dim * sizeof(double))
     job.stats = <double*>PyBytes_AS_STRING(stats)
-    run(reduce_task, &job, turns, work, 0)
+    run(reduce_task, &job, tasks, work, 0)
     run(merge_pieces_task, &job, 1, 0, 0)
-    return run(finish, &job, turns, work, 0) if finish else 0
+    return run(finish, &job, tasks, work, 0) if finish else 0
 
 
 # Arrays are (rows, columns), and contiguous if there is one column.

@@ -85,6 +85,16 @@ FASTATTN_INLINE V reduce(V v) {
   }
 }
 
+// Watches vectors for infinities and NaN: x - x is 0 for a finite x, and NaN otherwise.
+template <class T>
+struct Poison {
+  Ints<T> seen{};
+
+  FASTATTN_INLINE void watch(Vec<T> x) { seen |= Ints<T>(x - x); }
+  FASTATTN_INLINE T value() const { return reduce<Sum>(Vec<T>(seen))[0]; }
+  FASTATTN_INLINE bool is_absent() const { return value() == 0; }
+};
+
 // Lane i gets the reduction of v[i], for i < kCount, at a fraction of the cost of kCount calls of
 // reduce() and with the same bits. Overwrites v.
 template <class Op, int kCount, int kStep = 1, class V>

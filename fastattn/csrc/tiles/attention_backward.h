@@ -32,22 +32,15 @@ struct Reversing : Running<T> {
         poison(means + kWidth<T>) {}
 };
 
-// 0 if every element is finite, and NaN if not.
-template <class T>
-FASTATTN_INLINE T poison_of(Rows rows, int64_t count, int64_t dim) {
-  Ints<T> poison{};
-  for (int64_t i = 0; i < count; ++i) {
-    for_each_vector<T>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-      const Vec<T> x = lanes.load(row<T>(rows, i) + k);
-      poison |= Ints<T>(x - x);
-    });
-  }
-  return reduce<Sum>(Vec<T>(poison))[0];
-}
-
 template <class T>
 bool are_finite(Rows rows, int64_t count, int64_t dim) {
-  return poison_of<T>(rows, count, dim) == 0;
+  Poison<T> poison;
+  for (int64_t i = 0; i < count; ++i) {
+    for_each_vector<T>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+      poison.watch(lanes.load(row<T>(rows, i) + k));
+    });
+  }
+  return poison.is_absent();
 }
 
 template <class T>
@@ -57,18 +50,20 @@ bool start_backward(const AttentionOptions& options, const Panel& panel) {
   rows_to_columns<T>(panel, &Query::q, options.dim, options.query_storage, options.query_scale,
                      state.queries);
   rows_to_columns<T>(panel, &Query::grad, options.value_dim, options.grad_storage, 1, state.grads);
+  Poison<T> poison;
   bool trusted = true;
   for (int64_t i = 0; i < panel.count; ++i) {
     const Query& query = panel.rows[i];
-    T* const grad = state.grad_rows + i * value_dim;
-    widen_row<T>(query.q, options.dim, options.query_storage, options.query_scale,
-                 state.query_rows + i * dim);
+    T *const q = state.query_rows + i * dim, *const grad = state.grad_rows + i * value_dim;
+    widen_row<T>(query.q, options.dim, options.query_storage, options.query_scale, q);
     widen_row<T>(query.grad, options.value_dim, options.grad_storage, 1, grad);
     Vec<T> mean{};
     for_each_vector<T>(options.value_dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-      mean =
-          fma(load(grad + k), load_stored<T>(query.output, k, lanes, options.output_storage), mean);
+      const Vec<T> output = load_stored<T>(query.output, k, lanes, options.output_storage);
+      mean = fma(load(grad + k), output, mean);
+      poison.watch(load(grad + k));
     });
+    for (int64_t k = 0; k < options.dim; k += kLanes<T>) poison.watch(load(q + k));
     const T lse = *reinterpret_cast<const T*>(query.lse);
     state.means[i] = reduce<Sum>(mean)[0];
     state.peak[i] = lse;
@@ -77,11 +72,7 @@ bool start_backward(const AttentionOptions& options, const Panel& panel) {
   }
   for (int64_t i = panel.count; i < kWidth<T>; ++i)
     state.means[i] = state.peak[i] = state.total[i] = 0;
-  const auto rows = [](T* data, int64_t n) {
-    return Rows{reinterpret_cast<char*>(data), n * int64_t(sizeof(T))};
-  };
-  *state.poison = poison_of<T>(rows(state.query_rows, dim), panel.count, options.dim) +
-                  poison_of<T>(rows(state.grad_rows, value_dim), panel.count, options.value_dim);
+  *state.poison = poison.value();
   return trusted;
 }
 

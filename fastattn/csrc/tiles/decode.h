@@ -182,18 +182,18 @@ template <class T>
 bool finish_decode(const AttentionOptions& options, const Panel& panel, bool partial) {
   const Running<T> running(options, panel);
   const Storage storage = partial ? kNative : options.output_storage;
-  Vec<T> poison{};  // x - x is 0 for a finite x, and NaN otherwise
+  Poison<T> poison;
   for (int64_t i = 0; i < panel.count; ++i) {
     const Vec<T> factor = normalizer<T>(splat(running.total[i])) * T(1 / options.headroom);
     const T* const sums = running.outputs + i * padded<T>(options.value_dim);
     for_each_vector<T>(options.value_dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
       const Vec<T> output = load(sums + k) * factor;
       store_stored<T>(panel.rows[i].output, k, lanes, storage, output);
-      poison += output - output;
+      poison.watch(output);
     });
   }
   running.report(panel, partial);
-  return reduce<Sum>(poison)[0] == 0;
+  return poison.is_absent();
 }
 
 }  // namespace

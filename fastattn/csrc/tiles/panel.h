@@ -57,7 +57,7 @@ void rows_to_columns(const Panel& panel, char* Query::* field, int64_t dim, Stor
 template <class T, class Write>
 FASTATTN_INLINE bool columns_to_rows(const Panel& panel, int64_t dim, const T* factors,
                                      const T* columns, Write write) {
-  Vec<T> poison{};  // x - x is 0 for a finite x, and NaN otherwise
+  Poison<T> poison;
   for (int64_t first = 0; first < panel.count; first += kLanes<T>) {
     const Vec<T> factor = load(factors + first);
     const int64_t count = panel.count - first;
@@ -66,7 +66,7 @@ FASTATTN_INLINE bool columns_to_rows(const Panel& panel, int64_t dim, const T* f
       FASTATTN_UNROLL
       for (int i = 0; i < kLanes<T>; ++i) {
         square[i] = load(columns + (k + least(i, lanes.size - 1)) * kWidth<T> + first) * factor;
-        poison = Vec<T>(Ints<T>(poison) | Ints<T>(square[i] - square[i]));
+        poison.watch(square[i]);
       }
       transpose(square);
       FASTATTN_UNROLL
@@ -75,7 +75,7 @@ FASTATTN_INLINE bool columns_to_rows(const Panel& panel, int64_t dim, const T* f
       }
     });
   }
-  return reduce<Sum>(poison)[0] == 0;
+  return poison.is_absent();
 }
 
 // Adds the bias and hides the mask's holes. `spare` has room for kLanes rows of a block.

@@ -8,6 +8,7 @@
 #include "tiles/linear.h"
 #include "tiles/mask.h"
 #include "tiles/peak.h"
+#include "tiles/quantize.h"
 #include "tiles/rotary.h"
 #include "tiles/sequence.h"
 
