@@ -93,6 +93,8 @@ cdef void sum_readers(
         else:
             rows.at[u] = address(a, time, at.entry, at.head)
             factors.at[u] = address(scales, time, at.entry, at.head) + tap * band.itemsize
+    if rows.first >= rows.last:
+        alpha = 0  # an empty sum is 0, even times infinity
     band.tiles.weighted_sum(
         at.patch, out.dim, alpha, factors, rows, grid(band, at, out, 0), band.accumulate
     )

@@ -54,7 +54,7 @@ __device__ inline void weighted_sum(Real alpha, Taps c, Taps b, Index dim, Real*
   for (Index d = lane(); d < dim; d += kWarp) {
     Real sum = 0;
     for (Index j = 0; j < b.count; ++j) sum += *c[j] * b[j][d];
-    put(a[d], alpha * sum, accumulate);
+    put(a[d], b.count > 0 ? alpha * sum : 0, accumulate);
   }
 }
 
