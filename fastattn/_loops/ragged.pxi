@@ -2,7 +2,7 @@
 
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from libc.stdint cimport INT64_MAX
+from libc.string cimport memcpy
 
 
 @cython.final
@@ -13,44 +13,63 @@ cdef class Split:
     """
 
     cdef readonly bytes buffer  # of count + 1 int64
-    cdef readonly int64_t count, rows, shortest, longest
+    cdef readonly int64_t count, rows
     cdef int64_t* offsets
+    cdef int64_t length_bits  # the OR of all lengths: as a bound, far cheaper than their maximum
 
     def __cinit__(self, str name, values, bint are_lengths):
         """`values` is a contiguous int64 vector, and `name` the argument that it came from."""
         cdef Array given = view(values)
-        cdef const int64_t* numbers = <const int64_t*>given.data
-        cdef int64_t i, end = 0, shortest = INT64_MAX, longest = 0, previous
-        cdef int64_t count = given.dim if are_lengths else given.dim - 1
-        if not are_lengths:
-            if count < 0 or numbers[0] != 0:
-                raise ValueError(f"{name} must start at 0, got {values[:4].tolist()}")
-            numbers += 1
+        cdef int64_t i, count = given.dim if are_lengths else given.dim - 1
         self.buffer = PyBytes_FromStringAndSize(NULL, (count + 1) * sizeof(int64_t))
-        cdef int64_t* offsets = <int64_t*>PyBytes_AS_STRING(self.buffer)
-        offsets[0] = 0
+        cdef uint64_t* ends = <uint64_t*>PyBytes_AS_STRING(self.buffer)
+        cdef uint64_t end = 0, end_bits = 0, length_bits = 0
+        if are_lengths:
+            ends[0] = 0
+            for i in range(count):
+                end += (<const uint64_t*>given.data)[i]
+                ends[i + 1] = end
+        elif count >= 0:
+            memcpy(ends, given.data, (count + 1) * sizeof(int64_t))
+        if count < 0 or ends[0] != 0:
+            raise ValueError(f"{name} must start at 0, got {values[:4].tolist()}")
         for i in range(count):
-            previous = end
-            # A negative length, a falling offset and an overflow all show as a fall.
-            end = <int64_t>(<uint64_t>numbers[i] + <uint64_t>(previous if are_lengths else 0))
-            if end < previous:
-                raise ValueError(describe_fall(name, are_lengths, i, numbers[i], previous))
-            offsets[i + 1] = end
-            longest = max(longest, end - previous)
-            shortest = min(shortest, end - previous)
-        self.offsets, self.count, self.rows = offsets, count, end
-        self.shortest, self.longest = min(shortest, longest), longest
+            end_bits |= ends[i + 1]
+            length_bits |= ends[i + 1] - ends[i]
+        self.offsets, self.count, self.rows = <int64_t*>ends, count, ends[count]
+        self.length_bits = length_bits
+        if <int64_t>(end_bits | length_bits) < 0:
+            raise ValueError(self.describe_fall(name, are_lengths))
+
+    @property
+    def shortest(self):
+        cdef int64_t i, shortest = self.rows
+        for i in range(self.count):
+            shortest = min(shortest, self.length(i))
+        return shortest
+
+    @property
+    def longest(self):
+        cdef int64_t i, longest = 0
+        for i in range(self.count):
+            longest = max(longest, self.length(i))
+        return longest
 
     cdef inline int64_t length(self, int64_t i) noexcept:
         return self.offsets[i + 1] - self.offsets[i]
 
-
-cdef str describe_fall(str name, bint are_lengths, int64_t i, int64_t value, int64_t previous):
-    if not are_lengths:
-        return f"{name} must never fall, got {value} after {previous} at index {i + 1}"
-    if value < 0:
-        return f"{name} must not be negative, got {value} at index {i}"
-    return f"{name} must have a sum below 2**63, got {value} at index {i} on top of {previous}"
+    cdef str describe_fall(self, str name, bint are_lengths):
+        """A negative length, a falling offset and a sum that overflows all show as a fall."""
+        cdef int64_t i = 0
+        while self.offsets[i] <= self.offsets[i + 1]:
+            i += 1
+        cdef int64_t start = self.offsets[i], end = self.offsets[i + 1]
+        cdef int64_t length = <int64_t>(<uint64_t>end - <uint64_t>start)
+        if not are_lengths:
+            return f"{name} must never fall, got {end} after {start} at index {i + 1}"
+        if length < 0:
+            return f"{name} must not be negative, got {length} at index {i}"
+        return f"{name} must have a sum below 2**63, got {length} at index {i} on top of {start}"
 
 
 cdef inline int64_t first_at_least(

@@ -140,7 +140,7 @@ cdef int run_sequences(
     job.blocks = split.rows // job.block_rows + 1  # empty sequences may start at the very end
     cdef int64_t tasks = ceil_div(job.blocks, BLOCKS_PER_TASK)
     cdef double work = 2.0 * split.rows * x_view.dim
-    if split.longest <= job.block_rows:
+    if split.length_bits <= job.block_rows:
         return run(reduce_task, &job, tasks, work, 0)
 
     stats = PyBytes_FromStringAndSize(NULL, job.blocks * 4 * x_view.dim * sizeof(double))
