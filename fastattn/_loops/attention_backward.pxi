@@ -106,7 +106,7 @@ cdef void backward_task(const void* given, int64_t task, char* scratch) noexcept
     while first_row < entry.queries * p.group:
         start_gradients(job, entry, head, first_row, &space)
         first_row += entry.parts * BUNDLE_ROWS
-        ahead.next = ahead.size = 0
+        forget(ahead)
         expect_bundle(&ahead, job, entry, head, first_row)
         for block in range(bundle.first // kKeyBlock, ceil_div(bundle.last, kKeyBlock)):
             first = max(block * kKeyBlock, bundle.first)

@@ -31,34 +31,34 @@ cdef void describe_rows(
     const Problem* p, const Entry* entry, int64_t key_head, int64_t first, int64_t count,
     Query* rows,
 ) noexcept nogil:
-    cdef int64_t group = p.group, index = entry.index, lead, i, head, query
+    cdef int64_t group = p.group, index = entry.index, lead, i, head, query, position
+    cdef int64_t reach_first = entry.reach_first, reach_last = entry.reach_last, keys = entry.keys
+    cdef int64_t q_stride = p.q.strides[2], output_stride = p.output.strides[2]
+    cdef int64_t lse_stride = p.lse.strides[2], bias_stride = p.bias.strides[2]
     cdef const MaskSpan* span
-    cdef Query* row
-    cdef Query base
+    cdef Query row
     for lead in range(min(group, count)):  # each head's rows, one query after another
         query, head = (first + lead) // group, key_head * group + (first + lead) % group
-        base.q = address(&p.q, index, head, entry.query_start)
-        base.output = address(&p.output, index, head, entry.query_start)
-        base.lse = address(&p.lse, index, head, entry.query_start)
-        base.bias = address(&p.bias, index, head, 0)
-        base.identity = (<uint64_t>index * p.q.shape[1] + head) * p.q.shape[2] + entry.query_start
+        position = entry.query_start + query
+        row.q = address(&p.q, index, head, position)
+        row.output = address(&p.output, index, head, position)
+        row.lse = address(&p.lse, index, head, position)
+        row.bias = address(&p.bias, index, head, query)
+        row.identity = (<uint64_t>index * p.q.shape[1] + head) * p.q.shape[2] + position + p.seed
+        row.grad = row.q_grad = NULL
         i = lead
         while i < count:
-            row = &rows[i]
-            row.q = base.q + query * p.q.strides[2]
-            row.output = base.output + query * p.output.strides[2]
-            row.lse = base.lse + query * p.lse.strides[2]
-            row.bias = base.bias + query * p.bias.strides[2]
-            row.identity = base.identity + query + p.seed
-            row.first = max(query + entry.reach_first, 0)
-            row.last = min(query + entry.reach_last, entry.keys)
+            row.first, row.last = max(query + reach_first, 0), min(query + reach_last, keys)
             row.mask = NULL
             if p.spans:
                 span = span_of(p, index, head, query)
                 row.first, row.last = max(row.first, span.first), min(row.last, span.last)
                 if span.has_holes:
                     row.mask = address(&p.mask, index, head, query)
-            i, query = i + group, query + 1
+            rows[i] = row
+            row.q, row.output = row.q + q_stride, row.output + output_stride
+            row.lse, row.bias = row.lse + lse_stride, row.bias + bias_stride
+            i, query, row.identity = i + group, query + 1, row.identity + 1
 
 
 cdef inline int64_t panel_rows(const Problem* p, const Entry* entry) noexcept nogil:

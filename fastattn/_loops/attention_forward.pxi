@@ -80,7 +80,7 @@ cdef bint attend_share(
             space.staging,
         )
         first = block.end
-        ahead.next = ahead.size = 0
+        forget(ahead)
         if first < last:
             expect_keys(&ahead, p, entry, share.head, first, last)
         else:

@@ -11,7 +11,8 @@ cdef void find_totals(
     cdef int64_t first = panel.first
     cdef KeyBlock block
     cdef Lookahead nothing
-    options.value_dim = nothing.next = nothing.size = 0
+    forget(nothing)
+    options.value_dim = 0
     p.tiles.panel.start(options, panel)
     while first < panel.last:
         block = read_block(

@@ -9,6 +9,7 @@ cdef enum:
     STEPS_PER_TASK = 64
     WINDOW_BYTES = 256 << 10  # of keys and values, for the heads that walk together
     MOST_HEADS = 32
+    FEWEST_CHAINS = 4  # for each thread, if tasks are whole chains
 
 
 # The rows of one tile call.
@@ -19,6 +20,13 @@ cdef struct Place:
     int64_t head
     int64_t inputs  # the entry's own number of input times
     int64_t outputs
+
+
+# Whose times a walk's steps are.
+cdef enum Times:
+    OUTPUTS = 1
+    INPUTS = 2
+    BOTH = OUTPUTS | INPUTS
 
 
 cdef struct Band
@@ -52,12 +60,14 @@ cdef struct Band:
     Array value_grad
 
     Step step
-    bint walks_inputs
+    Times times
     int64_t chains
     int64_t head_block
+    int64_t stretch  # the steps of a task
 
 
 include "band_primitives.pxi"
+include "band_lookahead.pxi"
 
 
 # One patch of each operator
@@ -101,51 +111,86 @@ cdef void input_backward_step(const Band* band, const Place* at, char* scratch) 
     sum_readers(band, at, 1, &band.weights, &band.output, &band.value_grad, scratch)
 
 
+cdef void backward_step(const Band* band, const Place* at, char* scratch) noexcept nogil:
+    """Both halves at once, for a task that has done every earlier reader of these inputs."""
+    cdef Place outputs = at[0]
+    outputs.patch.steps = steps_before(band, at.time, at.outputs)
+    if outputs.patch.steps > 0:
+        query_backward_step(band, &outputs, scratch)
+    input_backward_step(band, at, scratch)
+
+
 # The walk
+
+cdef inline int64_t steps_before(const Band* band, int64_t time, int64_t end) noexcept nogil:
+    """The steps of a patch that starts at `time` and stops short of `end`."""
+    if time + (kBandSteps - 1) * band.dilation < end:
+        return kBandSteps
+    return max(ceil_div(end - time, band.dilation), 0)
+
 
 cdef void band_task(const void* job, int64_t task, char* scratch) noexcept nogil:
     cdef const Band* band = <const Band*>job
     cdef int64_t blocks = ceil_div(band.heads, band.head_block)
-    cdef Place at
+    cdef Lookahead ahead
+    cdef Place at, following
     at.head = task % blocks * band.head_block
-    cdef int64_t heads = min(band.head_block, band.heads - at.head)
     task //= blocks
     at.entry = task % band.entries
     task //= band.entries
-    at.time = task % band.chains + task // band.chains * STEPS_PER_TASK * band.dilation
+    at.time = task % band.chains + task // band.chains * band.stretch * band.dilation
     at.inputs = band.offsets[at.entry + 1] - band.offsets[at.entry] if band.offsets else band.inputs
     at.outputs = band.outputs - (band.inputs - at.inputs)
 
-    cdef int64_t end = at.inputs if band.walks_inputs else at.outputs
-    cdef int64_t left = min(ceil_div(end - at.time, band.dilation), STEPS_PER_TASK)
-    at.patch = Patch(0, heads, band.taps, True)
-    while left > 0:
-        at.patch.steps = min(left, kBandSteps)
+    cdef int64_t end = at.inputs if band.times & INPUTS else at.outputs
+    end = min(end, at.time + band.stretch * band.dilation)
+    at.patch = Patch(
+        steps_before(band, at.time, end), min(band.head_block, band.heads - at.head), band.taps,
+        &ahead,
+    )
+    expect_patch(band, &at, True)
+    following = at
+    while at.patch.steps:
+        fetch_rest(ahead)
+        following.time += kBandSteps * band.dilation
+        following.patch.steps = steps_before(band, following.time, end)
+        expect_patch(band, &following, False)
         band.step(band, &at, scratch)
-        at.patch.is_first = False
-        at.time += kBandSteps * band.dilation
-        left -= kBandSteps
+        at = following
 
 
-cdef int walk(Band* band, Step step, bint walks_inputs) except -1:
-    cdef int64_t times = band.inputs if walks_inputs else band.outputs
+cdef int walk(Band* band, Step step, Times whose) except -1:
+    cdef int64_t times = band.inputs if whose & INPUTS else band.outputs
     cdef int64_t width = max(band.keys.dim + band.values.dim, band.output.dim) + 1
     if not (times and band.entries and band.heads):
         return 0
-    if walks_inputs and not (band.key_grad.dim or band.value_grad.dim):
+    if whose == INPUTS and not (band.key_grad.dim or band.value_grad.dim):
         return 0
     cdef int64_t fitting = WINDOW_BYTES // (width * band.itemsize) // band.taps
     cdef int64_t blocks = ceil_div(band.heads, min(max(fitting, 1), MOST_HEADS))
-    band.step, band.walks_inputs = step, walks_inputs
+    cdef int64_t steps = ceil_div(times, band.dilation)
+    band.step, band.times = step, whose
     band.head_block = ceil_div(band.heads, blocks)
     band.chains = min(band.dilation, times)
-    cdef int64_t stretches = ceil_div(ceil_div(times, band.dilation), STEPS_PER_TASK)
+    band.stretch = steps if whose == BOTH else STEPS_PER_TASK
+    cdef int64_t stretches = ceil_div(steps, band.stretch)
     return run(
         band_task, band,
         stretches * band.chains * band.entries * ceil_div(band.heads, band.head_block),
         0.25 * times * band.entries * band.heads * band.taps * (width + 16),
-        2 * table_bytes(band) + kBandSteps * band.head_block * aligned(band.taps * band.itemsize),
+        table_bytes(band) + kBandSteps * band.head_block * aligned(band.taps * band.itemsize),
     )
+
+
+cdef bint walks_back_once(const Band* band) noexcept:
+    """Whether the backward pass can take each chain in one task, and so read its rows just once.
+
+    The chains must be independent, as they are without edges, and enough to share out.
+    """
+    if band.origin != 0 or band.inputs == band.outputs:
+        return False
+    cdef int64_t chains = min(band.dilation, band.outputs) * band.entries
+    return thread_count == 1 or chains >= FEWEST_CHAINS * thread_count
 
 
 @cython.final
@@ -176,19 +221,19 @@ cdef class BandLayout:
         cdef Array queries = view(a), keys = view(b)
         cdef Band band = self.job(keys, queries, alpha, False)
         band.queries, band.keys, band.weights = queries, keys, view(c)
-        walk(&band, dot_products_step, False)
+        walk(&band, dot_products_step, OUTPUTS)
 
     def scales_to_output(self, double alpha, b, c, a, bint accumulate):
         cdef Array values = view(b), output = view(a)
         cdef Band band = self.job(values, output, alpha, accumulate)
         band.values, band.weights, band.output = values, view(c), output
-        walk(&band, to_output_step, False)
+        walk(&band, to_output_step, OUTPUTS)
 
     def scales_to_input(self, double alpha, a, c, b, bint accumulate):
         cdef Array output = view(a), value_grad = view(b)
         cdef Band band = self.job(value_grad, output, alpha, accumulate)
         band.output, band.weights, band.value_grad = output, view(c), value_grad
-        walk(&band, to_input_step, True)
+        walk(&band, to_input_step, INPUTS)
 
     def forward(self, double scale, queries, keys, values, output, weights, bint accumulate):
         """`weights` may be None, and so may `values` and `output` together."""
@@ -196,7 +241,7 @@ cdef class BandLayout:
         cdef Band band = self.job(key_view, query_view, scale, accumulate)
         band.queries, band.keys, band.values = query_view, key_view, view(values)
         band.output, band.weights = view(output), view(weights)
-        walk(&band, forward_step, False)
+        walk(&band, forward_step, OUTPUTS)
 
     def backward(self, double scale, inputs, logit_grad, gradients, bint accumulate):
         """`logit_grad` is the bias columns of the queries' gradient, or to accumulate, a spare."""
@@ -207,5 +252,8 @@ cdef class BandLayout:
         band.output, band.weights, band.logit_grad = view(grad), view(weights), view(logit_grad)
         band.query_grad, band.key_grad = view(gradients[0]), view(gradients[1])
         band.value_grad = view(gradients[2])
-        walk(&band, query_backward_step, False)
-        walk(&band, input_backward_step, True)
+        if walks_back_once(&band):
+            walk(&band, backward_step, BOTH)
+        else:
+            walk(&band, query_backward_step, OUTPUTS)
+            walk(&band, input_backward_step, INPUTS)

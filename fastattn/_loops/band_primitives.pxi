@@ -9,7 +9,7 @@ cdef inline Grid grid(
     )
 
 
-# Scratch is a table of row pointers, one of scale pointers, and a row of logits per step and head.
+# Scratch is a table of row pointers, and a row of logits per step and head.
 
 cdef inline int64_t table_bytes(const Band* band) noexcept nogil:
     return aligned((band.taps + kBandSteps) * sizeof(char*))
@@ -17,16 +17,13 @@ cdef inline int64_t table_bytes(const Band* band) noexcept nogil:
 
 cdef inline Grid scratch_logits(const Band* band, const Place* at, char* scratch) noexcept nogil:
     cdef int64_t pitch = aligned(band.taps * band.itemsize)
-    return Grid(scratch + 2 * table_bytes(band), at.patch.heads * pitch, pitch)
+    return Grid(scratch + table_bytes(band), at.patch.heads * pitch, pitch)
 
 
 cdef inline Window empty_window(
     const Band* band, const Place* at, const Array* array, char* table
 ) noexcept nogil:
-    return Window(
-        <char**>table, 0, band.taps + at.patch.steps - 1, band.dilation * array.strides[0],
-        array.strides[2],
-    )
+    return Window(<char**>table, 0, band.taps + at.patch.steps - 1, array.strides[2])
 
 
 cdef inline Window input_window(
@@ -61,13 +58,10 @@ cdef inline void sum_taps(
 ) noexcept nogil:
     """out = alpha * sum_j scales[j] * (tap j of b)."""
     cdef Window rows = input_window(band, at, b, scratch)
-    cdef Window factors = Window(  # step s finds position u at its tap u - s
-        <char**>(scratch + table_bytes(band)), 0, rows.last, scales.step - band.itemsize,
-        scales.head,
+    # Step s finds position u at its tap u - s.
+    cdef Scales factors = Scales(
+        scales.data, scales.step - band.itemsize, scales.head, band.itemsize
     )
-    cdef int64_t u
-    for u in range(rows.last):
-        factors.at[u] = scales.data + u * band.itemsize
     band.tiles.weighted_sum(
         at.patch, b.dim, alpha, factors, rows, grid(band, at, out, 0), band.accumulate
     )
@@ -79,12 +73,9 @@ cdef void sum_readers(
 ) noexcept nogil:
     """out = alpha * sum of scales[t, j] * a[t] over the (t, j) that read this input time."""
     cdef Window rows = empty_window(band, at, a, scratch)
-    cdef Window factors = empty_window(band, at, scales, scratch + table_bytes(band))
-    cdef int64_t u, tap, time
-    factors.step = band.itemsize  # a reader sees the next step at its next tap
+    cdef int64_t u, time, earliest = at.time - band.origin - (band.taps - 1) * band.dilation
     for u in range(band.taps + at.patch.steps - 1):
-        tap = band.taps - 1 - u
-        time = at.time - band.origin - tap * band.dilation
+        time = earliest + u * band.dilation
         if time < 0:
             rows.first = u + 1
         elif time >= at.outputs:
@@ -92,7 +83,12 @@ cdef void sum_readers(
             break
         else:
             rows.at[u] = address(a, time, at.entry, at.head)
-            factors.at[u] = address(scales, time, at.entry, at.head) + tap * band.itemsize
+    # The earliest reader sees step 0 at its last tap. A later step is one tap on, and a later
+    # reader one tap back.
+    cdef Scales factors = Scales(
+        address(scales, earliest, at.entry, at.head) + (band.taps - 1) * band.itemsize,
+        band.itemsize, scales.strides[2], band.dilation * scales.strides[0] - band.itemsize,
+    )
     if rows.first >= rows.last:
         alpha = 0  # an empty sum is 0, even times infinity
     band.tiles.weighted_sum(
@@ -112,23 +108,22 @@ cdef void add_edge_readers(
 ) noexcept nogil:
     """A repeated first or last frame is also read by every tap that falls beyond it."""
     cdef Window rows = empty_window(band, at, a, scratch)
-    cdef Window factors = empty_window(band, at, scales, scratch + table_bytes(band))
+    cdef Scales factors = Scales(NULL, 0, scales.strides[2], band.itemsize)
+    cdef Patch one_step = Patch(1, at.patch.heads, band.taps, at.patch.ahead)
     cdef Grid frame = grid(band, at, out, 0)
     cdef int64_t near = min((band.taps - 1) * band.dilation, at.outputs), time, tap, read
     cdef int64_t first = at.outputs - near if is_last else 0
     frame.data = address(out, at.inputs - 1 if is_last else 0, at.entry, at.head)
     for time in range(first, first + near):
-        rows.last = 0
+        rows.first, rows.last = band.taps, 0
         for tap in range(band.taps):
             read = band.origin + time + tap * band.dilation
             if (read >= at.inputs) if is_last else (read < 0):
-                rows.at[rows.last] = address(a, time, at.entry, at.head)
-                factors.at[rows.last] = address(scales, time, at.entry, at.head)
-                factors.at[rows.last] += tap * band.itemsize
-                rows.last += 1
-        band.tiles.weighted_sum(
-            Patch(1, at.patch.heads, rows.last, False), out.dim, alpha, factors, rows, frame, True
-        )
+                rows.at[tap] = address(a, time, at.entry, at.head)
+                rows.first, rows.last = min(rows.first, tap), tap + 1
+        factors.data = address(scales, time, at.entry, at.head)
+        if rows.last:
+            band.tiles.weighted_sum(one_step, out.dim, alpha, factors, rows, frame, True)
 
 
 cdef inline void keep_logits(

@@ -10,17 +10,14 @@ cdef extern from "rows.h" namespace "fastattn" nogil:
         char* data
         int64_t stride
 
-    const int kLookaheadCapacity "fastattn::Lookahead::kCapacity"
 
-    ctypedef struct Lines "fastattn::Lookahead::Lines":
-        size_t first
-        int64_t stride
-        int64_t count
+cdef extern from "lookahead.h" namespace "fastattn" nogil:
+    cppclass Lookahead:
+        pass
 
-    ctypedef struct Lookahead:
-        Lines* queue
-        int next
-        int size
+    void forget(Lookahead&)
+    void expect(Lookahead&, const char*, int64_t, int64_t, int64_t)
+    void fetch_rest(Lookahead&)
 
 
 include "attention_tiles.pxi"
@@ -34,7 +31,7 @@ cdef extern from "tiles.h" namespace "fastattn" nogil:
         int64_t steps
         int64_t heads
         int64_t taps
-        bint is_first
+        Lookahead* ahead
 
     ctypedef struct Grid:
         char* data
@@ -45,12 +42,17 @@ cdef extern from "tiles.h" namespace "fastattn" nogil:
         char** at
         int64_t first
         int64_t last
+        int64_t head
+
+    ctypedef struct Scales:
+        char* data
         int64_t step
         int64_t head
+        int64_t position
 
     cppclass BandTiles:
         void dot_products(Patch, int64_t, double, Grid, Window, Grid) const
-        void weighted_sum(Patch, int64_t, double, Window, Window, Grid, bint) const
+        void weighted_sum(Patch, int64_t, double, Scales, Window, Grid, bint) const
         void softmax(Patch, Grid) const
         void softmax_backward(Patch, Grid, Grid) const
         void copy(Patch, Grid, Grid, bint) const

@@ -4,6 +4,7 @@
 // output for each row (the online softmax), so no score outlives its block.
 #pragma once
 
+#include "lookahead.h"
 #include "rows.h"
 
 namespace fastattn {

@@ -14,19 +14,4 @@ struct Rows {
   int64_t stride;
 };
 
-// Memory that will soon be needed. A product asks for one cache line in each turn of its inner
-// loop, which hides the traffic behind the arithmetic; in a burst, prefetches would stall.
-struct Lookahead {
-  static constexpr int kCapacity = 48;
-
-  struct Lines {
-    uintptr_t first;
-    int64_t stride;
-    int64_t count;
-  };
-
-  Lines queue[kCapacity];
-  int next, size;
-};
-
 }  // namespace fastattn

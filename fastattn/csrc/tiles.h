@@ -6,6 +6,7 @@
 
 #include "attention_tiles.h"
 #include "layer_tiles.h"
+#include "lookahead.h"
 #include "rows.h"
 
 namespace fastattn {
@@ -18,7 +19,7 @@ struct Patch {
   int64_t steps;
   int64_t heads;
   int64_t taps;
-  bool is_first;  // of its walk, so that none of its window is in cache
+  Lookahead* ahead;  // the next patch's rows
 };
 
 // The row for step s and head h starts at data + s * step + h * head.
@@ -33,8 +34,16 @@ struct Window {
   char** at;
   int64_t first;
   int64_t last;
-  int64_t step;  // for scales, adds s * step; for rows, is the distance to prefetch by
   int64_t head;
+};
+
+// Step s and head h multiply at[u] of a window by the element at
+// data + s * step + h * head + u * position.
+struct Scales {
+  char* data;
+  int64_t step;
+  int64_t head;
+  int64_t position;
 };
 
 // Formulas are for each step and head. Scratch rows are padded, and one head apart throughout.
@@ -42,7 +51,7 @@ struct BandTiles {
   // out[j] = alpha * dot(a, b[j]), where `out` is scratch.
   void (*dot_products)(Patch, int64_t dim, double alpha, Grid a, Window b, Grid out);
   // out = alpha * sum_j scales[j] * b[j], or out += that.
-  void (*weighted_sum)(Patch, int64_t dim, double alpha, Window scales, Window b, Grid out,
+  void (*weighted_sum)(Patch, int64_t dim, double alpha, Scales, Window b, Grid out,
                        bool accumulate);
   // x = softmax(x), where `x` is scratch.
   void (*softmax)(Patch, Grid x);

@@ -73,5 +73,11 @@ FASTATTN_INLINE V in_register(V v) {
   return v;
 }
 
+// Keeps the compiler from turning an offset that many rows share into a pointer for each.
+FASTATTN_INLINE int64_t in_register(int64_t offset) {
+  __asm__("" : "+r"(offset));
+  return offset;
+}
+
 }  // namespace
 }  // namespace fastattn

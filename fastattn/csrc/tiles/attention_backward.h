@@ -36,9 +36,8 @@ template <class T>
 bool are_finite(Rows rows, int64_t count, int64_t dim) {
   Poison<T> poison;
   for (int64_t i = 0; i < count; ++i) {
-    for_each_vector<T>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-      poison.watch(lanes.load(row<T>(rows, i) + k));
-    });
+    for_each_vector<T>(dim, [&](int64_t k, auto lanes)
+                                FASTATTN_LAMBDA { poison.watch(lanes.load(row<T>(rows, i) + k)); });
   }
   return poison.is_absent();
 }

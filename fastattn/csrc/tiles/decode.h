@@ -15,39 +15,22 @@ constexpr int kDecodeWidth = kLanes<T> > 8   ? 8
                              : kLanes<T> > 2 ? 4
                                              : 2;
 
-// Prefetches rows a line at a time and in order of address, which memory serves fastest.
-struct Fetcher {
-  uintptr_t row;
-  int64_t stride, bytes, at = 0;
-
-  FASTATTN_INLINE Fetcher(const Rows& rows, int64_t first, int64_t row_bytes)
-      : row(uintptr_t(rows.data) + first * rows.stride), stride(rows.stride), bytes(row_bytes) {}
-
-  FASTATTN_INLINE void advance(int vectors) {
-    const int step = vectors * kVectorBytes;
-    for (int i = 0; i < step; i += 64)
-      __builtin_prefetch(reinterpret_cast<void*>(row + at + i), 0, 2);
-    at += step;
-    if (at >= bytes) row += stride, at = 0;
-  }
-};
-
 // Scores of kRows queries against the whole block, a register tile of kRows x kKeys at a time.
 template <class T, int kRows>
 FASTATTN_INLINE void score_rows(const AttentionOptions& options, const KeyBlock& block,
-                                const T* queries, T* scores) {
+                                const T* queries, T* scores, Lookahead& ahead) {
   constexpr int kKeys = kLanes<T> / kRows < 8 ? kLanes<T> / kRows : 8;
   const int64_t count = block.end - block.begin, dim = options.dim, query_pitch = padded<T>(dim);
-  Fetcher values(block.values, 0, options.value_dim * sizeof(T));
+  Fetcher fetch{ahead};
   for (int64_t first = 0; first < count; first += kKeys) {
     const T* keys[kKeys];
     FASTATTN_UNROLL
     for (int j = 0; j < kKeys; ++j) keys[j] = row<T>(block.keys, least(first + j, count - 1));
     Vec<T> sums[kRows * kKeys] = {};
     for_each_vector<T>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+      fetch(lines_in(kKeys));
       FASTATTN_UNROLL
       for (int j = 0; j < kKeys; ++j) {
-        if (j % 2 == 0) values.advance(least(kKeys, 2));
         const Vec<T> key = in_register(lanes.load(keys[j] + k));
         FASTATTN_UNROLL
         for (int i = 0; i < kRows; ++i) {
@@ -98,15 +81,15 @@ T weigh_row(const AttentionOptions& options, const Query& query, const KeyBlock&
 // outputs[i] = decays[i] * outputs[i] + weights[i] . values, in register tiles of kRows rows.
 template <class T, int kRows, bool kCareful>
 void sum_values(const AttentionOptions& options, const KeyBlock& given, const T* weights,
-                const T* decays, T* outputs) {
+                const T* decays, T* outputs, Lookahead& ahead) {
   const KeyBlock block = given;
   const int64_t count = block.end - block.begin, dim = options.value_dim;
-  Fetcher next_keys(block.keys, count, options.dim * sizeof(T));
+  Fetcher fetch{ahead};
   const auto tile = [&](auto vectors, int64_t column, auto lanes) FASTATTN_LAMBDA {
     constexpr int kVectors = decltype(vectors)::value;
     Vec<T> sums[kRows][kVectors] = {};
     for (int64_t j = 0; j < count; ++j) {
-      next_keys.advance(kVectors);
+      fetch(lines_in(kVectors));
       FASTATTN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const int64_t k = column + v * kLanes<T>;
@@ -154,11 +137,17 @@ void attend_decode(const AttentionOptions& options, Panel& panel, const KeyBlock
   const Running<T> running(options, panel);
   const int64_t width = padded<T>(options.value_dim);
   T* const scores = reinterpret_cast<T*>(scratch);
+  const int64_t count = block.end - block.begin;
+  Lookahead ahead;
+  forget(ahead);
+  expect(ahead, block.values.data, block.values.stride, count, options.value_dim * sizeof(T));
+  expect(ahead, row<char>(block.keys, count), block.keys.stride, count, options.dim * sizeof(T));
   int64_t done = 0;
   const auto attend = [&](auto rows) FASTATTN_LAMBDA {
     constexpr int kRows = decltype(rows)::value;
     for (; done + kRows <= panel.count; done += kRows) {
-      score_rows<T, kRows>(options, block, running.queries + done * padded<T>(options.dim), scores);
+      score_rows<T, kRows>(options, block, running.queries + done * padded<T>(options.dim), scores,
+                           ahead);
       T decays[kRows];
       for (int i = 0; i < kRows; ++i) {
         decays[i] = weigh_row(options, panel.rows[done + i], block, careful, scores + i * kKeyBlock,
@@ -166,10 +155,10 @@ void attend_decode(const AttentionOptions& options, Panel& panel, const KeyBlock
                               running.total[done + i]);
       }
       T* const outputs = running.outputs + done * width;
-      if (!careful) sum_values<T, kRows, false>(options, block, scores, decays, outputs);
+      if (!careful) sum_values<T, kRows, false>(options, block, scores, decays, outputs, ahead);
       for (int i = 0; careful && i < kRows; ++i) {
         sum_values<T, 1, true>(options, block, scores + i * kKeyBlock, decays + i,
-                               outputs + i * width);
+                               outputs + i * width, ahead);
       }
     }
   };

@@ -32,15 +32,6 @@ FASTATTN_INLINE Vec<T> add_term(Vec<T> a, Vec<T> b, Vec<T> sum) {
   return ((Ints<T>(a) == mark) | (Ints<T>(b) == mark)) ? sum : fma(a, b, sum);
 }
 
-FASTATTN_INLINE Lookahead::Lines take_lines(Lookahead& ahead, int64_t limit) {
-  Lookahead::Lines& rest = ahead.queue[ahead.next];
-  const Lookahead::Lines taken{rest.first, rest.stride, least(rest.count, limit)};
-  rest.first += taken.count * taken.stride;
-  rest.count -= taken.count;
-  ahead.next += rest.count == 0;
-  return taken;
-}
-
 template <class T, int kRows, int kVectors, bool kCareful>
 FASTATTN_INLINE void product_tile(const Product<T>& p, int64_t first, int64_t a_row,
                                   int64_t a_depth) {
@@ -63,12 +54,8 @@ FASTATTN_INLINE void product_tile(const Product<T>& p, int64_t first, int64_t a_
     b += p.b_row;
   };
   int64_t k = 0;
-  if (kRows >= 4 && p.ahead && p.ahead->next < p.ahead->size) {
-    const Lookahead::Lines lines = take_lines(*p.ahead, p.depth);
-    for (uintptr_t line = lines.first; k < lines.count; ++k, line += lines.stride) {
-      __builtin_prefetch(reinterpret_cast<void*>(line), 0, 2);
-      advance();
-    }
+  if (kRows >= 4 && p.ahead) {
+    for (Fetcher fetch{*p.ahead}; k < p.depth && fetch(1); ++k) advance();
   }
   _Pragma("GCC unroll 2") for (; k < p.depth; ++k) advance();
   T* const c = p.c + first * p.c_row;

@@ -22,13 +22,18 @@ FASTATTN_INLINE int64_t pitch(const Rows& rows) {
   return rows.stride / int64_t(sizeof(T));
 }
 
+// The cache lines that hold this many vectors.
+constexpr int lines_in(int vectors) {
+  return (vectors * kVectorBytes + kLineBytes - 1) / kLineBytes;
+}
+
 enum Cache { kL2 = 2, kL1 = 3 };
 
 // Asks for `bytes` bytes from `offset` past `base`, which need not be valid memory.
 template <Cache kCache = kL2>
 FASTATTN_INLINE void prefetch(const void* base, int64_t offset, int64_t bytes) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(base) + offset;
-  for (int64_t at = 0; at < bytes; at += 64)
+  for (int64_t at = 0; at < bytes; at += kLineBytes)
     __builtin_prefetch(reinterpret_cast<void*>(first + at), 0, kCache);
 }
 

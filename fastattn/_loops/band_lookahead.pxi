@@ -1,0 +1,44 @@
+# The rows that a band's next patch will bring from memory, queued for the tiles to prefetch.
+#
+# A chain jumps `dilation` rows at each step, which the hardware does not foresee.
+
+cdef enum:
+    WIDEST_GAP = 8  # heads up to this many of their own widths apart are fetched as one run
+
+
+cdef inline void expect_steps(
+    const Band* band, const Place* at, const Array* array, int64_t offset, int64_t earlier
+) noexcept nogil:
+    """Queue the patch's steps of `array`, moved by `offset` times, and `earlier` steps before."""
+    cdef int64_t size = array.dim * band.itemsize
+    if 0 < array.strides[2] <= WIDEST_GAP * size:
+        size += (at.patch.heads - 1) * array.strides[2]
+    expect(
+        at.patch.ahead[0],
+        address(array, at.time + offset - earlier * band.dilation, at.entry, at.head),
+        band.dilation * array.strides[0], earlier + at.patch.steps, size,
+    )
+
+
+cdef void expect_patch(const Band* band, const Place* at, bint is_first) noexcept nogil:
+    """The first patch of a task needs its whole window, and a later one just the newest rows."""
+    cdef int64_t window = band.taps - 1 if is_first else 0
+    cdef int64_t last_tap = band.origin + (band.taps - 1) * band.dilation
+    cdef int64_t reader = -band.origin if band.times == INPUTS else 0
+    cdef int64_t readers = window if band.times == INPUTS else 0
+    forget(at.patch.ahead[0])
+    if not at.patch.steps:
+        return
+    if band.times & INPUTS or not band.query_grad.dim:
+        expect_steps(band, at, &band.queries, reader, readers)
+    if band.times & OUTPUTS:
+        expect_steps(band, at, &band.keys, last_tap, window)
+        expect_steps(band, at, &band.values, last_tap, window)
+        expect_steps(band, at, &band.query_grad, 0, 0)
+    else:
+        expect_steps(band, at, &band.logit_grad, reader, readers)
+    expect_steps(band, at, &band.output, reader, readers)
+    expect_steps(band, at, &band.weights, reader, readers)
+    if band.times & INPUTS:
+        expect_steps(band, at, &band.key_grad, 0, 0)
+        expect_steps(band, at, &band.value_grad, 0, 0)
