@@ -121,6 +121,12 @@ def test_gradients_along_random_directions(which, context):
     assert_gradient(lambda x: forward(x)[0], inputs[which], grad, dx, rng)
 
 
+def test_rows_that_no_tap_reads_are_zero_even_for_infinite_alpha():
+    a, c = np.ones((2, 3), np.float32), np.ones((2, 2), np.float32)
+    b = fastattn.apply_scales_to_input(a, c, 4, alpha=np.inf)
+    assert b[:, 0].tolist() == [np.inf, np.inf, 0, 0, np.inf, np.inf]
+
+
 @given(st.data(), bands, dims, alphas, st.booleans())
 def test_primitives_match_reference(data, band, dim, alpha, accumulate):
     rows, shift, taps, heads = band
