@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 import pytest
-from attention_cases import LOWEST, column, ones, operands, ragged_operands
 
 import fastattn
 from fastattn import reference
 
+from attention_cases import LOWEST, column, ones, operands, ragged_operands
 from support import (
     BFLOAT16,
     HALF_TYPES,

@@ -5,6 +5,12 @@ from functools import partial
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fastattn
+from fastattn import reference
+
 from attention_cases import (
     Problem,
     assert_within,
@@ -14,12 +20,6 @@ from attention_cases import (
     seeded_arrays,
     spoil,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
-
-import fastattn
-from fastattn import reference
-
 from support import (
     HALF_TYPES,
     KERNEL_TYPES,

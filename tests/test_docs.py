@@ -1,6 +1,7 @@
 """The manual's examples that run offline. tests/integrations has the others."""
 
 import pytest
+
 from manual import PAGES, run_examples
 
 

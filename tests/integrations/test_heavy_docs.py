@@ -1,6 +1,7 @@
 """The manual's pages with examples that need PyTorch, transformers or the hub."""
 
 import pytest
+
 from manual import HEAVY_PAGES, run_examples
 
 
