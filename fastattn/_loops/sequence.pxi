@@ -64,6 +64,16 @@ cdef void do_block(const SequenceJob* job, int64_t block, bint finishing) noexce
         job.tiles.whole(job.operands, job.offsets, first, last)
 
 
+cdef void whole_task(const void* given, int64_t task, char* scratch) noexcept nogil:
+    """When no sequence is long, a task's blocks need not be told apart."""
+    cdef const SequenceJob* job = <const SequenceJob*>given
+    cdef int64_t rows = BLOCKS_PER_TASK * job.block_rows
+    job.tiles.whole(
+        job.operands, job.offsets, first_at_least(job.offsets, job.count, task * rows),
+        first_at_least(job.offsets, job.count, (task + 1) * rows),
+    )
+
+
 cdef void reduce_task(const void* job, int64_t task, char* scratch) noexcept nogil:
     do_blocks(<const SequenceJob*>job, task, False)
 
@@ -141,7 +151,7 @@ cdef int run_sequences(
     cdef int64_t tasks = ceil_div(job.blocks, BLOCKS_PER_TASK)
     cdef double work = 2.0 * split.rows * x_view.dim
     if split.length_bits <= job.block_rows:
-        return run(reduce_task, &job, tasks, work, 0)
+        return run(whole_task, &job, tasks, work, 0)
 
     stats = PyBytes_FromStringAndSize(NULL, job.blocks * 4 * x_view.dim * sizeof(double))
     job.stats = <double*>PyBytes_AS_STRING(stats)
