@@ -53,8 +53,9 @@ __attribute__((noinline)) void linear_tile(const Word* x, int64_t x_pitch, const
     FASTATTN_UNROLL
     for (int v = 0; v < kStripVectors; ++v) {
       weights[v] = load(w + v * kLanes<float>);
-      if (v * kVectorBytes % 64 == 0) prefetch(reinterpret_cast<void*>(ahead), v * kVectorBytes, 1);
     }
+    // A row or two have no arithmetic to hide prefetching behind, and leave it to the hardware.
+    if (kRows > 2) prefetch(reinterpret_cast<void*>(ahead), 0, sizeof(weights));
     FASTATTN_UNROLL
     for (int i = 0; i < kRows; ++i) {
       const Vec<Word> factor = splat(x[i * x_pitch + k]);
@@ -110,8 +111,7 @@ void linear_strip(const LinearOperands& op, int64_t strip, int64_t first, int64_
   const int64_t pass = ceil_div(op.depth, ceil_div(op.depth, kDeepestPass));
   const int64_t out_bytes = (op.gated ? kStripWidth / 2 : kStripWidth) * sizeof(float);
   // The tiles share out the prefetching of the next pass's weights, which follow these in memory.
-  // A row or two have no arithmetic to hide it behind, and leave that to the hardware.
-  const int64_t pace = last - first > 2 ? ceil_div(kVectorBytes, tiles) : 0;
+  const int64_t pace = ceil_div(kVectorBytes, tiles);
   for (int64_t k = 0; k < op.depth; k += pass) {
     const int64_t depth = least(pass, op.depth - k);
     const bool is_last = k + depth == op.depth;
