@@ -61,6 +61,19 @@ cdef void describe_rows(
             i, query, row.identity = i + group, query + 1, row.identity + 1
 
 
+cdef void move_to_next_head(const Problem* p, Query* rows, int64_t count) noexcept nogil:
+    """Turn the rows of one key head into those of the next. The mask must not tell them apart."""
+    cdef int64_t q = p.group * p.q.strides[1], output = p.group * p.output.strides[1]
+    cdef int64_t lse = p.group * p.lse.strides[1], bias = p.group * p.bias.strides[1]
+    cdef int64_t identity = p.group * p.q.shape[2], i
+    for i in range(count):
+        rows[i].q += q
+        rows[i].output += output
+        rows[i].lse += lse
+        rows[i].bias += bias
+        rows[i].identity += identity
+
+
 cdef inline int64_t panel_rows(const Problem* p, const Entry* entry) noexcept nogil:
     """A panel computes the union of its rows' keys, so under a small window it should be narrow."""
     if (entry.reach_last - entry.reach_first) // 8 < p.tiles.panel_width // p.group:

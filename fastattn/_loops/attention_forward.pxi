@@ -59,19 +59,34 @@ cdef Share find_share(const Problem* p, const Entry* entry, int64_t number) noex
     return share
 
 
+cdef void expect_after(
+    Lookahead* ahead, const Problem* p, const Entry* entry, const Share* share,
+    const Share* following,
+) noexcept nogil:
+    """Queue what comes after a share's last block: its output, and the start of the next."""
+    expect_queries(ahead, p, &p.output, entry, share.head, share.first_row, share.rows)
+    if following:
+        expect_queries(ahead, p, &p.q, entry, following.head, following.first_row, following.rows)
+        expect_keys(ahead, p, entry, following.head, following.first_key, following.last_key)
+
+
+cdef inline bint is_decoded(const Problem* p, const Share* share) noexcept nogil:
+    return share.rows <= p.tiles.decode_width and not p.options.dropout
+
+
 cdef bint attend_share(
     const Problem* p, const Entry* entry, const Share* share, const Share* following, bint careful,
     const Workspace* space,
 ) noexcept nogil:
-    """Attend the rows described in the bundle, and return whether their outputs are finite."""
+    """Attend the bundle's panels, and return whether their outputs are finite."""
     cdef Bundle* bundle = space.bundle
-    cdef bint decoding = share.rows <= p.tiles.decode_width and not p.options.dropout, finite = True
-    cdef const ForwardTiles* tiles = &p.tiles.decode if decoding else &p.tiles.panel
+    cdef const ForwardTiles* tiles = &p.tiles.decode if is_decoded(p, share) else &p.tiles.panel
     cdef Lookahead ahead
     cdef KeyBlock block
+    cdef bint finite = True
     cdef int64_t n
-    form_panels(bundle, share.rows, panel_rows(p, entry), space.states, forward_state_bytes(p))
     for n in range(bundle.count):
+        bundle.panels[n].is_fresh = True
         tiles.start(p.options, bundle.panels[n])
     cdef int64_t first = max(share.first_key, bundle.first), last = min(share.last_key, bundle.last)
     while first < last:
@@ -84,16 +99,41 @@ cdef bint attend_share(
         if first < last:
             expect_keys(&ahead, p, entry, share.head, first, last)
         else:
-            expect_queries(&ahead, p, &p.output, entry, share.head, share.first_row, share.rows)
-        if first == last and following:
-            expect_queries(
-                &ahead, p, &p.q, entry, following.head, following.first_row, following.rows
-            )
-            expect_keys(&ahead, p, entry, following.head, following.first_key, following.last_key)
+            expect_after(&ahead, p, entry, share, following)
         for n in range(bundle.count):
             tiles.attend(p.options, bundle.panels[n], block, careful, ahead, space.for_tiles)
     for n in range(bundle.count):
         finite &= tiles.finish(p.options, bundle.panels[n], entry.parts > 1)
+    return finite
+
+
+cdef inline bint is_brief(
+    const Problem* p, const Entry* entry, const Share* share, const Bundle* bundle
+) noexcept nogil:
+    """Whether the brief tile can take a share. With wider values it would gain nothing."""
+    cdef int64_t lanes = p.tiles.panel_width // 2
+    return (
+        0 < bundle.last - bundle.first <= kKeyBlock and entry.parts == 1
+        and not is_decoded(p, share) and p.options.output_storage == kNative
+        and p.v.dim <= 4 * lanes and p.v.dim & (lanes - 1) == 0
+    )
+
+
+cdef bint attend_brief_share(
+    const Problem* p, const Entry* entry, const Share* share, const Share* following,
+    const Workspace* space,
+) noexcept nogil:
+    cdef Bundle* bundle = space.bundle
+    cdef Lookahead ahead
+    cdef bint finite = True
+    cdef int64_t n
+    cdef KeyBlock block = read_block(
+        p, entry, share.head, bundle.first, bundle.last, bundle.count > 1, space.staging
+    )
+    forget(ahead)
+    expect_after(&ahead, p, entry, share, following)
+    for n in range(bundle.count):
+        finite &= p.tiles.attend_briefly(p.options, bundle.panels[n], block, ahead, space.for_tiles)
     return finite
 
 
@@ -112,21 +152,39 @@ cdef void repair_share(
     attend_share(&shrunk, entry, share, NULL, True, space)
 
 
+cdef void form_share(
+    const Problem* p, const Entry* entry, const Share* share, const Workspace* space
+) noexcept nogil:
+    cdef Query* queries = space.bundle.rows
+    cdef int64_t i
+    describe_rows(p, entry, share.head, share.first_row, share.rows, queries)
+    for i in range(share.rows if entry.parts > 1 else 0):
+        queries[i].lse = partial_of(p, entry, share.head, i, share.part)
+        queries[i].output = queries[i].lse + 2 * p.itemsize
+    form_panels(space.bundle, share.rows, panel_rows(p, entry), space.states, forward_state_bytes(p))
+
+
 cdef void forward_task(const void* job, int64_t task, char* scratch) noexcept nogil:
     cdef const Problem* p = <const Problem*>job
     cdef const Entry* entry = find_entry(p, &task)
     cdef Workspace space = workspace(p, scratch)
-    cdef Query* queries = space.bundle.rows
-    cdef int64_t first = task * entry.shares_per_task, number, i
+    cdef int64_t first = task * entry.shares_per_task, number
     cdef int64_t last = min(first + entry.shares_per_task, count_shares(p, entry))
+    cdef bint heads_match = count_shares(p, entry) == p.key_heads and p.mask.shape[1] <= 1, finite
     cdef Share share, following = find_share(p, entry, first)
-    for number in range(first + 1, last + 1):
-        share, following = following, find_share(p, entry, number)
-        describe_rows(p, entry, share.head, share.first_row, share.rows, queries)
-        for i in range(share.rows if entry.parts > 1 else 0):
-            queries[i].lse = partial_of(p, entry, share.head, i, share.part)
-            queries[i].output = queries[i].lse + 2 * p.itemsize
-        if not attend_share(p, entry, &share, &following if number < last else NULL, False, &space):
+    cdef const Share* upcoming
+    for number in range(first, last):
+        share, following = following, find_share(p, entry, number + 1)
+        upcoming = &following if number + 1 < last else NULL
+        if heads_match and number > first:
+            move_to_next_head(p, space.bundle.rows, share.rows)
+        else:
+            form_share(p, entry, &share, &space)
+        if is_brief(p, entry, &share, space.bundle):
+            finite = attend_brief_share(p, entry, &share, upcoming, &space)
+        else:
+            finite = attend_share(p, entry, &share, upcoming, False, &space)
+        if not finite:
             repair_share(p, entry, &share, &space)
 
 

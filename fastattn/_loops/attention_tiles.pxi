@@ -74,6 +74,7 @@ cdef extern from "attention_tiles.h" namespace "fastattn" nogil:
         ForwardTiles panel
         ForwardTiles decode
         BackwardTiles backward
+        bint attend_briefly(AttentionOptions, Panel, KeyBlock, Lookahead, char*) const
         void stage(int64_t, int64_t, Storage, Rows, Rows) const
         void merge(AttentionOptions, Query, Rows, int64_t, char*) const
         void write_weights(AttentionOptions, Panel, KeyBlock, char*) const

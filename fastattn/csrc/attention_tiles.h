@@ -97,6 +97,10 @@ struct AttentionTiles {
   ForwardTiles panel;    // queries in the lanes
   ForwardTiles decode;   // the head dimension in the lanes; no dropout
   BackwardTiles backward;
+  // All three steps of `panel`, with the same bits, when the block holds every key that it sees.
+  // The output must be in the compute type, and a whole number of vectors wide.
+  bool (*attend_briefly)(const AttentionOptions&, const Panel&, const KeyBlock&, Lookahead&,
+                         char* scratch);
   // Converts rows to the compute type, and pads each with zeros to a whole vector.
   void (*stage)(int64_t count, int64_t dim, Storage, Rows from, Rows to);
   // Joins the partial outputs of one query, each of them [maximum, total, output...].

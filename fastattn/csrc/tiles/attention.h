@@ -25,6 +25,14 @@ struct Running {
     for (int i = 0; i < kWidth<T>; ++i) peak[i] = kLowest<T>, total[i] = 0;
   }
 
+  // What turns each row's sums into its output.
+  FASTATTN_INLINE void find_factors(const AttentionOptions& options, T* factors) const {
+    const T regain = 1 / ((1 - options.dropout) * options.headroom);
+    for (int at = 0; at < kWidth<T>; at += kLanes<T>) {
+      store(factors + at, normalizer<T>(load(total + at)) * regain);
+    }
+  }
+
   FASTATTN_INLINE void report(const Panel& panel, bool partial) const {
     for (int64_t i = 0; i < panel.count && panel.rows[0].lse; ++i) {
       T* const lse = reinterpret_cast<T*>(panel.rows[i].lse);
@@ -79,6 +87,27 @@ void start_panel(const AttentionOptions& options, const Panel& panel) {
                      running.queries);
 }
 
+// Leaves the weights of a block in `scratch`, as columns, ready to multiply its values.
+template <class T, int kVectors>
+FASTATTN_INLINE void weigh_block(const AttentionOptions& options, const Panel& panel,
+                                 const KeyBlock& block, bool careful, Lookahead& ahead, T* scratch,
+                                 T* decay) {
+  const int64_t count = block.end - block.begin;
+  const Running<T> running(options, panel);
+  score_panel<T, kVectors>(options, panel, block, running.queries, scratch,
+                           scratch + kKeyBlock * kWidth<T>, &ahead);
+  careful ? weigh_scores<T, kVectors, true>(count, scratch, running.peak, running.total, decay)
+          : weigh_scores<T, kVectors, false>(count, scratch, running.peak, running.total, decay);
+  for (int v = 0; v < kVectors && options.dropout; ++v) {
+    const Dropout<T> dropout(options, panel, v * kLanes<T>);
+    for (int64_t j = 0; j < count; ++j) {
+      T* const weight = scratch + j * kWidth<T> + v * kLanes<T>;
+      store(weight, dropout.apply(block.begin + j, load(weight)));
+    }
+  }
+  scale_columns<T, kVectors>(scratch, count, options.headroom);
+}
+
 template <class T>
 void attend_panel(const AttentionOptions& options, Panel& panel, const KeyBlock& whole_block,
                   bool careful, Lookahead& ahead, char* scratch) {
@@ -86,25 +115,14 @@ void attend_panel(const AttentionOptions& options, Panel& panel, const KeyBlock&
   const int64_t count = block.end - block.begin;
   if (count <= 0) return;
   const Running<T> running(options, panel);
-  T* const scores = reinterpret_cast<T*>(scratch);
+  T* const weights = reinterpret_cast<T*>(scratch);
   with_vectors<T>(panel, [&](auto vectors) FASTATTN_LAMBDA {
     constexpr int kVectors = decltype(vectors)::value;
     T decay[kWidth<T>];
-    score_panel<T, kVectors>(options, panel, block, running.queries, scores,
-                             scores + kKeyBlock * kWidth<T>, &ahead);
-    careful ? weigh_scores<T, kVectors, true>(count, scores, running.peak, running.total, decay)
-            : weigh_scores<T, kVectors, false>(count, scores, running.peak, running.total, decay);
-    for (int v = 0; v < kVectors && options.dropout; ++v) {
-      const Dropout<T> dropout(options, panel, v * kLanes<T>);
-      for (int64_t j = 0; j < count; ++j) {
-        T* const weight = scores + j * kWidth<T> + v * kLanes<T>;
-        store(weight, dropout.apply(block.begin + j, load(weight)));
-      }
-    }
-    scale_columns<T, kVectors>(scores, count, options.headroom);
+    weigh_block<T, kVectors>(options, panel, block, careful, ahead, weights, decay);
     // Each block is summed from zero: one long chain of additions would lose digits.
     multiply<T, kVectors>(
-        {count, row<T>(block.values, 0), 1, pitch<T>(block.values), scores, kWidth<T>,
+        {count, row<T>(block.values, 0), 1, pitch<T>(block.values), weights, kWidth<T>,
          running.outputs, kWidth<T>, panel.is_fresh ? nullptr : decay, &ahead},
         options.value_dim, careful);
   });
@@ -117,11 +135,8 @@ bool finish_panel(const AttentionOptions& options, const Panel& panel, bool part
   const Storage storage = partial ? kNative : options.output_storage;
   if (panel.is_fresh)
     __builtin_memset(running.outputs, 0, options.value_dim * sizeof(T[kWidth<T>]));
-  const T regain = 1 / ((1 - options.dropout) * options.headroom);
   T factors[kWidth<T>];
-  for (int at = 0; at < kWidth<T>; at += kLanes<T>) {
-    store(factors + at, normalizer<T>(load(running.total + at)) * regain);
-  }
+  running.find_factors(options, factors);
   running.report(panel, partial);
   return columns_to_rows(panel, options.value_dim, factors, running.outputs,
                          [&](const Query& query, int64_t k, auto lanes, Vec<T> v) FASTATTN_LAMBDA {

@@ -10,7 +10,8 @@ namespace {
 // A register tile is two vectors wide and this tall.
 constexpr int kTileRows = kRegisters >= 32 ? 8 : 6;
 
-// C (+)= A B. Strides are in elements, and the rows of B and C are whole vectors.
+// C (+)= A B. Strides are in elements, and the rows of B and C are whole vectors. The functions
+// below also take a type derived from this one, which puts the sums elsewhere.
 template <class T>
 struct Product {
   int64_t depth;
@@ -22,6 +23,29 @@ struct Product {
   int64_t c_row;
   const T* decay;  // C = C * decay + A B, with a factor per column; null for C = A B
   Lookahead* ahead = nullptr;
+
+  // Takes a finished register tile, whose first row is `first`.
+  template <int kRows, int kVectors>
+  FASTATTN_INLINE void put(int64_t first, Vec<T> (&sums)[kRows][kVectors]) const {
+    T* const tile = c + first * c_row;
+    if (decay) {
+      FASTATTN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Vec<T> factor = load(decay + v * kLanes<T>);
+        FASTATTN_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          sums[i][v] = fma(load(tile + i * c_row + v * kLanes<T>), factor, sums[i][v]);
+        }
+      }
+    }
+    FASTATTN_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      FASTATTN_UNROLL
+      for (int v = 0; v < kVectors; ++v) store(tile + i * c_row + v * kLanes<T>, sums[i][v]);
+    }
+  }
+
+  FASTATTN_INLINE void skip_columns(int64_t count) { b += count, c += count; }
 };
 
 // A factor of -0 marks a hidden pair, whose other factor a careful product ignores.
@@ -32,9 +56,8 @@ FASTATTN_INLINE Vec<T> add_term(Vec<T> a, Vec<T> b, Vec<T> sum) {
   return ((Ints<T>(a) == mark) | (Ints<T>(b) == mark)) ? sum : fma(a, b, sum);
 }
 
-template <class T, int kRows, int kVectors, bool kCareful>
-FASTATTN_INLINE void product_tile(const Product<T>& p, int64_t first, int64_t a_row,
-                                  int64_t a_depth) {
+template <class T, int kRows, int kVectors, bool kCareful, class P>
+FASTATTN_INLINE void product_tile(const P& p, int64_t first, int64_t a_row, int64_t a_depth) {
   Vec<T> sums[kRows][kVectors] = {};
   const T* a = p.a + first * a_row;
   const T* b = p.b;
@@ -58,29 +81,14 @@ FASTATTN_INLINE void product_tile(const Product<T>& p, int64_t first, int64_t a_
     for (Fetcher fetch{*p.ahead}; k < p.depth && fetch(1); ++k) advance();
   }
   _Pragma("GCC unroll 2") for (; k < p.depth; ++k) advance();
-  T* const c = p.c + first * p.c_row;
-  if (p.decay) {
-    FASTATTN_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Vec<T> decay = load(p.decay + v * kLanes<T>);
-      FASTATTN_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        sums[i][v] = fma(load(c + i * p.c_row + v * kLanes<T>), decay, sums[i][v]);
-      }
-    }
-  }
-  FASTATTN_UNROLL
-  for (int i = 0; i < kRows; ++i) {
-    FASTATTN_UNROLL
-    for (int v = 0; v < kVectors; ++v) store(c + i * p.c_row + v * kLanes<T>, sums[i][v]);
-  }
+  p.put(first, sums);
 }
 
 enum Walk { kAlongRows, kDownColumns, kCarefully };  // of A, as k advances
 
-template <class T, int kVectors, Walk kWalk>
-__attribute__((noinline)) void product_rows(const Product<T>& given, int64_t rows) {
-  const Product<T> p = given;
+template <class T, int kVectors, Walk kWalk, class P>
+__attribute__((noinline)) void product_rows(const P& given, int64_t rows) {
+  const P p = given;
   const int64_t a_row = kWalk == kDownColumns ? 1 : p.a_row;
   const int64_t a_depth = kWalk == kAlongRows ? 1 : p.a_depth;
   int64_t i = 0;
@@ -98,8 +106,8 @@ __attribute__((noinline)) void product_rows(const Product<T>& given, int64_t row
 }
 
 // The product for `rows` rows and one or two vectors of columns. One of A's strides must be 1.
-template <class T, int kVectors>
-FASTATTN_INLINE void multiply(const Product<T>& p, int64_t rows, bool careful = false) {
+template <class T, int kVectors, class P = Product<T>>
+FASTATTN_INLINE void multiply(const P& p, int64_t rows, bool careful = false) {
   if (careful) return product_rows<T, kVectors, kCarefully>(p, rows);
   if (p.a_depth == 1) return product_rows<T, kVectors, kAlongRows>(p, rows);
   product_rows<T, kVectors, kDownColumns>(p, rows);
@@ -107,12 +115,11 @@ FASTATTN_INLINE void multiply(const Product<T>& p, int64_t rows, bool careful = 
 
 // The product for any number of columns, rounded up to whole vectors. Each pair of vectors has the
 // same `decay`.
-template <class T>
-FASTATTN_INLINE void multiply_wide(Product<T> p, int64_t rows, int64_t columns, bool careful) {
+template <class T, class P = Product<T>>
+FASTATTN_INLINE void multiply_wide(P p, int64_t rows, int64_t columns, bool careful) {
   for (; columns > kLanes<T>; columns -= 2 * kLanes<T>) {
     multiply<T, 2>(p, rows, careful);
-    p.b += 2 * kLanes<T>;
-    p.c += 2 * kLanes<T>;
+    p.skip_columns(2 * kLanes<T>);
   }
   if (columns > 0) multiply<T, 1>(p, rows, careful);
 }

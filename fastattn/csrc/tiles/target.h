@@ -3,6 +3,7 @@
 
 #include "tiles/attention_backward.h"
 #include "tiles/band.h"
+#include "tiles/brief.h"
 #include "tiles/decode.h"
 #include "tiles/layer_norm.h"
 #include "tiles/linear.h"
@@ -29,6 +30,7 @@ constexpr AttentionTiles attention_tiles() {
       {start_panel<T>, attend_panel<T>, finish_panel<T>},
       {start_decode<T>, attend_decode<T>, finish_decode<T>},
       {start_backward<T>, attend_backward<T>, finish_backward<T>, are_finite<T>, drain_rows<T>},
+      attend_briefly<T>,
       stage_rows<T>,
       merge_partials<T>,
       write_weights<T>,
