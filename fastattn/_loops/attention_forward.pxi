@@ -161,7 +161,9 @@ cdef void form_share(
     for i in range(share.rows if entry.parts > 1 else 0):
         queries[i].lse = partial_of(p, entry, share.head, i, share.part)
         queries[i].output = queries[i].lse + 2 * p.itemsize
-    form_panels(space.bundle, share.rows, panel_rows(p, entry), space.states, forward_state_bytes(p))
+    form_panels(
+        space.bundle, share.rows, panel_rows(p, entry), space.states, forward_state_bytes(p)
+    )
 
 
 cdef void forward_task(const void* job, int64_t task, char* scratch) noexcept nogil:

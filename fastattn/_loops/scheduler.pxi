@@ -11,7 +11,7 @@ from cpython.pythread cimport (
     PyThread_release_lock,
     PyThread_type_lock,
 )
-from cython.parallel cimport parallel, prange, threadid
+from cython.parallel cimport parallel, threadid
 from libc.stdlib cimport free, malloc
 
 
@@ -22,7 +22,7 @@ cdef extern from "platform.h" namespace "fastattn" nogil:
     const bint kHasOpenmp
     const uint64_t kTileFloatMode
     uint64_t swap_float_mode(uint64_t mode)
-    void count_one(int64_t* counter)
+    int64_t count_up(int64_t* counter, int64_t amount)
     void linger(const int64_t* counter, int64_t goal)
     void dismiss_workers()
 
@@ -52,22 +52,28 @@ cdef void run_alone(Task do, const void* job, int64_t tasks, char* scratch) noex
     swap_float_mode(mode)
 
 
+cdef void take_tasks(
+    Task do, const void* job, int64_t tasks, int64_t* taken, int64_t* done, char* scratch
+) noexcept nogil:
+    cdef uint64_t mode = swap_float_mode(kTileFloatMode)
+    cdef int64_t task = count_up(taken, 1), mine = 0
+    while task < tasks:
+        do(job, task, scratch)
+        task, mine = count_up(taken, 1), mine + 1
+    swap_float_mode(mode)
+    # Once a process has more OpenMP threads than cores, as it does when several Python threads have
+    # called, libgomp sleeps at every barrier. Lingering lets the team arrive together.
+    count_up(done, mine)
+    linger(done, tasks)
+
+
 cdef void run_on_team(
     Task do, const void* job, int64_t tasks, char* scratch, int64_t pitch, int threads
 ) noexcept nogil:
-    # Once a process has more OpenMP threads than cores, as it does when several Python threads have
-    # called, libgomp sleeps at every barrier. An extra turn each lets the team arrive together.
-    cdef int64_t task, done = 0
-    cdef uint64_t mode = 0
+    # Not prange, whose barrier on entry would keep the caller idle until the last worker had woken.
+    cdef int64_t taken = 0, done = 0
     with parallel(num_threads=threads):
-        mode = swap_float_mode(kTileFloatMode)
-        for task in prange(tasks + threads, schedule="dynamic"):
-            if task < tasks:
-                do(job, task, scratch + threadid() * pitch)
-                count_one(&done)
-            else:
-                linger(&done, tasks)
-        swap_float_mode(mode)
+        take_tasks(do, job, tasks, &taken, &done, scratch + threadid() * pitch)
 
 
 cdef int run(Task do, const void* job, int64_t tasks, double work, int64_t scratch_bytes) except -1:

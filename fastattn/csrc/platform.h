@@ -66,7 +66,10 @@ constexpr uint64_t kTileFloatMode = 0;
 inline uint64_t swap_float_mode(uint64_t mode) { return mode; }
 #endif
 
-inline void count_one(int64_t* counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
+// Returns the count before.
+inline int64_t count_up(int64_t* counter, int64_t amount) {
+  return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED);
+}
 
 // Waits, but for no more than some tens of microseconds, until the counter reaches `goal`.
 inline void linger(const int64_t* counter, int64_t goal) {
