@@ -14,10 +14,15 @@ from fastattn import reference
 from attention_cases import (
     Problem,
     assert_within,
+    draw_bias,
+    draw_pattern,
     draw_problem,
     draw_ragged_problem,
+    draw_shared_options,
     heads_first,
+    pick,
     seeded_arrays,
+    size,
     spoil,
 )
 from support import (
@@ -106,6 +111,30 @@ def test_same_bits_for_any_thread_count_and_batch(decoding, data):
     output, lse = problem.run()
     for index in np.ndindex(problem.q.shape[:-3]):
         assert_same_bits(problem.entry(index).run(), (output[index], lse[index]))
+
+
+@pytest.mark.parametrize("dtype", KERNEL_TYPES, ids=str)
+@many
+@given(data=st.data())
+def test_short_sequences_with_many_heads(dtype, data):
+    """Values of whole vectors take the brief tile, and one column more takes the general one."""
+    arrays = seeded_arrays(data, dtype)
+    rng, kv_heads = arrays.rng, 40  # so that each task has several
+    heads, queries, keys = kv_heads * pick(rng, 1, 2), size(rng, 70), size(rng, 130)
+    options = {**draw_shared_options(rng, keys), "q_offset": "end"}
+    for name, draw in ("mask", draw_pattern), ("bias", draw_bias):
+        if rng.random() < 0.4:
+            options[name] = draw(rng, (heads, queries, keys))
+    q, k = arrays.input(heads, queries, 5), arrays.input(kv_heads, keys, 5)
+    v = arrays.input(kv_heads, keys, pick(rng, 8, 16, 32, 48) + 1)
+    general, brief = Problem(q, k, v, options), Problem(q, k, v[..., 1:], options)
+    brief.check(*brief.run())
+
+    output, lse = general.run(dropout=0.25, seed=1)
+    assert_same_bits(brief.run(dropout=0.25, seed=1), (output[..., 1:], lse))
+    kept = fastattn.attention_weights(q, k, **options, dropout=0.25, seed=1)
+    expected = kept @ np.repeat(v, heads // kv_heads, 0)
+    assert_within(output, expected, 2 * general.error_unit() * np.abs(v).max())
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 5001), (3, 4097), (300, 700)])
