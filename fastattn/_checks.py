@@ -120,10 +120,10 @@ def wrong_shape(name: str, array: Array, form: str, hint: str = "") -> ValueErro
 
 
 def flag(name: str, value: object) -> bool:
-    """A Python or NumPy boolean, or 0 or 1."""
+    """A Python or NumPy boolean, 0 or 1, or None for False."""
     if value is False or value is True:
         return value
-    if not isinstance(value, (int, np.integer, np.bool_)) or value not in (0, 1):
+    if not isinstance(value, (int, np.integer, np.bool_, type(None))) or value not in (0, 1, None):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 

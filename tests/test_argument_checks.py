@@ -34,9 +34,9 @@ FLAGS = [
 
 @pytest.mark.parametrize(("name", "call"), FLAGS)
 def test_a_flag_is_true_or_false(name, call):
-    for value in True, False, np.True_, 0, np.int8(1):
+    for value in True, False, np.True_, 0, np.int8(1), None:
         call(**{name: value})
-    for value in "false", None, 2, 0.5, np.array([True, False]):
+    for value in "false", 2, 0.5, np.array([True, False]):
         with pytest.raises(TypeError, match=f"^{name} must be True or False, got"):
             call(**{name: value})
 

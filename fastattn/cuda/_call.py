@@ -17,7 +17,9 @@ from fastattn.cuda._source import options, source
 try:
     import cupy
 except ImportError as error:
-    raise ImportError("GPU arrays need CuPy: pip install 'fastattn[cuda]'") from error
+    raise ImportError(
+        "GPU arrays need CuPy; run `pip install '.[cuda]'` in fastattn's checkout"
+    ) from error
 
 GpuArray: TypeAlias = Any
 
