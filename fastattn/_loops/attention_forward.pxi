@@ -1,9 +1,9 @@
 # The forward pass of fused attention.
 #
-# A share is one bundle of rows against every key that it sees. Tasks of a few shares are taken in
-# turn, the last queries first, which keeps threads level on skewed lengths and causal triangles. An
-# entry with few rows and many keys is cut along the keys instead, into parts that are then merged.
-# Where rows and keys are cut follows from the entry's own shape alone.
+# Tasks of a few shares are taken in turn, the last queries first, which keeps threads level on
+# skewed lengths and causal triangles. An entry with few rows and many keys is cut along the keys
+# instead, into parts that are then merged. Where rows and keys are cut follows from the entry's
+# own shape alone.
 
 cdef enum:
     FEW_ROWS = 32
@@ -14,165 +14,15 @@ cdef enum:
     FEWEST_TASKS = 8  # for each thread, if there are that many shares
 
 
-cdef inline int64_t forward_state_bytes(const Problem* p) noexcept nogil:
-    return p.tiles.panel_width * (
-        2 * p.itemsize + padded_bytes(p, p.k.dim) + padded_bytes(p, p.v.dim)
-    )
-
-
-cdef inline int64_t partial_bytes(const Problem* p) noexcept nogil:
-    return padded_bytes(p, 2 + p.v.dim)
-
-
-cdef inline char* partial_of(
-    const Problem* p, const Entry* entry, int64_t key_head, int64_t row, int64_t part
-) noexcept nogil:
-    row += key_head * entry.queries * p.group
-    return entry.partials + (row * entry.parts + part) * partial_bytes(p)
-
-
-cdef struct Share:
-    int64_t head
-    int64_t first_row
-    int64_t rows
-    int64_t part
-    int64_t first_key
-    int64_t last_key
-
-
-cdef inline int64_t count_shares(const Problem* p, const Entry* entry) noexcept nogil:
-    return p.key_heads * ceil_div(entry.queries * p.group, BUNDLE_ROWS) * entry.parts
-
-
-cdef Share find_share(const Problem* p, const Entry* entry, int64_t number) noexcept nogil:
-    cdef int64_t rows = entry.queries * p.group, bundles = ceil_div(rows, BUNDLE_ROWS), keys
-    cdef Share share
-    share.part, number = number % entry.parts, number // entry.parts
-    share.head, share.first_row = number // bundles, (bundles - 1 - number % bundles) * BUNDLE_ROWS
-    share.rows = min(BUNDLE_ROWS, rows - share.first_row)
-    share.first_key = max(share.first_row // p.group + entry.reach_first, 0)
-    share.last_key = entry.keys
-    if entry.parts > 1:
-        keys = ceil_div(entry.keys - share.first_key, entry.parts * kKeyBlock) * kKeyBlock
-        share.first_key += share.part * keys
-        share.last_key = min(share.first_key + keys, entry.keys)
-    return share
-
-
-cdef void expect_after(
-    Lookahead* ahead, const Problem* p, const Entry* entry, const Share* share,
-    const Share* following,
-) noexcept nogil:
-    """Queue what comes after a share's last block: its output, and the start of the next."""
-    expect_queries(ahead, p, &p.output, entry, share.head, share.first_row, share.rows)
-    if following:
-        expect_queries(ahead, p, &p.q, entry, following.head, following.first_row, following.rows)
-        expect_keys(ahead, p, entry, following.head, following.first_key, following.last_key)
-
-
-cdef inline bint is_decoded(const Problem* p, const Share* share) noexcept nogil:
-    return share.rows <= p.tiles.decode_width and not p.options.dropout
-
-
-cdef bint attend_share(
-    const Problem* p, const Entry* entry, const Share* share, const Share* following, bint careful,
-    const Workspace* space,
-) noexcept nogil:
-    """Attend the bundle's panels, and return whether their outputs are finite."""
-    cdef Bundle* bundle = space.bundle
-    cdef const ForwardTiles* tiles = &p.tiles.decode if is_decoded(p, share) else &p.tiles.panel
-    cdef Lookahead ahead
-    cdef KeyBlock block
-    cdef bint finite = True
-    cdef int64_t n
-    for n in range(bundle.count):
-        bundle.panels[n].is_fresh = True
-        tiles.start(p.options, bundle.panels[n])
-    cdef int64_t first = max(share.first_key, bundle.first), last = min(share.last_key, bundle.last)
-    while first < last:
-        block = read_block(
-            p, entry, share.head, first, min(first + kKeyBlock, last), bundle.count > 1,
-            space.staging,
-        )
-        first = block.end
-        forget(ahead)
-        if first < last:
-            expect_keys(&ahead, p, entry, share.head, first, last)
-        else:
-            expect_after(&ahead, p, entry, share, following)
-        for n in range(bundle.count):
-            tiles.attend(p.options, bundle.panels[n], block, careful, ahead, space.for_tiles)
-    for n in range(bundle.count):
-        finite &= tiles.finish(p.options, bundle.panels[n], entry.parts > 1)
-    return finite
-
-
-cdef inline bint is_brief(
-    const Problem* p, const Entry* entry, const Share* share, const Bundle* bundle
-) noexcept nogil:
-    """Whether the brief tile can take a share. With wider values it would gain nothing."""
-    cdef int64_t lanes = p.tiles.panel_width // 2
-    return (
-        0 < bundle.last - bundle.first <= kKeyBlock and entry.parts == 1
-        and not is_decoded(p, share) and p.options.output_storage == kNative
-        and p.v.dim <= 4 * lanes and p.v.dim & (lanes - 1) == 0
-    )
-
-
-cdef bint attend_brief_share(
-    const Problem* p, const Entry* entry, const Share* share, const Share* following,
-    const Workspace* space,
-) noexcept nogil:
-    cdef Bundle* bundle = space.bundle
-    cdef Lookahead ahead
-    cdef bint finite = True
-    cdef int64_t n
-    cdef KeyBlock block = read_block(
-        p, entry, share.head, bundle.first, bundle.last, bundle.count > 1, space.staging
-    )
-    forget(ahead)
-    expect_after(&ahead, p, entry, share, following)
-    for n in range(bundle.count):
-        finite &= p.tiles.attend_briefly(p.options, bundle.panels[n], block, ahead, space.for_tiles)
-    return finite
-
-
-cdef void repair_share(
-    const Problem* p, const Entry* entry, const Share* share, const Workspace* space
-) noexcept nogil:
-    """Rule out the two needless causes of an output that is not finite.
-
-    One is a hidden NaN. The other is a sum that overflows before it is divided by the total.
-    """
-    if attend_share(p, entry, share, NULL, True, space):
-        return
-    cdef Problem shrunk = p[0]
-    while shrunk.options.headroom * entry.keys > 0.5:
-        shrunk.options.headroom /= 2
-    attend_share(&shrunk, entry, share, NULL, True, space)
-
-
-cdef void form_share(
-    const Problem* p, const Entry* entry, const Share* share, const Workspace* space
-) noexcept nogil:
-    cdef Query* queries = space.bundle.rows
-    cdef int64_t i
-    describe_rows(p, entry, share.head, share.first_row, share.rows, queries)
-    for i in range(share.rows if entry.parts > 1 else 0):
-        queries[i].lse = partial_of(p, entry, share.head, i, share.part)
-        queries[i].output = queries[i].lse + 2 * p.itemsize
-    form_panels(
-        space.bundle, share.rows, panel_rows(p, entry), space.states, forward_state_bytes(p)
-    )
-
-
 cdef void forward_task(const void* job, int64_t task, char* scratch) noexcept nogil:
     cdef const Problem* p = <const Problem*>job
     cdef const Entry* entry = find_entry(p, &task)
     cdef Workspace space = workspace(p, scratch)
     cdef int64_t first = task * entry.shares_per_task, number
     cdef int64_t last = min(first + entry.shares_per_task, count_shares(p, entry))
-    cdef bint heads_match = count_shares(p, entry) == p.key_heads and p.mask.shape[1] <= 1, finite
+    # With a share for each head and one mask for all, shares differ only in their addresses.
+    cdef bint heads_match = count_shares(p, entry) == p.key_heads and p.mask.shape[1] <= 1
+    cdef bint finite
     cdef Share share, following = find_share(p, entry, first)
     cdef const Share* upcoming
     for number in range(first, last):

@@ -1,16 +1,8 @@
 # Row-shifted attention. Arrays are (time, [entry,] [head,] dim).
 #
 # Tap j of output time t reads input time origin + t + j * dilation. Times that are `dilation`
-# apart form a chain whose neighbours share all taps but one, so a task walks a stretch of one
-# chain with as many heads as keep that window in cache. Scatters are written as a gather per input
-# time, which needs no atomics and fixes the order of additions.
-
-cdef enum:
-    STEPS_PER_TASK = 64
-    WINDOW_BYTES = 256 << 10  # of keys and values, for the heads that walk together
-    MOST_HEADS = 32
-    FEWEST_CHAINS = 4  # for each thread, if tasks are whole chains
-
+# apart form a chain, whose neighbours share all taps but one. Scatters are written as a gather per
+# input time, which needs no atomics and fixes the order of additions.
 
 # The rows of one tile call.
 cdef struct Place:
@@ -68,6 +60,7 @@ cdef struct Band:
 
 include "band_primitives.pxi"
 include "band_lookahead.pxi"
+include "band_walk.pxi"
 
 
 # One patch of each operator
@@ -118,79 +111,6 @@ cdef void backward_step(const Band* band, const Place* at, char* scratch) noexce
     if outputs.patch.steps > 0:
         query_backward_step(band, &outputs, scratch)
     input_backward_step(band, at, scratch)
-
-
-# The walk
-
-cdef inline int64_t steps_before(const Band* band, int64_t time, int64_t end) noexcept nogil:
-    """The steps of a patch that starts at `time` and stops short of `end`."""
-    if time + (kBandSteps - 1) * band.dilation < end:
-        return kBandSteps
-    return max(ceil_div(end - time, band.dilation), 0)
-
-
-cdef void band_task(const void* job, int64_t task, char* scratch) noexcept nogil:
-    cdef const Band* band = <const Band*>job
-    cdef int64_t blocks = ceil_div(band.heads, band.head_block)
-    cdef Lookahead ahead
-    cdef Place at, following
-    at.head = task % blocks * band.head_block
-    task //= blocks
-    at.entry = task % band.entries
-    task //= band.entries
-    at.time = task % band.chains + task // band.chains * band.stretch * band.dilation
-    at.inputs = band.offsets[at.entry + 1] - band.offsets[at.entry] if band.offsets else band.inputs
-    at.outputs = band.outputs - (band.inputs - at.inputs)
-
-    cdef int64_t end = at.inputs if band.times & INPUTS else at.outputs
-    end = min(end, at.time + band.stretch * band.dilation)
-    at.patch = Patch(
-        steps_before(band, at.time, end), min(band.head_block, band.heads - at.head), band.taps,
-        &ahead,
-    )
-    expect_patch(band, &at, True)
-    following = at
-    while at.patch.steps:
-        fetch_rest(ahead)
-        following.time += kBandSteps * band.dilation
-        following.patch.steps = steps_before(band, following.time, end)
-        expect_patch(band, &following, False)
-        band.step(band, &at, scratch)
-        at = following
-
-
-cdef int walk(Band* band, Step step, Times whose) except -1:
-    cdef int64_t times = band.inputs if whose & INPUTS else band.outputs
-    cdef int64_t width = max(band.keys.dim + band.values.dim, band.output.dim) + 1
-    if not (times and band.entries and band.heads):
-        return 0
-    if whose == INPUTS and not (band.key_grad.dim or band.value_grad.dim):
-        return 0
-    cdef int64_t fitting = WINDOW_BYTES // (width * band.itemsize) // band.taps
-    cdef int64_t blocks = ceil_div(band.heads, min(max(fitting, 1), MOST_HEADS))
-    cdef int64_t steps = ceil_div(times, band.dilation)
-    band.step, band.times = step, whose
-    band.head_block = ceil_div(band.heads, blocks)
-    band.chains = min(band.dilation, times)
-    band.stretch = steps if whose == BOTH else STEPS_PER_TASK
-    cdef int64_t stretches = ceil_div(steps, band.stretch)
-    return run(
-        band_task, band,
-        stretches * band.chains * band.entries * ceil_div(band.heads, band.head_block),
-        0.25 * times * band.entries * band.heads * band.taps * (width + 16),
-        table_bytes(band) + kBandSteps * band.head_block * aligned(band.taps * band.itemsize),
-    )
-
-
-cdef bint walks_back_once(const Band* band) noexcept:
-    """Whether the backward pass can take each chain in one task, and so read its rows just once.
-
-    The chains must be independent, as they are without edges, and enough to share out.
-    """
-    if band.origin != 0 or band.inputs == band.outputs:
-        return False
-    cdef int64_t chains = min(band.dilation, band.outputs) * band.entries
-    return thread_count == 1 or chains >= FEWEST_CHAINS * thread_count
 
 
 @cython.final

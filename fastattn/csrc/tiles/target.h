@@ -12,6 +12,7 @@
 #include "tiles/quantize.h"
 #include "tiles/rotary.h"
 #include "tiles/sequence.h"
+#include "tiles/weights.h"
 
 namespace fastattn {
 namespace {
