@@ -1,6 +1,7 @@
 """Ten times the work should take at most ten times the time, and ten times the memory.
 
-Every family is here except `tiny`, which measures the cost that does not grow.
+Every family is here except `tiny`, which measures the cost that does not grow. Those bound by
+memory are given `out`, or page faults would be most of what is timed.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,28 +26,33 @@ def band_operands(times: int) -> list[Array]:
 
 
 def band(times: int) -> Call:
-    return partial(fastattn.restricted_attention, *band_operands(times))
+    q, k, v = band_operands(times)
+    return partial(fastattn.restricted_attention, q, k, v, out=np.empty_like(v[: len(q)]))
 
 
 def band_grad(times: int) -> Call:
     q, k, v = band_operands(times)
     output, weights = fastattn.restricted_attention(q, k, v)
-    return partial(fastattn.restricted_attention_backward, output, q, k, v, weights)
+    out = np.empty_like(q), np.empty_like(k), np.empty_like(v)
+    return partial(fastattn.restricted_attention_backward, output, q, k, v, weights, out=out)
 
 
 def softmax(times: int) -> Call:
     lengths = np.tile(np.arange(1, 201), 200 * times)
-    return partial(fastattn.sequence_softmax, *gaussian((lengths.sum(),)), lengths=lengths)
+    (x,) = gaussian((lengths.sum(),))
+    return partial(fastattn.sequence_softmax, x, lengths=lengths, out=np.empty_like(x))
 
 
 def mask(times: int) -> Call:
     entries = np.arange(256 * times + 1)
+    (scores,) = gaussian((128 * 256 * times, 128))
     return partial(
         fastattn.attention_padding_mask,
-        *gaussian((128 * 256 * times, 128)),
+        scores,
         offsets=128 * entries,
         source_offsets=100 * entries,
         mask_value=-1e9,
+        out=np.empty_like(scores),
     )
 
 
@@ -103,14 +109,17 @@ NEEDS: dict[Bind, Sequence[str]] = {adapter: ["torch"], embedder: OURS.packages}
 
 
 def timed(bind: Bind) -> Case:
-    """The yardstick is the small call, made ten times: linear time is a ratio of 1."""
-    small = bind(1)
+    """The yardstick is ten small calls, so linear time is a ratio of 1.
 
-    def repeated() -> None:
-        for _ in range(FACTOR):
-            small()
+    Each has its own data: one call repeated would run from the cache, which no large call can.
+    """
+    calls = [bind(1) for _ in range(FACTOR)]
 
-    return Case(bind(FACTOR), [Peer(f"{FACTOR} small calls", lambda _: repeated, unpack=None)])
+    def in_turn() -> None:
+        for call in calls:
+            call()
+
+    return Case(bind(FACTOR), [Peer(f"{FACTOR} small calls", lambda _: in_turn, unpack=None)])
 
 
 def peak_bytes(bind: Bind, times: int, threads: int) -> int:
