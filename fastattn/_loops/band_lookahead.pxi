@@ -2,22 +2,19 @@
 #
 # A chain jumps `dilation` rows at each step, which the hardware does not foresee.
 
-cdef enum:
-    WIDEST_GAP = 8  # heads up to this many of their own widths apart are fetched as one run
-
-
 cdef inline void expect_steps(
     const Band* band, const Place* at, const Array* array, int64_t offset, int64_t earlier
 ) noexcept nogil:
     """Queue the patch's steps of `array`, moved by `offset` times, and `earlier` steps before."""
-    cdef int64_t size = array.dim * band.itemsize
-    if 0 < array.strides[2] <= WIDEST_GAP * size:
-        size += (at.patch.heads - 1) * array.strides[2]
-    expect(
-        at.patch.ahead[0],
-        address(array, at.time + offset - earlier * band.dilation, at.entry, at.head),
-        band.dilation * array.strides[0], earlier + at.patch.steps, size,
-    )
+    cdef Lookahead* ahead = at.patch.ahead
+    cdef char* first = address(array, at.time + offset - earlier * band.dilation, at.entry, at.head)
+    cdef int64_t size = array.dim * band.itemsize, stride = band.dilation * array.strides[0], step
+    cdef int64_t steps = earlier + at.patch.steps, heads = at.patch.heads
+    if heads == 1 or array.strides[2] == size:
+        expect(ahead[0], first, stride, steps, heads * size)
+    else:
+        for step in range(steps):
+            expect(ahead[0], first + step * stride, array.strides[2], heads, size)
 
 
 cdef void expect_patch(const Band* band, const Place* at, bint is_first) noexcept nogil:

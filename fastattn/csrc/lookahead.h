@@ -10,7 +10,7 @@ namespace fastattn {
 constexpr int kLineBytes = 64;
 
 struct Lookahead {
-  static constexpr int kCapacity = 32;
+  static constexpr int kCapacity = 64;
 
   // `count` rows of `bytes` bytes, which need not be valid memory.
   struct Region {
