@@ -255,7 +255,9 @@ def _piece(array: Array, index: tuple[int, ...], ndim: int) -> Array:
 
 def window_sides(window: Window, causal: bool) -> tuple[int, int]:
     """How many keys a query sees to its left and right, with -1 for no limit."""
-    causal = _checks.flag("causal", causal)
+    # Truth is not enough: in other libraries, a string or a number here names a kind of mask.
+    if _checks.flag("causal", causal) != causal:
+        raise TypeError(f"causal must be True or False, got {causal!r}")
     if window is None:
         return _OPEN, 0 if causal else _OPEN
     hint = "window must be (left, right), the keys seen on each side, with None for no limit"

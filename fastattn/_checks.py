@@ -120,12 +120,11 @@ def wrong_shape(name: str, array: Array, form: str, hint: str = "") -> ValueErro
 
 
 def flag(name: str, value: object) -> bool:
-    """A Python or NumPy boolean, 0 or 1, or None for False."""
-    if value is False or value is True:
-        return value
-    if not isinstance(value, (int, np.integer, np.bool_, type(None))) or value not in (0, 1, None):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
-    return bool(value)
+    """The truth of anything that has one."""
+    try:
+        return bool(value)
+    except (ValueError, RuntimeError):  # as an array of several raises, or a tensor
+        raise TypeError(f"{name} must be True or False, got {value!r}") from None
 
 
 def integer(name: str, value: Any, minimum: int = -_INT64_MAX, maximum: int = _INT64_MAX) -> int:

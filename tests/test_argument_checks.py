@@ -34,11 +34,19 @@ FLAGS = [
 
 @pytest.mark.parametrize(("name", "call"), FLAGS)
 def test_a_flag_is_true_or_false(name, call):
-    for value in True, False, np.True_, 0, np.int8(1), None:
+    for value in True, False, np.True_, 0, 1.0, np.array(True):
         call(**{name: value})
-    for value in "false", 2, 0.5, np.array([True, False]):
+    for value in [np.array([True, False]), *(["top_left", 2, None] if name == "causal" else [])]:
         with pytest.raises(TypeError, match=f"^{name} must be True or False, got"):
             call(**{name: value})
+
+
+def test_other_flags_go_by_their_truth():
+    once = fastattn.apply_scales_to_output(KEYS, SCALES)
+    out = np.full_like(once, np.nan)
+    for turn in range(3):
+        fastattn.apply_scales_to_output(KEYS, SCALES, out=out, accumulate=turn)
+    assert np.array_equal(out, 3 * once)
 
 
 @pytest.mark.parametrize(
