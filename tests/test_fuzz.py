@@ -204,12 +204,13 @@ def answer(subject, arguments):
 
 
 def assert_clear(error, names):
-    """The message names what is wrong, unlike that of some NumPy call on the way."""
+    """The message starts with what is wrong, unlike that of some NumPy call on the way."""
     subjects = [*names, "queries and keys", "array is too big"]
-    assert re.search(rf"\b({'|'.join(subjects)})\b", str(error)), repr(error)
+    assert re.match(rf"({'|'.join(subjects)})\b", str(error)), repr(error)
 
 
 def check(subject, arguments, outs=()):
+    """Whether the call was accepted."""
     before = {n: x.copy() for n, x in arguments.items() if isinstance(x, np.ndarray)}
     targets = [(out, out.tobytes()) for out in outs if isinstance(out, np.ndarray)]
     extra = {"out": outs[0] if len(outs) == 1 else tuple(outs)} if outs else {}
@@ -218,18 +219,26 @@ def check(subject, arguments, outs=()):
     except (ValueError, TypeError) as error:
         assert_clear(error, [*arguments, "out"])
         assert all(out.tobytes() == contents for out, contents in targets)
-        return
+        return False
     for one, other in zip(got, answer(subject, arguments | before), strict=True):
         if is_data(one):
             assert_close(one, other, 2e-3 if one.itemsize == 2 else 1e-4)
         else:
             np.testing.assert_array_equal(one, other.astype(one.dtype))
     assert all(one is out for one, out in zip(got, outs, strict=False))
+    return True
 
 
 def fresh_outs(subject):
     valid = results(subject.function(**subject.arguments))[: subject.outs]
     return [guarded(np.full_like(x, 7)) for x in valid]
+
+
+@each(SUBJECTS)
+def test_any_layout_is_accepted(subject):
+    for layout in LAYOUTS.values():
+        moved = {name: layout(x) for name, x in subject.arguments.items() if is_data(x)}
+        assert check(subject, subject.arguments | moved, fresh_outs(subject))
 
 
 @each(SUBJECTS)
@@ -283,7 +292,7 @@ def test_spoiled_constructors(kind, arguments):
             try:
                 kind(**arguments | {name: value})
             except (ValueError, TypeError) as error:  # noqa: PERF203
-                assert_clear(error, [name])
+                assert_clear(error, [name, f"num_heads must divide {name}"])
 
 
 def huge(*shape):
