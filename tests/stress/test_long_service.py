@@ -26,13 +26,10 @@ def decode(q, k, v):
     return fastattn.attention(q[:, :, -1:], cache.keys, cache.values)
 
 
-def mixed_calls():
-    rng = np.random.default_rng(0)
-    restricted = fastattn.RestrictedAttention(2, 3, 4, 2, 1)
-    layers = [nn.Linear(32, 40), nn.LayerNorm(32), nn.FeedForward(32, 64)]
+def mixed_calls(rng, restricted, layers):
     encoder = nn.TransformerEncoderLayer(32, 64, 2)
     calls = []
-    for rows in [*range(2, 60, 2), 131, 300]:  # the last are large enough for a team
+    for rows in [*range(2, 60, 2), 131, 300]:
         dtype = [np.float32, np.float64, np.float16][rows % 3]
         cut = {"lengths": [rows // 3, 0, rows - rows // 3]}
         x, dense = normal(rng, (rows, 32)), normal(rng, (3, 1, 2, rows, 16), dtype)
@@ -50,6 +47,26 @@ def mixed_calls():
             *(partial(layer, x) for layer in layers),
         ]
     return calls
+
+
+def team_calls(rng, restricted, layers):
+    """Calls just large enough for the team, through each family's loops."""
+    x, ragged = normal(rng, (1700, 32)), normal(rng, (3, 300, 2, 16))
+    frames, scores = normal(rng, (2200, 28)), normal(rng, (3200, 32))
+    return [
+        partial(fastattn.ragged_attention, *ragged, lengths=[100, 0, 200]),
+        partial(fastattn.sequence_softmax, x.reshape(-1), lengths=[9000, 0, *[8] * 5675]),
+        partial(
+            fastattn.attention_padding_mask,
+            np.tile(scores, (2, 1)),
+            offsets=[0, 3200, 6400],
+            source_offsets=[0, 32, 41],
+            mask_value=-9,
+        ),
+        partial(restricted, frames),
+        partial(restricted.backward, restricted(frames), frames),
+        *(partial(layer, x) for layer in layers),
+    ]
 
 
 def bits(value):
@@ -78,9 +95,15 @@ def status_of_child(work):
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
 def test_same_bits_and_flat_memory(set_threads):
     set_threads(1)
-    calls = mixed_calls()
+    layers = [nn.Linear(32, 40), nn.LayerNorm(32), nn.FeedForward(32, 64)]
+    parts = np.random.default_rng(0), fastattn.RestrictedAttention(2, 3, 4, 2, 1), layers
+    large = team_calls(*parts)
+    calls = mixed_calls(*parts) + 4 * large
     work = partial(count_wrong, calls, [bits(call()) for call in calls])
     set_threads(2)
+    for call in large:
+        call()
+        assert fastattn._kernels.last_team_size() == 1 + fastattn.info()["openmp"]
     resident = []
     with ThreadPoolExecutor(THREADS) as pool:
         for turn in range(ROUNDS):
