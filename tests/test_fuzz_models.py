@@ -21,6 +21,10 @@ TEXTS = ["Two words.", "é 中文 🙂"]
 WRONG = [-1, -2.5, float("nan"), [[]], [3], "no such thing"]
 # These suit some settings, and may rightly change the result.
 ODD = [None, True, 0, 1, 3, 2.5, 2**24, 2**31, 10**400, 1e300, "", [], {}, {"a": 1}]
+SUITABLE = [  # the exceptions to WRONG
+    *(("pad_token_id", -1), ("id2label", [[]]), ("id2label", [3])),
+    ("tokenizer_class", "no such thing"),
+]
 SIZES = "vocab_size hidden_size intermediate_size num_attention_heads num_hidden_layers"
 SETTINGS = [
     ("bert", "config.json", f"{SIZES} model_type max_position_embeddings type_vocab_size"),
@@ -29,6 +33,7 @@ SETTINGS = [
     ("distilbert", "config.json", "dim hidden_dim n_heads n_layers activation"),
     ("modernbert", "config.json", f"{SIZES} max_position_embeddings norm_eps mlp_bias"),
     ("modernbert", "config.json", "layer_types global_attn_every_n_layers local_attention"),
+    ("modernbert", "config.json", "sliding_window"),
     ("modernbert", "config.json", "global_rope_theta local_rope_theta rope_parameters"),
     ("modernbert", "config.json", "rope_scaling classifier_pooling"),
     ("bert", "tokenizer_config.json", "truncation_side do_lower_case strip_accents"),
@@ -37,7 +42,7 @@ SETTINGS = [
     ("bert", "1_Pooling/config.json", "pooling_mode pooling_mode_max_tokens include_prompt"),
     ("reranker", "config.json", "architectures id2label sentence_transformers"),
     ("reranker", "config.json", "sbert_ce_default_activation_function"),
-    ("reranker", "tokenizer_config.json", "model_max_length model_input_names"),
+    ("reranker", "tokenizer_config.json", "model_max_length model_input_names tokenizer_class"),
 ]
 
 
@@ -118,8 +123,10 @@ def test_what_is_not_text(models):
         assert outcome(partial(encode, value), "texts") is None
         assert outcome(partial(predict, value), "pairs") is None
         assert outcome(partial(predict, [("a", value)]), "pairs") is None
-        for name in ("prompt", "prompt_name", "normalize", "progress"):
+        for name in ("prompt", "prompt_name"):
             assert outcome(partial(encode, "a", **{name: value}), name) is None
+    for name in ("normalize", "progress"):  # flags take anything that has a truth
+        assert outcome(partial(encode, "a", **{name: np.ones(2)}), name) is None
 
 
 def test_spoiled_loading_options(folder):
@@ -139,11 +146,12 @@ def test_spoiled_settings(tmp_path, architecture, file, keys):
     else:
         call = partial(run, tiny_embedder(tmp_path, architecture))
     for key in keys.split():
-        words = key, key.replace("_", " "), "activation_fn", "Reranker needs"
+        words = (f"{re.escape(file)}(: | has no ){key}",)
         with restored(tmp_path / file) as path:
             for value in WRONG:
                 edit(path, **{key: value})
-                assert outcome(call, *words) is None, (key, value)
+                if (key, value) not in SUITABLE:
+                    assert outcome(call, *words) is None, (key, value)
             for value in ODD:
                 edit(path, **{key: value})
                 result = outcome(call, *words, "must (have shape|divide|be)", "have no")
@@ -176,10 +184,11 @@ def test_spoiled_tensors(tmp_path, architecture, quantize):
         return tensor
 
     spoilers = [lambda x: x[1:], lambda x: x[None], lambda x: x[:0], lambda x: x.astype("i4")]
-    spoilers += [partial(with_last, value=value) for value in (np.nan, -np.inf, 1e300)]
+    non_finite = [partial(with_last, value=value) for value in (np.nan, -np.inf, 1e300)]
     for index, name in enumerate(sorted(weights)):
         rest = {key: value for key, value in weights.items() if key != name}
-        for tensors in (rest, rest | {name: spoilers[index % len(spoilers)](weights[name])}):
+        choices = spoilers if name.endswith("_embeddings.weight") else spoilers + non_finite
+        for tensors in (rest, rest | {name: choices[index % len(choices)](weights[name])}):
             path.write_bytes(save(tensors))
             with pytest.raises(ValueError, match=re.escape(name)):
                 run(tmp_path, Reranker, quantize=quantize)

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import signal
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
-from fastattn.models import Embedder, Encoder, Reranker, _text, _tokenizer
+from fastattn.models import Embedder, Encoder, Reranker, _network, _text, _tokenizer
 
 from checkpoints import (
     ARCHITECTURES,
@@ -162,6 +163,11 @@ def test_the_settings_file_under_an_early_name(folder):
         ({"tokenizer_class": "PreTrainedTokenizerFast"}, False),
         ({"tokenizer_class": "TokenizersBackend"}, False),
         ({"tokenizer_class": "TokenizersBackend", "model_input_names": ["token_type_ids"]}, True),
+        ({"tokenizer_class": "ElectraTokenizerFast", "model_input_names": None}, True),
+        ({"tokenizer_class": "DistilBertTokenizer"}, False),
+        ({"tokenizer_class": "XLMRobertaTokenizerFast"}, False),
+        ({"tokenizer_class": "UnknownTokenizer"}, False),
+        ({"tokenizer_class": None}, True),
     ],
 )
 def test_a_reranker_has_token_types_if_its_tokenizer_gives_them(tmp_path, config, typed):
@@ -170,6 +176,18 @@ def test_a_reranker_has_token_types_if_its_tokenizer_gives_them(tmp_path, config
     edit(tmp_path / "tokenizer_config.json", **config)
     expected = [reference.logits(*pair) for pair in PAIRS]
     assert_allclose(Reranker.from_pretrained(tmp_path).predict(PAIRS), expected, atol=2e-5)
+
+
+def test_the_tokenizer_class_may_be_in_the_models_config(tmp_path):
+    def scores(file, name):
+        edit(tmp_path / file, tokenizer_class=name)
+        return Reranker.from_pretrained(tmp_path).predict(PAIRS)
+
+    tiny_reranker(tmp_path)
+    typed, untyped = scores("config.json", None), scores("config.json", "DistilBertTokenizer")
+    assert (typed != untyped).all()
+    assert_array_equal(scores("tokenizer_config.json", "BertTokenizer"), typed)
+    assert_array_equal(scores("tokenizer_config.json", "MPNetTokenizer"), untyped)
 
 
 def test_a_later_pickle_is_refused():
@@ -318,6 +336,30 @@ def test_a_stream_is_not_held(folder):
         tracemalloc.stop()
     assert len(vectors) == 1000
     assert peak < 1000 * 4000 * 0.75
+
+
+def test_ctrl_c_ends_a_stream_within_a_batch_and_leaves_the_model_whole(folder, monkeypatch):
+    model = Embedder.from_pretrained(folder)
+    expected = model.encode(TEXTS)
+    forward, started = _network.Network.__call__, []
+
+    def interrupted(*arguments):
+        started.append(None)
+        if len(started) == 3:
+            signal.raise_signal(signal.SIGINT)
+        return forward(*arguments)
+
+    monkeypatch.setattr(_network.Network, "__call__", interrupted)
+    texts = iter([TEXTS[-1]] * 10_000)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            model.encode(texts)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert len(started) <= 4
+    assert 10_000 - len(list(texts)) <= 4 * _text.TOKEN_BUDGET // model.max_length
+    assert model.encode(TEXTS).tobytes() == expected.tobytes()
 
 
 def test_threads_share_a_model(folder):

@@ -10,17 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from fastattn._checks import FLOAT32, Array
-from fastattn.models._values import (
-    FLAG,
-    OBJECT,
-    SIZE,
-    TEXTS,
-    Json,
-    number,
-    setting,
-    supported,
-    whole,
-)
+from fastattn.models._values import FLAG, SIZE, TEXTS, Values, number, supported, whole
 from fastattn.models._weights import Weights
 
 Fetch: TypeAlias = Callable[[str, tuple[int, ...]], Array]  # a parameter, by our name and shape
@@ -35,9 +25,10 @@ _ACTIVATIONS = {
 }
 _GATED = {"gelu_erf": "geglu_erf", "gelu": "geglu", "relu": "reglu", "silu": "swiglu"}
 _QKV = ("attention.dense1", "attention.dense2", "attention.dense3")
-_LAYERS = whole(1, 1024)
+_TABLES = ("words", "positions", "token_types")
+_LAYERS, _WINDOW = whole(0, 1024), whole(0, 2**63 - 1)
 _ROTARY_POSITIONS = whole(1, 2**20)  # no tensor bounds them, and each has its angles stored
-_EPS, _THETA = number(0, 1), number(1, 1e30)
+_EPS, _THETA = number(0, 1e30), number(1e-30, 1e38)
 
 
 @dataclass(frozen=True)
@@ -81,23 +72,32 @@ class Architecture:
             theirs = self.names[part].format(layer) + (".bias" if is_bias else ".weight")
             if part in _QKV and self.names[_QKV[0]] == self.names[_QKV[1]]:
                 return weights.read(theirs, shape, _QKV.index(part), len(_QKV))
-            return weights.read(theirs, shape)
+            return weights.read(theirs, shape, table=part in _TABLES)
 
         return fetch
 
 
-def architecture_of(config: Json) -> Architecture:
+def architecture_of(config: Values) -> Architecture:
     """Read config.json, refusing whatever would change the result and is not implemented."""
-    mapping = _MAPPINGS[supported("model_type", config.get("model_type"), _MAPPINGS)]
-    for key in ("is_decoder", "is_causal", "add_cross_attention", "pruned_heads", "auto_map"):
-        if config.get(key):
-            raise ValueError(f"{key} {config[key]!r} in config.json is not supported")
-    supported("quantization_config", config.get("quantization_config"), [None])
+    mapping = _MAPPINGS[config.choice("model_type", _MAPPINGS)]
+    config.refuse("is_decoder", "is_causal", "add_cross_attention", "pruned_heads", "auto_map")
+    config.choice("quantization_config", [None])
     return mapping(config)
 
 
-def _activation(config: Json, key: str) -> str:
-    return _ACTIVATIONS[supported(key, config.get(key, "gelu"), _ACTIVATIONS)]
+def _activation(config: Values, key: str) -> str:
+    return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, "gelu")]
+
+
+def _heads(config: Values, key: str, hidden_key: str, *, rotary: bool = False) -> int:
+    heads: int = config.read(key, SIZE)
+    hidden = config.read(hidden_key, SIZE)
+    if hidden % (2 * heads if rotary else heads):
+        evenly = ", into heads of even size for rotary positions" if rotary else ""
+        raise ValueError(
+            f"{config.place(key)} must divide {hidden_key}, {hidden}{evenly}, got {heads}"
+        )
+    return heads
 
 
 def _layer_names(prefix: str, *names: str) -> dict[str, str]:
@@ -114,9 +114,8 @@ _EMBEDDING_NAMES = {
 }
 
 
-def _bert(config: Json) -> Architecture:
-    key = "position_embedding_type"
-    supported(key, config.get(key, "absolute"), ["absolute"])
+def _bert(config: Values) -> Architecture:
+    config.choice("position_embedding_type", ["absolute"], "absolute")
     layer = _layer_names(
         "encoder.layer.{}.",
         *("attention.self.query", "attention.self.key", "attention.self.value"),
@@ -124,27 +123,27 @@ def _bert(config: Json) -> Architecture:
         *("intermediate.dense", "output.dense", "output.LayerNorm"),
     )
     return Architecture(
-        vocabulary=setting(config, "vocab_size", SIZE),
-        hidden=setting(config, "hidden_size", SIZE),
-        inner=setting(config, "intermediate_size", SIZE),
-        heads=setting(config, "num_attention_heads", SIZE),
-        positions=setting(config, "max_position_embeddings", SIZE),
-        layers=(Reach(),) * setting(config, "num_hidden_layers", _LAYERS),
+        vocabulary=config.read("vocab_size", SIZE),
+        hidden=config.read("hidden_size", SIZE),
+        inner=config.read("intermediate_size", SIZE),
+        heads=_heads(config, "num_attention_heads", "hidden_size"),
+        positions=config.read("max_position_embeddings", SIZE),
+        layers=(Reach(),) * config.read("num_hidden_layers", _LAYERS),
         activation=_activation(config, "hidden_act"),
-        eps=setting(config, "layer_norm_eps", _EPS, 1e-12),
+        eps=config.read("layer_norm_eps", _EPS, 1e-12),
         names=_EMBEDDING_NAMES | layer | {"head": "pooler.dense", "classifier": "classifier"},
-        token_types=setting(config, "type_vocab_size", SIZE, 2),
+        token_types=config.read("type_vocab_size", whole(0, 2**24), 2),
     )
 
 
-def _roberta(config: Json) -> Architecture:
+def _roberta(config: Values) -> Architecture:
     bert = _bert(config)
     head = {"head": "classifier.dense", "classifier": "classifier.out_proj"}
-    padding_id = setting(config, "pad_token_id", whole(0, bert.positions - 2), 1)
+    padding_id = config.read("pad_token_id", whole(-1, bert.positions - 2), 1)
     return replace(bert, names=bert.names | head, padding_id=padding_id)
 
 
-def _distilbert(config: Json) -> Architecture:
+def _distilbert(config: Values) -> Architecture:
     layer = _layer_names(
         "transformer.layer.{}.",
         *("attention.q_lin", "attention.k_lin", "attention.v_lin"),
@@ -152,12 +151,12 @@ def _distilbert(config: Json) -> Architecture:
         *("ffn.lin1", "ffn.lin2", "output_layer_norm"),
     )
     return Architecture(
-        vocabulary=setting(config, "vocab_size", SIZE),
-        hidden=setting(config, "dim", SIZE),
-        inner=setting(config, "hidden_dim", SIZE),
-        heads=setting(config, "n_heads", SIZE),
-        positions=setting(config, "max_position_embeddings", SIZE),
-        layers=(Reach(),) * setting(config, "n_layers", _LAYERS),
+        vocabulary=config.read("vocab_size", SIZE),
+        hidden=config.read("dim", SIZE),
+        inner=config.read("hidden_dim", SIZE),
+        heads=_heads(config, "n_heads", "dim"),
+        positions=config.read("max_position_embeddings", SIZE),
+        layers=(Reach(),) * config.read("n_layers", _LAYERS),
         activation=_activation(config, "activation"),
         eps=1e-12,
         names=_EMBEDDING_NAMES | layer | {"head": "pre_classifier", "classifier": "classifier"},
@@ -165,7 +164,7 @@ def _distilbert(config: Json) -> Architecture:
     )
 
 
-def _modernbert(config: Json) -> Architecture:
+def _modernbert(config: Values) -> Architecture:
     names = _layer_names(
         "layers.{}.", *["attn.Wqkv"] * 3, "attn.Wo", "attn_norm", "mlp.Wi", "mlp.Wo", "mlp_norm"
     ) | {
@@ -182,56 +181,60 @@ def _modernbert(config: Json) -> Architecture:
         "norm_bias": ("first_norm", "layernorm1", "layernorm2", "last_norm", "head_norm"),
         "classifier_bias": ("head",),
     }
-    hidden, heads = (setting(config, key, SIZE) for key in ("hidden_size", "num_attention_heads"))
-    if hidden % (2 * heads):
-        raise ValueError(
-            f"num_attention_heads must divide hidden_size, {hidden}, into heads of even size "
-            f"for rotary positions, got {heads}"
-        )
-    absent = [key for key in biases if not setting(config, key, FLAG, None)]
-    pooling = config.get("classifier_pooling", "cls")
+    absent = [key for key in biases if not config.optional(key, FLAG)]
     return Architecture(
-        vocabulary=setting(config, "vocab_size", SIZE),
-        hidden=hidden,
-        inner=setting(config, "intermediate_size", SIZE),
-        heads=heads,
-        positions=setting(config, "max_position_embeddings", _ROTARY_POSITIONS),
+        vocabulary=config.read("vocab_size", SIZE),
+        hidden=config.read("hidden_size", SIZE),
+        inner=config.read("intermediate_size", SIZE),
+        heads=_heads(config, "num_attention_heads", "hidden_size", rotary=True),
+        positions=config.read("max_position_embeddings", _ROTARY_POSITIONS),
         layers=tuple(_modernbert_reach(config, kind) for kind in _modernbert_kinds(config)),
         activation=_GATED[_activation(config, "hidden_activation")],
-        eps=setting(config, "norm_eps", _EPS, 1e-5),
+        eps=config.read("norm_eps", _EPS, 1e-5),
         names=names,
         norm_first=True,
         unbiased=tuple(part for key in absent for part in biases[key]),
         head_activation=_activation(config, "classifier_activation"),
-        head_pooling=supported("classifier_pooling", pooling, ["cls", "mean"]),
+        head_pooling=config.choice("classifier_pooling", ["cls", "mean"], "cls"),
     )
 
 
-def _modernbert_kinds(config: Json) -> list[str]:
-    count = setting(config, "num_hidden_layers", _LAYERS)
-    kinds: list[str] | None = setting(config, "layer_types", TEXTS, None)
+def _modernbert_kinds(config: Values) -> list[str]:
+    kinds: list[str] | None = config.optional("layer_types", TEXTS)
     if not kinds:
-        every = setting(config, "global_attn_every_n_layers", SIZE, 3)
+        count = config.read("num_hidden_layers", _LAYERS)
+        every = config.read("global_attn_every_n_layers", number(1, 2**63), 3)
         return ["sliding_attention" if i % every else "full_attention" for i in range(count)]
+    count, place = (
+        config.read("num_hidden_layers", _LAYERS, len(kinds)),
+        config.place("layer_types"),
+    )
     if len(kinds) != count:
-        raise ValueError(f"layer_types must have one entry per layer, {count}, got {len(kinds)}")
-    return kinds
+        raise ValueError(f"{place} must have one entry per layer, {count}, got {len(kinds)}")
+    return [supported(place, kind, ["full_attention", "sliding_attention"]) for kind in kinds]
 
 
-def _modernbert_reach(config: Json, kind: str) -> Reach:
+def _modernbert_reach(config: Values, kind: str) -> Reach:
+    if kind == "full_attention":
+        return Reach(None, _modernbert_theta(config, kind))
+    window = config.read("sliding_window", _WINDOW, None)  # each way; local_attention is both
+    if window is None:
+        window = config.read("local_attention", _WINDOW, 128) // 2
+    return Reach(window, _modernbert_theta(config, kind))
+
+
+def _modernbert_theta(config: Values, kind: str) -> float:
     """transformers 4 writes `global_rope_theta` and `local_rope_theta`; 5, `rope_parameters`."""
-    supported("layer type", kind, ["full_attention", "sliding_attention"])
-    window, theta = None, setting(config, "global_rope_theta", _THETA, 160000.0)
-    if kind == "sliding_attention":
-        window = setting(config, "local_attention", SIZE, 128) // 2
-        if config.get("local_rope_theta", ...) is not None:  # null means the global one
-            theta = setting(config, "local_rope_theta", _THETA, 10000.0)
-    parameters = setting(config, "rope_parameters", OBJECT, None) or {}
-    if kind in parameters:
-        parameters = setting(parameters, kind, OBJECT, None) or {}
-    rope = parameters | (setting(config, "rope_scaling", OBJECT, None) or {})
-    supported("rope_type", rope.get("type", rope.get("rope_type", "default")), ["default"])
-    return Reach(window, setting(rope, "rope_theta", _THETA, theta))
+    rope = config.section("rope_parameters")
+    if kind in rope:
+        rope = rope.section(kind)
+    rope.override(config.section("rope_scaling"))
+    rope.choice("type" if rope.get("type") else "rope_type", ["default"], "default")
+    theta: float | None = rope.read("rope_theta", _THETA, None)
+    if theta is None and kind == "sliding_attention":  # null or 0 here means the global one
+        key = "local_rope_theta"
+        theta = config.optional(key, _THETA) if key in config else 10000.0
+    return theta or float(config.read("global_rope_theta", _THETA, 160000.0))
 
 
 _MAPPINGS = {

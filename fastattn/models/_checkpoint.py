@@ -8,6 +8,8 @@ import re
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from fastattn.models._values import Values
+
 Location: TypeAlias = "str | os.PathLike[str]"
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -61,6 +63,14 @@ class Checkpoint:
         cached = " in the cache, and downloads are off" if self._cache and self._offline else ""
         return FileNotFoundError(f"{self.name} has no {file}{cached}{hint}")
 
+    def damaged(self, path: Path, reason: object) -> ValueError:
+        advice = "delete it and fetch it again" if self._cache else "correct or replace it"
+        return ValueError(f"{path} is cut off or damaged ({reason}); {advice}")
+
+    def values(self, file: str, *, optional: bool = False) -> Values:
+        contents = self.json(file, optional=optional)
+        return Values(str(self._folder / file), contents)
+
     def json(self, file: str, kind: type = dict, *, optional: bool = False) -> Any:
         """The contents of a JSON file. An optional one that is absent counts as empty."""
         path = self.find(file) if optional else self.require(file)
@@ -68,10 +78,13 @@ class Checkpoint:
             return kind()
         try:
             value = json.loads(path.read_bytes())
+        except json.JSONDecodeError as error:
+            where = f"line {error.lineno}, column {error.colno}"
+            raise self.damaged(path, f"JSON syntax error at {where}: {error.msg}") from error
         except (ValueError, RecursionError) as error:
-            raise damaged(path, error) from error
+            raise self.damaged(path, error) from error
         if not isinstance(value, kind):
-            raise damaged(path, f"expected a {kind.__name__}, got a {type(value).__name__}")
+            raise self.damaged(path, f"expected a {kind.__name__}, got a {type(value).__name__}")
         return value
 
     def _download(self, file: str) -> Path | None:
@@ -96,7 +109,3 @@ class Checkpoint:
         self._folder = path.parents[len(Path(file).parts) - 1]
         self._revision = self._folder.name  # the commit, so that all files come from the same one
         return path
-
-
-def damaged(path: Path, reason: object) -> ValueError:
-    return ValueError(f"{path} is cut off or damaged; delete it and fetch it again ({reason})")

@@ -12,7 +12,7 @@ from fastattn.models._model import Model
 from fastattn.models._pooling import normalized, pool, without_prefix
 from fastattn.models._settings import embedder_settings
 from fastattn.models._text import Batch, batches, checked_text, gathered, numbered
-from fastattn.models._values import Json
+from fastattn.models._values import TEXT, Json, Values
 
 
 class Embedder(Model):
@@ -57,7 +57,7 @@ class Embedder(Model):
         rows = gathered(embed, work, width, given, progress=progress)
         return rows.reshape(width) if isinstance(texts, str) else rows
 
-    def _read_settings(self, checkpoint: Checkpoint, config: Json) -> Json:
+    def _read_settings(self, checkpoint: Checkpoint, config: Values) -> tuple[Json, Values]:
         return embedder_settings(checkpoint)
 
     def _prompt(self, name: str | None, prompt: str | None) -> str:
@@ -65,11 +65,13 @@ class Embedder(Model):
             if name is not None:
                 raise ValueError("at most one of prompt and prompt_name may be given, got both")
             return checked_text("prompt", prompt)
-        prompts: dict[str, str] = self._settings["prompts"]
-        name = self._settings["default_prompt_name"] if name is None else name
+        file = "config_sentence_transformers.json"
+        prompts, what = Values(f"{file}: prompts", self._settings["prompts"]), "prompt_name"
+        if name is None:
+            name, what = self._settings["default_prompt_name"], f"{file}: default_prompt_name"
         if name is not None and not (isinstance(name, str) and name in prompts):
-            raise ValueError(f"prompt_name must be one of {sorted(prompts)}, got {name!r}")
-        return "" if name is None else prompts[name]
+            raise ValueError(f"{what} must be one of {sorted(prompts)}, got {name!r}")
+        return "" if name is None else prompts.optional(name, TEXT) or ""
 
     def _tokens_in(self, prompt: str) -> int:
         """How many of a sequence's first tokens are the prompt's, the opening special one too."""

@@ -12,7 +12,7 @@ from fastattn.models._architectures import Architecture, Fetch, architecture_of
 from fastattn.models._checkpoint import Checkpoint, Location
 from fastattn.models._network import Network
 from fastattn.models._tokenizer import load_tokenizer
-from fastattn.models._values import Json
+from fastattn.models._values import Json, Values
 from fastattn.models._weights import Weights
 
 if TYPE_CHECKING:
@@ -49,21 +49,21 @@ class Model:
             raise ValueError(f"quantize must be None or 'int8', got {quantize!r}")
         local_files_only = _checks.flag("local_files_only", local_files_only)
         checkpoint = Checkpoint(name_or_folder, revision, local_files_only)
-        config = checkpoint.json("config.json")
+        config = checkpoint.values("config.json")
         architecture = architecture_of(config)
         longest = architecture.longest
         if max_length is not None:
             max_length = _checks.integer("max_length", max_length, 1, longest)
 
         self = cls.__new__(cls)
-        settings = self._read_settings(checkpoint, config)
+        settings, text = self._read_settings(checkpoint, config)
         if cls._texts_per_item:
             self._tokenizer, max_length = load_tokenizer(
-                checkpoint, settings, max_length, longest, pairs=cls._texts_per_item == 2
+                checkpoint, text, max_length, longest, pairs=cls._texts_per_item == 2
             )
         description = {
             "name": checkpoint.name,
-            "config": config,
+            "config": dict(config),
             "settings": settings,
             "quantize": quantize,
             "max_length": max_length or longest,
@@ -76,8 +76,9 @@ class Model:
         """The most tokens in one sequence, special ones included."""
         return int(self._description["max_length"])
 
-    def _read_settings(self, checkpoint: Checkpoint, config: Json) -> Json:
-        return {}
+    def _read_settings(self, checkpoint: Checkpoint, config: Values) -> tuple[Json, Values]:
+        """The plain settings that the model keeps, and those that its tokenizer is made from."""
+        return {}, Values("", {})
 
     def _build(self, description: Json, architecture: Architecture, fetch: Fetch) -> None:
         self._description, self._settings = description, description["settings"]
@@ -107,6 +108,5 @@ class Model:
         if self._texts_per_item:
             self._tokenizer = Tokenizer.from_str(state["tokenizer"])
         description, params = state["description"], state["params"]
-        self._build(
-            description, architecture_of(description["config"]), lambda name, _: params[name]
-        )
+        architecture = architecture_of(Values("config.json", description["config"]))
+        self._build(description, architecture, lambda name, _: params[name])

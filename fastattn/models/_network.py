@@ -46,7 +46,7 @@ class Network:
             )
             for _ in a.layers
         ]
-        if a.norm_first:
+        if a.norm_first and a.layers:
             self._layers[0]._layernorm1 = None  # the embeddings' norm has just run
         if int8:
             for layer in self._layers:

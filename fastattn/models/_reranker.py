@@ -14,7 +14,7 @@ from fastattn.models._model import Model
 from fastattn.models._network import Classifier
 from fastattn.models._settings import reranker_settings
 from fastattn.models._text import Batch, batches, checked_text, gathered, numbered
-from fastattn.models._values import Json
+from fastattn.models._values import Json, Values
 
 
 class Reranker(Model):
@@ -49,7 +49,7 @@ class Reranker(Model):
             scores = np.exp(-np.logaddexp(0, -scores))  # which cannot overflow
         return np.tanh(scores) if self._settings["activation"] == "Tanh" else scores
 
-    def _read_settings(self, checkpoint: Checkpoint, config: Json) -> Json:
+    def _read_settings(self, checkpoint: Checkpoint, config: Values) -> tuple[Json, Values]:
         return reranker_settings(checkpoint, config)
 
     def _build(self, description: Json, architecture: Architecture, fetch: Fetch) -> None:

@@ -2,19 +2,10 @@
 
 from __future__ import annotations
 
+from fastattn.models._architectures import architecture_of
 from fastattn.models._checkpoint import Checkpoint
 from fastattn.models._pooling import MODES
-from fastattn.models._values import (
-    FLAG,
-    OBJECT,
-    SIZE,
-    TEXT,
-    TEXTS,
-    Json,
-    number,
-    setting,
-    supported,
-)
+from fastattn.models._values import FLAG, SIZE, TEXT, TEXTS, Json, Kind, Values, supported
 
 _POOLING_FLAGS = (
     "pooling_mode_cls_token",
@@ -26,7 +17,12 @@ _POOLING_FLAGS = (
 )
 # Early releases of sentence-transformers named the settings file after the architecture.
 _KINDS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
-_GENERIC_TOKENIZERS = ("PreTrainedTokenizer", "PreTrainedTokenizerFast", "TokenizersBackend")
+# The tokenizer classes that give token types unasked in transformers 5, less "Tokenizer[Fast]".
+_TYPED_TOKENIZERS = (
+    *("Bert", "ConvBert", "Electra", "LayoutLM", "Lxmert", "MobileBert", "SqueezeBert"),
+    *("DPRContextEncoder", "DPRQuestionEncoder", "Deberta", "DebertaV2", "FNet"),
+)
+_LABELS = Kind("an object or a list", lambda x: isinstance(x, dict | list))
 _UNIMPLEMENTED = (
     *("model_args", "tokenizer_args", "config_args", "tokenizer_name_or_path"),
     *("model_kwargs", "processor_kwargs", "config_kwargs", "processing_kwargs"),
@@ -34,75 +30,90 @@ _UNIMPLEMENTED = (
 )
 
 
-def embedder_settings(checkpoint: Checkpoint) -> Json:
+def embedder_settings(checkpoint: Checkpoint) -> tuple[Json, Values]:
     """Without these files a checkpoint gets mean pooling, as in sentence-transformers."""
     modules = _modules(checkpoint, ["Transformer", "Pooling", "Normalize"])
     settings = _common(checkpoint, modules, "feature-extraction")
-    pooling = {}
+    pooling = Values("", {})
     if modules:
         if len(modules) < 2:
             raise ValueError(f"modules.json of {checkpoint.name} has no Pooling module")
-        pooling = checkpoint.json(setting(modules[1], "path", TEXT) + "/config.json")
-    for key in pooling:
-        if key.startswith("pooling_mode_") and setting(pooling, key, FLAG, None):
-            supported("pooling mode", key, _POOLING_FLAGS)
-    flagged = [mode for mode, flag in zip(MODES, _POOLING_FLAGS, strict=True) if pooling.get(flag)]
-    modes = pooling.get("pooling_mode") or flagged or "mean"
-    modes = modes if isinstance(modes, list) else [modes]
-    include_prompt = setting(pooling, "include_prompt", FLAG, True)
+        pooling = checkpoint.values(modules[1].read("path", TEXT) + "/config.json")
+    modes = _pooling_modes(pooling)
+    # Null is false here, as in sentence-transformers.
+    include_prompt = "include_prompt" not in pooling or bool(
+        pooling.optional("include_prompt", FLAG)
+    )
     for mode in modes:
-        supported("pooling mode", mode, MODES)
         if not include_prompt and mode in ("cls", "weightedmean"):
-            raise ValueError(f"include_prompt false is not supported with pooling mode {mode!r}")
-    given = setting(settings, "prompts", OBJECT, None) or {}
-    prompts = {name: setting(given, name, TEXT, None) or "" for name in given}
-    return _text_settings(settings) | {
+            place = pooling.place("include_prompt")
+            raise ValueError(f"{place} false is not supported with pooling mode {mode!r}")
+    return {
         "pooling": modes,
         "include_prompt": include_prompt,
         "normalize": len(modules) == 3,
-        "prompts": prompts,
-        "default_prompt_name": setting(settings, "default_prompt_name", TEXT, None),
-    }
+        "prompts": dict(settings.section("prompts")),
+        "default_prompt_name": settings.get("default_prompt_name"),
+    }, settings
 
 
-def reranker_settings(checkpoint: Checkpoint, config: Json) -> Json:
-    for name in setting(config, "architectures", TEXTS, None) or []:
+def _pooling_modes(pooling: Values) -> list[str]:
+    if modes := pooling.get("pooling_mode"):
+        modes = modes if isinstance(modes, list) else [modes]
+        return [supported(pooling.place("pooling_mode"), mode, MODES) for mode in modes]
+    flags = dict(zip(_POOLING_FLAGS, MODES, strict=True))
+    pooling.refuse(
+        *(key for key in pooling if key.startswith("pooling_mode_") and key not in flags)
+    )
+    return [mode for flag, mode in flags.items() if pooling.optional(flag, FLAG)] or ["mean"]
+
+
+def reranker_settings(checkpoint: Checkpoint, config: Values) -> tuple[Json, Values]:
+    for name in config.optional("architectures", TEXTS) or []:
         if not name.endswith("ForSequenceClassification"):
             raise ValueError(
-                f"a Reranker needs a ...ForSequenceClassification checkpoint, got {name}"
+                f"{config.place('architectures')} has {name}, "
+                "but a Reranker needs a ...ForSequenceClassification checkpoint"
             )
     settings = _common(checkpoint, _modules(checkpoint, ["Transformer"]), "sequence-classification")
-    supported("a reranker's default_prompt_name", settings.get("default_prompt_name"), [None])
-    names = setting(config, "id2label", OBJECT, None)
-    labels = len(names) if names else setting(config, "num_labels", SIZE, 2)
-    nested = setting(config, "sentence_transformers", OBJECT, None) or {}
+    settings.choice("default_prompt_name", [None])
+    labels = len(config.optional("id2label", _LABELS) or ()) or config.read("num_labels", SIZE, 2)
     activation = (
-        setting(settings, "activation_fn", TEXT, None)
-        or setting(nested, "activation_fn", TEXT, None)
-        or setting(config, "sbert_ce_default_activation_function", TEXT, None)
+        _activation(settings, "activation_fn")
+        or _activation(config.section("sentence_transformers"), "activation_fn")
+        or _activation(config, "sbert_ce_default_activation_function")
         or ("Sigmoid" if labels == 1 else "Identity")
     )
-    if activation.startswith("torch.nn."):
-        activation = activation.rpartition(".")[2]
-    supported("activation_fn", activation, ["Identity", "Sigmoid", "Tanh"])
-    typed = _gives_token_types(checkpoint.json("tokenizer_config.json", optional=True))
-    return _text_settings(settings) | {"labels": labels, "activation": activation, "typed": typed}
+    typed = architecture_of(config).token_types > 1 and _gives_token_types(checkpoint, config)
+    return {"labels": labels, "activation": activation, "typed": typed}, settings
 
 
-def _gives_token_types(config: Json) -> bool:
-    """As in transformers 5, where the generic tokenizer gives them only if they are listed."""
-    if (inputs := setting(config, "model_input_names", TEXTS, None)) is not None:
+def _activation(values: Values, key: str) -> str | None:
+    name = values.optional(key, TEXT)
+    if name and name.startswith("torch.nn."):
+        name = name.rpartition(".")[2]
+    return supported(values.place(key), name, ["Identity", "Sigmoid", "Tanh"]) if name else None
+
+
+def _gives_token_types(checkpoint: Checkpoint, config: Values) -> bool:
+    """As transformers 5 decides it. A class that it does not know is generic, and gives none."""
+    tokenizer = checkpoint.values("tokenizer_config.json", optional=True)
+    if (inputs := tokenizer.read("model_input_names", TEXTS, None)) is not None:
         return "token_type_ids" in inputs
-    return setting(config, "tokenizer_class", TEXT, None) not in _GENERIC_TOKENIZERS
+    name = tokenizer.optional("tokenizer_class", TEXT) or config.optional("tokenizer_class", TEXT)
+    if name is None:
+        return config.get("model_type") == "bert"
+    return name.removesuffix("Fast").removesuffix("Tokenizer") in _TYPED_TOKENIZERS
 
 
-def _modules(checkpoint: Checkpoint, order: list[str]) -> list[Json]:
+def _modules(checkpoint: Checkpoint, order: list[str]) -> list[Values]:
     """The entries of modules.json, which must be the first few of `order`."""
-    modules: list[Json] = checkpoint.json("modules.json", list, optional=True)
-    for index, module in enumerate(modules):
-        if not isinstance(module, dict):
-            raise ValueError(f"modules.json must list objects, got {module!r} at place {index}")
-        path = setting(module, "type", TEXT, "")
+    modules = []
+    for index, entry in enumerate(checkpoint.json("modules.json", list, optional=True)):
+        if not isinstance(entry, dict):
+            raise ValueError(f"modules.json must list objects, got {entry!r} at place {index}")
+        modules.append(Values(f"place {index} of modules.json", entry))
+        path = modules[index].read("type", TEXT, "")
         is_standard = path.startswith("sentence_transformers.")
         if not is_standard or [path.rpartition(".")[2]] != order[index : index + 1]:
             raise ValueError(
@@ -110,25 +121,16 @@ def _modules(checkpoint: Checkpoint, order: list[str]) -> list[Json]:
                 f"fastattn implements {', then '.join(order)}"
             )
     if modules:
-        supported("the Transformer module's path", modules[0].get("path", ""), ["", "."])
+        modules[0].choice("path", ["", "."], "")
     return modules
 
 
-def _common(checkpoint: Checkpoint, modules: list[Json], task: str) -> Json:
+def _common(checkpoint: Checkpoint, modules: list[Values], task: str) -> Values:
     if not modules:
-        return {}
-    files = (checkpoint.json(f"sentence_{kind}_config.json", optional=True) for kind in _KINDS)
-    settings: Json = next(filter(None, files), {})
-    settings |= checkpoint.json("config_sentence_transformers.json", optional=True)
-    supported("transformer_task", settings.get("transformer_task", task), [task])
-    for key in _UNIMPLEMENTED:
-        if settings.get(key):
-            raise ValueError(f"the setting {key} {settings[key]!r} is not supported")
+        return Values("", {})
+    files = (checkpoint.values(f"sentence_{kind}_config.json", optional=True) for kind in _KINDS)
+    settings = next(filter(None, files), Values("", {}))
+    settings.override(checkpoint.values("config_sentence_transformers.json", optional=True))
+    settings.choice("transformer_task", [task], task)
+    settings.refuse(*_UNIMPLEMENTED)
     return settings
-
-
-def _text_settings(settings: Json) -> Json:
-    return {
-        "max_seq_length": setting(settings, "max_seq_length", number(1), None),
-        "do_lower_case": setting(settings, "do_lower_case", FLAG, None),
-    }

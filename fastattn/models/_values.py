@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 Json: TypeAlias = dict[str, Any]
@@ -37,14 +37,48 @@ OBJECT = Kind("an object", lambda x: isinstance(x, dict))
 NAMED_TEXTS = Kind("an object of strings", lambda x: isinstance(x, dict) and _texts(x.values()))
 
 
-def setting(values: Json, key: str, kind: Kind, default: Any = ...) -> Any:
-    """`values[key]`, which must be there unless it has a default. One of None allows null too."""
-    value = values.get(key, default)
-    if value is ...:
-        raise ValueError(f"the checkpoint's settings have no {key}")
-    if not (value is default or kind.fits(value)):
-        raise ValueError(f"the checkpoint's {key} must be {kind.description}, got {value!r:.80}")
-    return value
+class Values(Json):
+    """A JSON object whose errors name its file. A value is checked only when it is read."""
+
+    def __init__(self, file: str, values: Json) -> None:
+        super().__init__(values)
+        self._file = file
+        self._other_files: dict[str, str] = {}
+
+    def read(self, key: str, kind: Kind, default: Any = ...) -> Any:
+        """The value, which must be set unless it has a default. Null counts as unset."""
+        value = self.get(key)
+        if value is None:
+            if default is ...:
+                raise ValueError(f"{self._file} has no {key}")
+            return default
+        if not kind.fits(value):
+            raise ValueError(f"{self.place(key)} must be {kind.description}, got {value!r:.80}")
+        return value
+
+    def optional(self, key: str, kind: Kind) -> Any:
+        """The value, or None for one that is absent, null, false, zero or empty."""
+        return self.read(key, kind) if self.get(key) else None
+
+    def choice(self, key: str, choices: Iterable[Any], default: Any = None) -> Any:
+        value = self.get(key)
+        return supported(self.place(key), default if value is None else value, choices)
+
+    def section(self, key: str) -> Values:
+        return Values(self.place(key), self.optional(key, OBJECT) or {})
+
+    def refuse(self, *keys: str) -> None:
+        """These settings are not implemented, so they must be off."""
+        for key in filter(self.get, keys):
+            raise ValueError(f"{self.place(key)} {self[key]!r} is not supported")
+
+    def override(self, other: Values) -> None:
+        given = {key: value for key, value in other.items() if value is not None}
+        self.update(given)
+        self._other_files |= dict.fromkeys(given, other._file)
+
+    def place(self, key: str) -> str:
+        return f"{self._other_files.get(key, self._file)}: {key}"
 
 
 def supported(what: str, value: Any, choices: Any) -> Any:

@@ -12,8 +12,8 @@ import safetensors
 
 from fastattn._checks import FLOAT32, Array
 from fastattn._output import narrowed
-from fastattn.models._checkpoint import Checkpoint, damaged
-from fastattn.models._values import NAMED_TEXTS, Json, setting, supported
+from fastattn.models._checkpoint import Checkpoint
+from fastattn.models._values import NAMED_TEXTS, Json, supported
 
 _TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
 _MODEL_PREFIX = re.compile(r"^(bert|roberta|distilbert|model)\.")
@@ -33,14 +33,25 @@ class Weights:
             try:
                 safetensors.safe_open(path, "numpy")
             except safetensors.SafetensorError as error:
-                raise damaged(path, error) from error
+                raise checkpoint.damaged(path, error) from error
             with path.open("rb") as file:
                 size = int.from_bytes(file.read(8), "little")
                 header = json.loads(file.read(size))
             self._entries |= {_plain(name): (path, 8 + size, at) for name, at in header.items()}
 
-    def read(self, name: str, shape: tuple[int, ...], part: int = 0, parts: int = 1) -> Array:
-        """A float32 array of `shape`: one of the `parts` that are stacked in the tensor."""
+    def read(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        part: int = 0,
+        parts: int = 1,
+        *,
+        table: bool = False,
+    ) -> Array:
+        """A float32 array of `shape`: one of the `parts` that are stacked in the tensor.
+
+        It must be finite, unless it is a look-up table, where some rows may never be used.
+        """
         if name not in self._entries:
             raise ValueError(f"the weights of {self._name} have no {name}")
         path, start, entry = self._entries[name]
@@ -56,6 +67,8 @@ class Weights:
         if entry["dtype"] == "BF16":
             array = np.left_shift(array, 16, dtype=np.uint32).view(FLOAT32)
         array = narrowed(array, FLOAT32)
+        if table:
+            return array
         if not (math.isfinite(array.min()) and math.isfinite(array.max())):  # with no temporary
             raise ValueError(f"{name} in {path} must be finite in float32, got NaN or infinity")
         return array
@@ -64,8 +77,8 @@ class Weights:
 def _files(checkpoint: Checkpoint) -> list[Path]:
     if single := checkpoint.find("model.safetensors"):
         return [single]
-    index = checkpoint.json("model.safetensors.index.json", optional=True)
-    if shards := setting(index, "weight_map", NAMED_TEXTS, None):
+    index = checkpoint.values("model.safetensors.index.json", optional=True)
+    if shards := index.optional("weight_map", NAMED_TEXTS):
         return [checkpoint.require(file) for file in sorted(set(shards.values()))]
     raise checkpoint.missing(
         "model.safetensors", "; pickled weights, such as pytorch_model.bin, are never loaded"

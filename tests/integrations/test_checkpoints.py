@@ -4,10 +4,13 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
+import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from transformers import AutoModel, AutoTokenizer
 
-from fastattn.models import Embedder, Reranker
+from fastattn.models import Embedder, Encoder, Reranker
 
+from checkpoints import edit, tiny_embedder, tiny_reranker
 from fresh_process import run_python
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -58,6 +61,42 @@ def test_scores():
     pairs = [(TEXTS[2], text) for text in TEXTS] + [("", ""), (TEXTS[-1], TEXTS[-2])]
     expected = CrossEncoder(MS_MARCO, device="cpu").predict(pairs, batch_size=1)
     assert_close(Reranker.from_pretrained(MS_MARCO).predict(pairs), expected, 1e-4)
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "config.json"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Bert", "ConvBert", "Electra", "LayoutLM", "Lxmert", "MobileBert", "SqueezeBert"),
+        *("DPRContextEncoder", "DPRQuestionEncoder", "DPRReader", "Deberta", "FNet", "Funnel"),
+        *("DistilBert", "MPNet", "Roberta", "PreTrained"),
+    ],
+)
+def test_token_types_follow_the_tokenizer_class(tmp_path, file, name):
+    edit(tiny_reranker(tmp_path) / file, tokenizer_class=f"{name}TokenizerFast")
+    typed = "token_type_ids" in AutoTokenizer.from_pretrained(tmp_path)("a", "b")
+    assert Reranker.from_pretrained(tmp_path)._settings["typed"] == typed
+
+
+@pytest.mark.parametrize(
+    "window", [{"sliding_window": 2}, {"sliding_window": 0}, {"local_attention": 0}]
+)
+def test_modernbert_windows(tmp_path, window):
+    special = {"bos_token_id": 0, "cls_token_id": 0, "eos_token_id": 2, "sep_token_id": 2}
+    edit(tiny_embedder(tmp_path, "modernbert") / "config.json", **special, **window)
+    ids = list(range(4, 24))
+    expected = AutoModel.from_pretrained(tmp_path)(torch.tensor([ids])).last_hidden_state
+    got = Encoder.from_pretrained(tmp_path)(ids, lengths=[len(ids)])
+    assert_close(got, expected[0].detach().numpy(), 1e-4)
+
+
+def test_a_null_include_prompt(tmp_path):
+    theirs = SentenceTransformer(MINILM, device="cpu")
+    theirs.save(str(tmp_path))
+    edit(tmp_path / "1_Pooling/config.json", include_prompt=None)
+    expected = SentenceTransformer(str(tmp_path), device="cpu").encode(TEXTS[2], prompt="query: ")
+    got = Embedder.from_pretrained(tmp_path).encode(TEXTS[2], prompt="query: ")
+    assert_close(got, expected, 1e-4)
 
 
 def test_another_architecture_is_refused_by_name():
