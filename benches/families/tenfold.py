@@ -4,8 +4,11 @@ Every family is here except `tiny`, which measures the cost that does not grow. 
 memory are given `out`, or page faults would be most of what is timed.
 """
 
+import ctypes
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -132,8 +135,21 @@ def peak_bytes(bind: Bind, times: int, threads: int) -> int:
     return resident_bytes("VmHWM") - before
 
 
+def embedder_peak_bytes(times: int, threads: int) -> int:
+    """The most that one call adds to a loaded model, whose own size would hide the growth."""
+    embed, texts = OURS.start(threads, False), corpus("sentences")
+    embed(texts[:1])  # starts the threads
+    with suppress(AttributeError):  # glibc keeps what loading freed, and the call would reuse it
+        ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident_bytes("VmRSS")
+    embed(texts * times)  # several full batches, so that even the small call takes megabytes
+    return resident_bytes("VmHWM") - before
+
+
 def memory_growth(bind: Bind, threads: int) -> float:
-    small, large = (in_fresh_process(peak_bytes, bind, times, threads) for times in (1, FACTOR))
+    measure = embedder_peak_bytes if bind is embedder else partial(peak_bytes, bind)
+    small, large = (in_fresh_process(measure, times, threads) for times in (1, FACTOR))
     return large / small
 
 
