@@ -295,7 +295,9 @@ signal.alarm(60)
 rows = 2**58
 x, pair = np.empty((rows, 0), np.float32), np.ones((1, 2), np.float32)
 assert fastattn.apply_scales_to_input(x[:1], pair, rows - 1).shape == x.shape
-assert fastattn.restricted_attention_backward(x[:1], pair, x, x, pair)[1].shape == x.shape
+for threads in 1, 2:
+    fastattn.set_num_threads(threads)
+    assert fastattn.restricted_attention_backward(x[:1], pair, x, x, pair)[1].shape == x.shape
 assert fastattn.sequence_softmax(x, lengths=[rows]).shape == x.shape
 fastattn.attention_padding_mask(x, offsets=[0, rows], source_offsets=[0, 1], mask_value=0)
 """

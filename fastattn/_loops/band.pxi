@@ -107,7 +107,7 @@ cdef void input_backward_step(const Band* band, const Place* at, char* scratch) 
 cdef void backward_step(const Band* band, const Place* at, char* scratch) noexcept nogil:
     """Both halves at once, for a task that has done every earlier reader of these inputs."""
     cdef Place outputs = at[0]
-    outputs.patch.steps = steps_before(band, at.time, at.outputs)
+    outputs.patch.steps = min(at.patch.steps, ceil_div(at.outputs - at.time, band.dilation))
     if outputs.patch.steps > 0:
         query_backward_step(band, &outputs, scratch)
     input_backward_step(band, at, scratch)

@@ -23,10 +23,7 @@ cdef void expect_patch(const Band* band, const Place* at, bint is_first) noexcep
     cdef int64_t last_tap = band.origin + (band.taps - 1) * band.dilation
     cdef int64_t reader = -band.origin if band.times == INPUTS else 0
     cdef int64_t readers = window if band.times == INPUTS else 0
-    forget(at.patch.ahead[0])
-    if not at.patch.steps:
-        return
-    if band.times & INPUTS or not band.query_grad.dim:
+    if band.times & INPUTS or not band.query_grad.dim:  # their own gradient does not read them
         expect_steps(band, at, &band.queries, reader, readers)
     if band.times & OUTPUTS:
         expect_steps(band, at, &band.keys, last_tap, window)

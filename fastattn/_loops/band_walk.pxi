@@ -9,13 +9,6 @@ cdef enum:
     FEWEST_CHAINS = 4  # for each thread, if tasks are whole chains
 
 
-cdef inline int64_t steps_before(const Band* band, int64_t time, int64_t end) noexcept nogil:
-    """The steps of a patch that starts at `time` and stops short of `end`."""
-    if time + (kBandSteps - 1) * band.dilation < end:
-        return kBandSteps
-    return max(ceil_div(end - time, band.dilation), 0)
-
-
 cdef void band_task(const void* job, int64_t task, char* scratch) noexcept nogil:
     cdef const Band* band = <const Band*>job
     cdef int64_t blocks = ceil_div(band.heads, band.head_block)
@@ -30,20 +23,30 @@ cdef void band_task(const void* job, int64_t task, char* scratch) noexcept nogil
     at.outputs = band.outputs - (band.inputs - at.inputs)
 
     cdef int64_t end = at.inputs if band.times & INPUTS else at.outputs
-    end = min(end, at.time + band.stretch * band.dilation)
+    cdef int64_t left = min(ceil_div(end - at.time, band.dilation), band.stretch)
+    if left <= 0:
+        return
     at.patch = Patch(
-        steps_before(band, at.time, end), min(band.head_block, band.heads - at.head), band.taps,
-        &ahead,
+        min(left, kBandSteps), min(band.head_block, band.heads - at.head), band.taps, &ahead
     )
+    forget(ahead)
     expect_patch(band, &at, True)
     following = at
-    while at.patch.steps:
+    while left:
         fetch_rest(ahead)
-        following.time += kBandSteps * band.dilation
-        following.patch.steps = steps_before(band, following.time, end)
-        expect_patch(band, &following, False)
+        forget(ahead)
+        left -= at.patch.steps
+        if left:
+            following.time += kBandSteps * band.dilation
+            following.patch.steps = min(left, kBandSteps)
+            expect_patch(band, &following, False)
         band.step(band, &at, scratch)
         at = following
+
+
+cdef inline bint has_input_columns(const Band* band) noexcept:
+    """Without any, the inputs may have far more rows than could be walked."""
+    return band.key_grad.dim or band.value_grad.dim
 
 
 cdef int walk(Band* band, Step step, Times whose) except -1:
@@ -51,7 +54,7 @@ cdef int walk(Band* band, Step step, Times whose) except -1:
     cdef int64_t width = max(band.keys.dim + band.values.dim, band.output.dim) + 1
     if not (times and band.entries and band.heads):
         return 0
-    if whose == INPUTS and not (band.key_grad.dim or band.value_grad.dim):
+    if whose == INPUTS and not has_input_columns(band):
         return 0
     cdef int64_t fitting = WINDOW_BYTES // (width * band.itemsize) // band.taps
     cdef int64_t blocks = ceil_div(band.heads, min(max(fitting, 1), MOST_HEADS))
@@ -74,7 +77,7 @@ cdef bint walks_back_once(const Band* band) noexcept:
 
     The chains must be independent, as they are without edges, and enough to share out.
     """
-    if band.origin != 0 or band.inputs == band.outputs:
+    if band.inputs == band.outputs or not has_input_columns(band):
         return False
     cdef int64_t chains = min(band.dilation, band.outputs) * band.entries
     return thread_count == 1 or chains >= FEWEST_CHAINS * thread_count
