@@ -105,6 +105,19 @@ def test_nan_spares_the_rows_that_do_not_see_it(isa, name):
     assert np.array_equal(dq[..., :37, :], clean[..., :37, :])
 
 
+@pytest.mark.parametrize("name", ["grad", "q"])
+@pytest.mark.parametrize("scale", [0.5, 0.0])
+def test_one_nan_reaches_just_the_keys_that_its_row_sees(isa, name, scale):
+    """A scale of 0 turns negative queries into -0, which elsewhere marks a hidden pair."""
+    grad, q, k, v = normal(np.random.default_rng(0), (4, 1, 16, 8))
+    {"grad": grad, "q": q}[name][0, 2, 0] = np.nan
+    options = {"causal": True, "scale": scale}
+    saved = fastattn.attention(q, k, v, return_lse=True, **options)
+    _, dk, _ = fastattn.attention_backward(grad, q, k, v, *saved, **options)
+    assert np.isnan(dk[0, :3]).all()
+    assert np.isfinite(dk[0, 3:]).all()
+
+
 @pytest.mark.parametrize("queries", [1, 40])
 @pytest.mark.parametrize("bias", [LOWEST, -1e9, 1e9])
 def test_a_finite_bias_is_only_a_bias(isa, bias, queries):

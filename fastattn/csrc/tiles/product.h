@@ -48,15 +48,17 @@ struct Product {
   FASTATTN_INLINE void skip_columns(int64_t count) { b += count, c += count; }
 };
 
-// A factor of -0 marks a hidden pair, whose other factor a careful product ignores.
+// Which factor's elements are -0 for a hidden pair. A careful product ignores the other factor
+// there.
+enum Marks { kUnmarked, kInA, kInB };
+
 template <class T, bool kCareful>
-FASTATTN_INLINE Vec<T> add_term(Vec<T> a, Vec<T> b, Vec<T> sum) {
-  if constexpr (!kCareful) return fma(a, b, sum);
-  const Ints<T> mark = Ints<T>(splat(T(-0.0)));
-  return ((Ints<T>(a) == mark) | (Ints<T>(b) == mark)) ? sum : fma(a, b, sum);
+FASTATTN_INLINE Vec<T> add_term(Vec<T> marked, Vec<T> other, Vec<T> sum) {
+  if constexpr (!kCareful) return fma(marked, other, sum);
+  return Ints<T>(marked) == Ints<T>(splat(T(-0.0))) ? sum : fma(marked, other, sum);
 }
 
-template <class T, int kRows, int kVectors, bool kCareful, class P>
+template <class T, int kRows, int kVectors, Marks kMarks, class P>
 FASTATTN_INLINE void product_tile(const P& p, int64_t first, int64_t a_row, int64_t a_depth) {
   Vec<T> sums[kRows][kVectors] = {};
   const T* a = p.a + first * a_row;
@@ -70,7 +72,8 @@ FASTATTN_INLINE void product_tile(const P& p, int64_t first, int64_t a_row, int6
       const Vec<T> x = splat(a[i * a_row]);
       FASTATTN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        sums[i][v] = add_term<T, kCareful>(x, lanes[v], sums[i][v]);
+        sums[i][v] = kMarks == kInB ? add_term<T, true>(lanes[v], x, sums[i][v])
+                                    : add_term<T, kMarks == kInA>(x, lanes[v], sums[i][v]);
       }
     }
     a += a_depth;
@@ -84,19 +87,19 @@ FASTATTN_INLINE void product_tile(const P& p, int64_t first, int64_t a_row, int6
   p.put(first, sums);
 }
 
-enum Walk { kAlongRows, kDownColumns, kCarefully };  // of A, as k advances
+enum Walk { kAlongRows, kDownColumns, kEitherWay };  // of A, as k advances
 
-template <class T, int kVectors, Walk kWalk, class P>
+template <class T, int kVectors, Walk kWalk, Marks kMarks, class P>
 __attribute__((noinline)) void product_rows(const P& given, int64_t rows) {
   const P p = given;
   const int64_t a_row = kWalk == kDownColumns ? 1 : p.a_row;
   const int64_t a_depth = kWalk == kAlongRows ? 1 : p.a_depth;
   int64_t i = 0;
   const auto tile = [&](auto height) FASTATTN_LAMBDA {
-    product_tile<T, decltype(height)::value, kVectors, kWalk == kCarefully>(p, i, a_row, a_depth);
+    product_tile<T, decltype(height)::value, kVectors, kMarks>(p, i, a_row, a_depth);
     i += height.value;
   };
-  if constexpr (kWalk != kCarefully) {
+  if constexpr (kMarks == kUnmarked) {
     // Two tiles of 4 rows beat one of 6 and one of 2, which cannot hide the FMA's latency.
     while (rows - i >= kTileRows && (kTileRows == 8 || rows - i != 8)) tile(Constant<kTileRows>{});
     while (rows - i >= 4) tile(Constant<4>{});
@@ -106,22 +109,22 @@ __attribute__((noinline)) void product_rows(const P& given, int64_t rows) {
 }
 
 // The product for `rows` rows and one or two vectors of columns. One of A's strides must be 1.
-template <class T, int kVectors, class P = Product<T>>
+template <class T, int kVectors, Marks kMarks = kInB, class P = Product<T>>
 FASTATTN_INLINE void multiply(const P& p, int64_t rows, bool careful = false) {
-  if (careful) return product_rows<T, kVectors, kCarefully>(p, rows);
-  if (p.a_depth == 1) return product_rows<T, kVectors, kAlongRows>(p, rows);
-  product_rows<T, kVectors, kDownColumns>(p, rows);
+  if (careful) return product_rows<T, kVectors, kEitherWay, kMarks>(p, rows);
+  if (p.a_depth == 1) return product_rows<T, kVectors, kAlongRows, kUnmarked>(p, rows);
+  product_rows<T, kVectors, kDownColumns, kUnmarked>(p, rows);
 }
 
 // The product for any number of columns, rounded up to whole vectors. Each pair of vectors has the
-// same `decay`.
+// same `decay`, and any marks are in A.
 template <class T, class P = Product<T>>
 FASTATTN_INLINE void multiply_wide(P p, int64_t rows, int64_t columns, bool careful) {
   for (; columns > kLanes<T>; columns -= 2 * kLanes<T>) {
-    multiply<T, 2>(p, rows, careful);
+    multiply<T, 2, kInA>(p, rows, careful);
     p.skip_columns(2 * kLanes<T>);
   }
-  if (columns > 0) multiply<T, 1>(p, rows, careful);
+  if (columns > 0) multiply<T, 1, kInA>(p, rows, careful);
 }
 
 }  // namespace
