@@ -153,7 +153,8 @@ class BuildKernels(build_ext):
         # g++ would pair Clang's objects with the wrong OpenMP run time.
         link_flags = dropwhile(lambda word: not word.startswith("-"), commands["linker_so_cxx"])
         if any(flag.startswith("-fsanitize") for flag in compiler):
-            compiler.append("-O1")  # instrumented tiles take minutes to optimise fully
+            # Wrapping would hide signed overflow, and instrumented tiles optimise slowly.
+            compiler = [*without(WRAPPING_FLAGS, compiler), "-O1"]
         linker = without(UNSAFE_FLAGS, [*commands["compiler_cxx"], *link_flags])
         try:
             banner = subprocess.check_output([*commands["compiler_cxx"], "--version"], text=True)
