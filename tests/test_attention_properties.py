@@ -30,6 +30,7 @@ from support import (
     KERNEL_TYPES,
     assert_same_bits,
     assert_same_bits_on_any_team,
+    normal,
     widen,
 )
 
@@ -135,6 +136,23 @@ def test_short_sequences_with_many_heads(dtype, data):
     kept = fastattn.attention_weights(q, k, **options, dropout=0.25, seed=1)
     expected = kept @ np.repeat(v, heads // kv_heads, 0)
     assert_within(output, expected, 2 * general.error_unit() * np.abs(v).max())
+
+
+@pytest.mark.parametrize("value_dim", [16, 32, 64])
+def test_one_hidden_nan_is_found_in_any_column(value_dim):
+    q, k, clean = (normal(np.random.default_rng(n), (1, 16, n)) for n in (8, 8, value_dim))
+    for column in range(value_dim):
+        v = clean.copy()
+        v[0, 15, column] = np.nan
+        output = fastattn.attention(q, k, v, causal=True)
+        assert np.argwhere(np.isnan(output)).tolist() == [[0, 15, column]]
+
+
+def test_a_long_cache_of_which_one_block_is_visible():
+    rng = np.random.default_rng(0)
+    q, k, v = normal(rng, (1, 16, 8)), normal(rng, (1, 2000, 8)), normal(rng, (1, 2000, 16))
+    problem = Problem(q, k, v, {"mask": np.arange(2000)[None] < 100, "scale": None})
+    problem.check(*problem.run())
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 5001), (3, 4097), (300, 700)])

@@ -341,9 +341,9 @@ def test_a_weight_that_cannot_be_quantised_changes_nothing(rng, value):
 
 
 @pytest.mark.parametrize("name", ["norm_first", "post_layernorm_residual"])
-def test_a_flag_is_not_any_true_value(name):
+def test_a_flag_that_has_no_truth_is_refused_by_name(name):
     with pytest.raises(TypeError, match=f"{name} must be True or False"):
-        nn.TransformerEncoder(1, 4, 4, num_heads=2, **{name: "gelu"})
+        nn.TransformerEncoder(1, 4, 4, num_heads=2, **{name: np.ones(2)})
 
 
 def test_unequal_batches_are_refused_by_name():
