@@ -5,6 +5,8 @@
 # the rows of part i with the keys of part i + r: no two tasks of a round write the same row, sums
 # are added in a fixed order, and no partial result is stored.
 
+from libc.string cimport memset
+
 cdef enum:
     PART_LENGTH = 512  # rows and keys, at least
     TASKS_PER_ENTRY = 32  # beyond which an entry is not cut

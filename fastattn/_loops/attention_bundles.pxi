@@ -1,4 +1,4 @@
-# How a task of fused attention lays out its rows and its scratch memory.
+# How a task of fused attention lays out its rows.
 #
 # The rows of a key head are its queries in order, each with every head of its group, so that a
 # group reads its keys once and neighbouring rows see nearly the same keys.
@@ -106,41 +106,3 @@ cdef void form_panels(
                 panel.has_holes |= row.mask != NULL
         bundle.panels[n] = panel
         bundle.first, bundle.last = min(bundle.first, panel.first), max(bundle.last, panel.last)
-
-
-# Every pass divides a thread's scratch in the same way.
-cdef struct Workspace:
-    Bundle* bundle
-    char* for_tiles
-    char* staging  # a block of keys, then their values
-    char* block_grads  # the backward pass's, laid out likewise
-    char* states  # one for each panel
-
-
-cdef inline int64_t padded_bytes(const Problem* p, int64_t dim) noexcept nogil:
-    return aligned(dim * p.itemsize)
-
-
-cdef inline int64_t staging_bytes(const Problem* p) noexcept nogil:
-    return kKeyBlock * (padded_bytes(p, p.k.dim) + padded_bytes(p, p.v.dim))
-
-
-cdef inline int64_t tile_bytes(const Problem* p) noexcept nogil:
-    return 3 * kKeyBlock * p.tiles.panel_width * p.itemsize
-
-
-cdef inline Workspace workspace(const Problem* p, char* scratch) noexcept nogil:
-    cdef Workspace space
-    space.bundle = <Bundle*>scratch
-    space.for_tiles = scratch + aligned(sizeof(Bundle))
-    space.staging = space.for_tiles + tile_bytes(p)
-    space.block_grads = space.staging + staging_bytes(p)
-    space.states = space.block_grads + staging_bytes(p)
-    return space
-
-
-cdef inline int64_t workspace_bytes(const Problem* p, int64_t state_bytes) noexcept nogil:
-    return (
-        aligned(sizeof(Bundle)) + tile_bytes(p) + 2 * staging_bytes(p)
-        + BUNDLE_ROWS // narrowest_panel(p) * state_bytes
-    )

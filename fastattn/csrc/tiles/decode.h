@@ -2,7 +2,8 @@
 // and then the keys instead, and each key is read once for the whole group of heads.
 //
 // Every matrix here has a padded row per query. The work is bound by memory, so the two products
-// fetch for each other: the scores bring in their values, and the sums the next block of keys.
+// fetch for each other: the scores bring in their values, and the sums the next block of keys. The
+// caller's lookahead would run a whole block further on, which is slower.
 #pragma once
 
 #include "tiles/attention.h"
