@@ -14,8 +14,17 @@ cdef enum:
     FEWEST_TASKS = 8  # for each thread, if there are that many shares
 
 
+cdef bint find_first_share(const Problem* p, int64_t task, Share* share) noexcept nogil:
+    """False if there is no such task."""
+    cdef const Entry* entry = find_entry(p, &task)
+    if task < entry.tasks:
+        share[0] = find_share(p, entry, task * entry.shares_per_task)
+    return task < entry.tasks
+
+
 cdef void forward_task(const void* job, int64_t task, char* scratch) noexcept nogil:
     cdef const Problem* p = <const Problem*>job
+    cdef int64_t likely_next = task + thread_count  # for this thread, and only to prefetch
     cdef const Entry* entry = find_entry(p, &task)
     cdef Workspace space = workspace(p, scratch)
     cdef int64_t first = task * entry.shares_per_task, number
@@ -24,20 +33,23 @@ cdef void forward_task(const void* job, int64_t task, char* scratch) noexcept no
     cdef bint heads_match = count_shares(p, entry) == p.key_heads and p.mask.shape[1] <= 1
     cdef bint finite
     cdef Share share, following = find_share(p, entry, first)
-    cdef const Share* upcoming
+    cdef const Share* upcoming = &following
     for number in range(first, last):
-        share, following = following, find_share(p, entry, number + 1)
-        upcoming = &following if number + 1 < last else NULL
+        share = following
+        if number + 1 < last:
+            following = find_share(p, entry, number + 1)
+        elif not find_first_share(p, likely_next, &following):
+            upcoming = NULL
         if heads_match and number > first:
             move_to_next_head(p, space.bundle.rows, share.rows)
         else:
-            form_share(p, entry, &share, &space)
-        if is_brief(p, entry, &share, space.bundle):
-            finite = attend_brief_share(p, entry, &share, upcoming, &space)
+            form_share(p, &share, &space)
+        if is_brief(p, &share, space.bundle):
+            finite = attend_brief_share(p, &share, upcoming, &space)
         else:
-            finite = attend_share(p, entry, &share, upcoming, False, &space)
+            finite = attend_share(p, &share, upcoming, False, &space)
         if not finite:
-            repair_share(p, entry, &share, &space)
+            repair_share(p, &share, &space)
 
 
 cdef void merge_task(const void* job, int64_t task, char* scratch) noexcept nogil:

@@ -18,6 +18,7 @@ cdef inline char* partial_of(
 
 
 cdef struct Share:
+    const Entry* entry
     int64_t head
     int64_t first_row
     int64_t rows
@@ -33,6 +34,7 @@ cdef inline int64_t count_shares(const Problem* p, const Entry* entry) noexcept 
 cdef Share find_share(const Problem* p, const Entry* entry, int64_t number) noexcept nogil:
     cdef int64_t rows = entry.queries * p.group, bundles = ceil_div(rows, BUNDLE_ROWS), keys
     cdef Share share
+    share.entry = entry
     share.part, number = number % entry.parts, number // entry.parts
     share.head, share.first_row = number // bundles, (bundles - 1 - number % bundles) * BUNDLE_ROWS
     share.rows = min(BUNDLE_ROWS, rows - share.first_row)
@@ -46,14 +48,14 @@ cdef Share find_share(const Problem* p, const Entry* entry, int64_t number) noex
 
 
 cdef void expect_after(
-    Lookahead* ahead, const Problem* p, const Entry* entry, const Share* share,
-    const Share* following,
+    Lookahead* ahead, const Problem* p, const Share* share, const Share* following
 ) noexcept nogil:
     """Queue what comes after a share's last block: its output, and the start of the next."""
-    expect_queries(ahead, p, &p.output, entry, share.head, share.first_row, share.rows)
+    expect_queries(ahead, p, &p.output, share.entry, share.head, share.first_row, share.rows)
     if following:
-        expect_queries(ahead, p, &p.q, entry, following.head, following.first_row, following.rows)
-        expect_keys(ahead, p, entry, following.head, following.first_key, following.last_key)
+        share = following
+        expect_queries(ahead, p, &p.q, share.entry, share.head, share.first_row, share.rows)
+        expect_keys(ahead, p, share.entry, share.head, share.first_key, share.last_key)
 
 
 cdef inline bint is_decoded(const Problem* p, const Share* share) noexcept nogil:
@@ -61,7 +63,7 @@ cdef inline bint is_decoded(const Problem* p, const Share* share) noexcept nogil
 
 
 cdef bint attend_share(
-    const Problem* p, const Entry* entry, const Share* share, const Share* following, bint careful,
+    const Problem* p, const Share* share, const Share* following, bint careful,
     const Workspace* space,
 ) noexcept nogil:
     """Attend the bundle's panels, and return whether their outputs are finite."""
@@ -77,76 +79,69 @@ cdef bint attend_share(
     cdef int64_t first = max(share.first_key, bundle.first), last = min(share.last_key, bundle.last)
     while first < last:
         block = read_block(
-            p, entry, share.head, first, min(first + kKeyBlock, last), bundle.count > 1,
+            p, share.entry, share.head, first, min(first + kKeyBlock, last), bundle.count > 1,
             space.staging,
         )
         first = block.end
         forget(ahead)
         if first < last:
-            expect_keys(&ahead, p, entry, share.head, first, last)
+            expect_keys(&ahead, p, share.entry, share.head, first, last)
         else:
-            expect_after(&ahead, p, entry, share, following)
+            expect_after(&ahead, p, share, following)
         for n in range(bundle.count):
             tiles.attend(p.options, bundle.panels[n], block, careful, ahead, space.for_tiles)
     for n in range(bundle.count):
-        finite &= tiles.finish(p.options, bundle.panels[n], entry.parts > 1)
+        finite &= tiles.finish(p.options, bundle.panels[n], share.entry.parts > 1)
     return finite
 
 
-cdef inline bint is_brief(
-    const Problem* p, const Entry* entry, const Share* share, const Bundle* bundle
-) noexcept nogil:
+cdef bint is_brief(const Problem* p, const Share* share, const Bundle* bundle) noexcept nogil:
     """Whether the brief tile can take a share. With wider values it would gain nothing."""
     cdef int64_t lanes = p.tiles.panel_width // 2
     return (
-        0 < bundle.last - bundle.first <= kKeyBlock and entry.parts == 1
+        0 < bundle.last - bundle.first <= kKeyBlock and share.entry.parts == 1
         and not is_decoded(p, share) and p.options.output_storage == kNative
         and p.v.dim <= 4 * lanes and p.v.dim & (lanes - 1) == 0
     )
 
 
 cdef bint attend_brief_share(
-    const Problem* p, const Entry* entry, const Share* share, const Share* following,
-    const Workspace* space,
+    const Problem* p, const Share* share, const Share* following, const Workspace* space
 ) noexcept nogil:
     cdef Bundle* bundle = space.bundle
     cdef Lookahead ahead
     cdef bint finite = True
     cdef int64_t n
     cdef KeyBlock block = read_block(
-        p, entry, share.head, bundle.first, bundle.last, bundle.count > 1, space.staging
+        p, share.entry, share.head, bundle.first, bundle.last, bundle.count > 1, space.staging
     )
     forget(ahead)
-    expect_after(&ahead, p, entry, share, following)
+    expect_after(&ahead, p, share, following)
     for n in range(bundle.count):
         finite &= p.tiles.attend_briefly(p.options, bundle.panels[n], block, ahead, space.for_tiles)
     return finite
 
 
-cdef void repair_share(
-    const Problem* p, const Entry* entry, const Share* share, const Workspace* space
-) noexcept nogil:
+cdef void repair_share(const Problem* p, const Share* share, const Workspace* space) noexcept nogil:
     """Rule out the two needless causes of an output that is not finite.
 
     One is a hidden NaN. The other is a sum that overflows before it is divided by the total.
     """
-    if attend_share(p, entry, share, NULL, True, space):
+    if attend_share(p, share, NULL, True, space):
         return
     cdef Problem shrunk = p[0]
-    while shrunk.options.headroom * entry.keys > 0.5:
+    while shrunk.options.headroom * share.entry.keys > 0.5:
         shrunk.options.headroom /= 2
-    attend_share(&shrunk, entry, share, NULL, True, space)
+    attend_share(&shrunk, share, NULL, True, space)
 
 
-cdef void form_share(
-    const Problem* p, const Entry* entry, const Share* share, const Workspace* space
-) noexcept nogil:
+cdef void form_share(const Problem* p, const Share* share, const Workspace* space) noexcept nogil:
     cdef Query* queries = space.bundle.rows
     cdef int64_t i
-    describe_rows(p, entry, share.head, share.first_row, share.rows, queries)
-    for i in range(share.rows if entry.parts > 1 else 0):
-        queries[i].lse = partial_of(p, entry, share.head, i, share.part)
+    describe_rows(p, share.entry, share.head, share.first_row, share.rows, queries)
+    for i in range(share.rows if share.entry.parts > 1 else 0):
+        queries[i].lse = partial_of(p, share.entry, share.head, i, share.part)
         queries[i].output = queries[i].lse + 2 * p.itemsize
     form_panels(
-        space.bundle, share.rows, panel_rows(p, entry), space.states, forward_state_bytes(p)
+        space.bundle, share.rows, panel_rows(p, share.entry), space.states, forward_state_bytes(p)
     )

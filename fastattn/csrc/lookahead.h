@@ -28,6 +28,10 @@ namespace {
 
 inline void forget(Lookahead& ahead) { ahead.next = ahead.size = ahead.line = ahead.end = 0; }
 
+inline bool is_pending(const Lookahead& ahead) {
+  return ahead.line < ahead.end || ahead.next < ahead.size;
+}
+
 // Queues rows, if there is room.
 inline void expect(Lookahead& ahead, const char* first, int64_t stride, int64_t count,
                    int64_t bytes) {

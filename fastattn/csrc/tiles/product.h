@@ -80,7 +80,7 @@ FASTATTN_INLINE void product_tile(const P& p, int64_t first, int64_t a_row, int6
     b += p.b_row;
   };
   int64_t k = 0;
-  if (kRows >= 4 && p.ahead) {
+  if (kRows >= 4 && p.ahead && is_pending(*p.ahead)) {
     for (Fetcher fetch{*p.ahead}; k < p.depth && fetch(1); ++k) advance();
   }
   _Pragma("GCC unroll 2") for (; k < p.depth; ++k) advance();
