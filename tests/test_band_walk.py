@@ -6,7 +6,7 @@ import pytest
 import fastattn
 from fastattn import reference
 
-from support import assert_close, assert_same_bits, normal
+from support import assert_close, assert_same_bits, guarded, normal
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -16,6 +16,18 @@ def test_a_shift_whose_multiples_overflow(shift):
     a, b = np.ones((3, 1), np.float32), np.broadcast_to(np.float32(2), (shift + 3, 1))
     out = np.zeros((3, 2), np.float32)
     assert (fastattn.attention_dot_products(a, b, 2, out=out) == 2).all()
+
+
+@pytest.mark.parametrize("dim", [0, 3, 15, 16, 17])
+def test_narrow_keys_with_any_number_of_taps(dim):
+    """The number of taps chooses the tile, and one row alone must get the bits of a whole patch."""
+    rng = np.random.default_rng(dim)
+    for taps in range(2, 50):
+        a, b = guarded(normal(rng, (7, 3, dim))), guarded(normal(rng, (6 + taps, 3, dim)))
+        b[-1] = np.nan  # which only the last tap of the last row reads
+        c = fastattn.attention_dot_products(a, b, taps)
+        np.testing.assert_allclose(c, reference.attention_dot_products(a, b, taps), atol=1e-5)
+        assert_same_bits(fastattn.attention_dot_products(a[2:3], b[2 : 2 + taps], taps), c[2:3])
 
 
 @pytest.mark.parametrize("edges", ["repeat", "zeros", "valid"])

@@ -15,8 +15,12 @@ cdef inline int64_t table_bytes(const Band* band) noexcept nogil:
     return aligned((band.taps + kBandSteps) * sizeof(char*))
 
 
+cdef inline int64_t logit_bytes(const Band* band) noexcept nogil:
+    return aligned((band.taps + kBandSteps - 1) * band.itemsize)
+
+
 cdef inline Grid scratch_logits(const Band* band, const Place* at, char* scratch) noexcept nogil:
-    cdef int64_t pitch = aligned(band.taps * band.itemsize)
+    cdef int64_t pitch = logit_bytes(band)
     return Grid(scratch + table_bytes(band), at.patch.heads * pitch, pitch)
 
 

@@ -68,7 +68,7 @@ cdef int walk(Band* band, Step step, Times whose) except -1:
         band_task, band,
         stretches * band.chains * band.entries * ceil_div(band.heads, band.head_block),
         0.25 * times * band.entries * band.heads * band.taps * (width + 16),
-        table_bytes(band) + kBandSteps * band.head_block * aligned(band.taps * band.itemsize),
+        table_bytes(band) + kBandSteps * band.head_block * logit_bytes(band),
     )
 
 

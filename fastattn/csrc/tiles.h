@@ -46,7 +46,8 @@ struct Scales {
   int64_t position;
 };
 
-// Formulas are for each step and head. Scratch rows are padded, and one head apart throughout.
+// Formulas are for each step and head. Scratch rows are one head apart throughout, and padded from
+// taps + kBandSteps - 1 elements to whole vectors.
 struct BandTiles {
   // out[j] = alpha * dot(a, b[j]), where `out` is scratch.
   void (*dot_products)(Patch, int64_t dim, double alpha, Grid a, Window b, Grid out);

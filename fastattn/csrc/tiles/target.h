@@ -2,7 +2,8 @@
 #pragma once
 
 #include "tiles/attention_backward.h"
-#include "tiles/band.h"
+#include "tiles/band_dots.h"
+#include "tiles/band_sums.h"
 #include "tiles/brief.h"
 #include "tiles/decode.h"
 #include "tiles/layer_norm.h"
