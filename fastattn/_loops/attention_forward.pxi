@@ -24,7 +24,7 @@ cdef bint find_first_share(const Problem* p, int64_t task, Share* share) noexcep
 
 cdef void forward_task(const void* job, int64_t task, char* scratch) noexcept nogil:
     cdef const Problem* p = <const Problem*>job
-    cdef int64_t likely_next = task + thread_count  # for this thread, and only to prefetch
+    cdef int64_t following_task = task + 1  # which this thread is likely to take
     cdef const Entry* entry = find_entry(p, &task)
     cdef Workspace space = workspace(p, scratch)
     cdef int64_t first = task * entry.shares_per_task, number
@@ -38,7 +38,7 @@ cdef void forward_task(const void* job, int64_t task, char* scratch) noexcept no
         share = following
         if number + 1 < last:
             following = find_share(p, entry, number + 1)
-        elif not find_first_share(p, likely_next, &following):
+        elif not find_first_share(p, following_task, &following):
             upcoming = NULL
         if heads_match and number > first:
             move_to_next_head(p, space.bundle.rows, share.rows)

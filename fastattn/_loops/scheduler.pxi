@@ -52,28 +52,55 @@ cdef void run_alone(Task do, const void* job, int64_t tasks, char* scratch) noex
     swap_float_mode(mode)
 
 
-cdef void take_tasks(
-    Task do, const void* job, int64_t tasks, int64_t* taken, int64_t* done, char* scratch
-) noexcept nogil:
+# Each thread owns a range of the tasks, so that it streams through memory and can prefetch from one
+# task into the next. When that is done it helps with the others' ranges.
+cdef struct Team:
+    Task do
+    const void* job
+    int64_t tasks
+    int64_t done
+    int64_t threads
+    char* memory  # for each thread, a cache line for its range's next task, and then its scratch
+    int64_t pitch
+
+
+cdef inline int64_t range_start(const Team* team, int64_t owner) noexcept nogil:
+    return owner * team.tasks // team.threads
+
+
+cdef inline int64_t* next_task(const Team* team, int64_t owner) noexcept nogil:
+    return <int64_t*>(team.memory + owner * team.pitch)
+
+
+cdef void take_tasks(Team* team, int64_t thread) noexcept nogil:
+    cdef char* scratch = team.memory + thread * team.pitch + kAlignment
+    cdef int64_t turn, owner, task, end, done = 0
     cdef uint64_t mode = swap_float_mode(kTileFloatMode)
-    cdef int64_t task = count_up(taken, 1), mine = 0
-    while task < tasks:
-        do(job, task, scratch)
-        task, mine = count_up(taken, 1), mine + 1
+    for turn in range(team.threads):
+        owner = (thread + turn) % team.threads
+        task, end = count_up(next_task(team, owner), 1), range_start(team, owner + 1)
+        while task < end:
+            team.do(team.job, task, scratch)
+            task, done = count_up(next_task(team, owner), 1), done + 1
     swap_float_mode(mode)
     # Once a process has more OpenMP threads than cores, as it does when several Python threads have
     # called, libgomp sleeps at every barrier. Lingering lets the team arrive together.
-    count_up(done, mine)
-    linger(done, tasks)
+    count_up(&team.done, done)
+    linger(&team.done, team.tasks)
 
 
 cdef void run_on_team(
-    Task do, const void* job, int64_t tasks, char* scratch, int64_t pitch, int threads
+    Task do, const void* job, int64_t tasks, char* memory, int64_t pitch, int threads
 ) noexcept nogil:
+    cdef Team team
+    cdef int64_t owner
+    team.do, team.job, team.tasks, team.done = do, job, tasks, 0
+    team.threads, team.memory, team.pitch = threads, memory, pitch
+    for owner in range(threads):
+        next_task(&team, owner)[0] = range_start(&team, owner)
     # Not prange, whose barrier on entry would keep the caller idle until the last worker had woken.
-    cdef int64_t taken = 0, done = 0
     with parallel(num_threads=threads):
-        take_tasks(do, job, tasks, &taken, &done, scratch + threadid() * pitch)
+        take_tasks(&team, threadid())
 
 
 cdef int run(Task do, const void* job, int64_t tasks, double work, int64_t scratch_bytes) except -1:
@@ -84,7 +111,7 @@ cdef int run(Task do, const void* job, int64_t tasks, double work, int64_t scrat
     """
     global latest_team_size
     cdef int threads = thread_count
-    cdef int64_t pitch = aligned(scratch_bytes)
+    cdef int64_t pitch = kAlignment + aligned(scratch_bytes)
     cdef char* memory = NULL
     cdef char* scratch
     if not (
