@@ -1,9 +1,8 @@
 # The forward pass of fused attention.
 #
-# Tasks of a few shares are taken in turn, the last queries first, which keeps threads level on
-# skewed lengths and causal triangles. An entry with few rows and many keys is cut along the keys
-# instead, into parts that are then merged. Where rows and keys are cut follows from the entry's
-# own shape alone.
+# A task is a few shares. A head's last queries come first, so that under a causal mask its smallest
+# shares are left for the end. An entry with few rows and many keys is cut along the keys instead,
+# into parts that are then merged. Where rows and keys are cut follows from the entry's shape alone.
 
 cdef enum:
     FEW_ROWS = 32
