@@ -30,11 +30,12 @@ def sequence_pad(
     if not x.ndim:
         raise _checks.wrong_shape("x", x, "(rows, ...)")
     split = _checks.split_rows(len(x), lengths, offsets)
+    longest = split.longest
     width = -1 if max_length is None else _checks.integer("max_length", max_length)
     if width == -1:
-        width = split.longest
-    if width < split.longest:
-        raise ValueError(f"max_length must be at least the longest, {split.longest}, got {width}")
+        width = longest
+    if width < longest:
+        raise ValueError(f"max_length must be at least the longest, {longest}, got {width}")
     padding = _pad_step(pad_value, x)
     padded = np.empty((split.count, width, *x.shape[1:]), padding.dtype)
     padded[...] = padding
@@ -93,9 +94,10 @@ def attention_padding_mask(
     rows, width = scores.shape
     groups = _checks.split_rows(rows, None, offsets)
     sources = _checks.split_by("source_offsets", source_offsets, are_lengths=False)
-    if groups.shortest != groups.longest:
+    group_rows = groups.longest
+    if groups.shortest != group_rows:
         raise ValueError(
-            f"offsets must make equal groups, got from {groups.shortest} to {groups.longest} rows"
+            f"offsets must make equal groups, got from {groups.shortest} to {group_rows} rows"
         )
     if groups.count and (not sources.count or groups.count % sources.count):
         raise ValueError(
@@ -108,7 +110,7 @@ def attention_padding_mask(
         ids, pad_id = _ids_and_pad(source_ids, pad_id, sources, width, gpu)
     if gpu:
         return _gpu.operators.padding_mask(
-            scores, groups.longest, sources, ids, pad_id, mask_value, out
+            scores, group_rows, sources, ids, pad_id, mask_value, out
         )
     if ids is None or pad_id is None:
         pad_begin = np.empty(sources.count, np.int32)
@@ -119,7 +121,7 @@ def attention_padding_mask(
     dtype = _checks.result_type(scores)
     scores = _checks.readable(scores, _checks.compute_type(dtype))
     masked = Output(out, scores.shape, dtype, (scores,), in_place=True)
-    _kernels.attention_padding_mask(scores, groups.longest, pad_begin, mask_value, masked.buffer)
+    _kernels.attention_padding_mask(scores, group_rows, pad_begin, mask_value, masked.buffer)
     return masked.finish(), pad_begin
 
 
