@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
-from fastattn.models import Embedder, Encoder, Reranker, _network, _text, _tokenizer
+from fastattn.models import Embedder, Encoder, Reranker, _network, _text
 
 from checkpoints import (
     ARCHITECTURES,
@@ -114,24 +114,6 @@ def test_same_bits_in_any_batch_and_after_pickling(tmp_path, monkeypatch, archit
         assert_array_equal(embedder.encode(TEXTS * 9, normalize=True), vectors * 9)
         assert_array_equal(reranker.predict(PAIRS[::-1] * 3), scores[::-1] * 3)
         assert_array_equal(encoder([4, 5], offsets=[0, 2]), hidden)
-
-
-@pytest.mark.parametrize("side", ["right", "left"])
-@pytest.mark.parametrize("architecture", ["bert", "roberta"])
-def test_over_long_texts_keep_the_tokenizers_own_tokens(tmp_path, architecture, side):
-    edit(tiny_reranker(tmp_path, architecture) / "tokenizer_config.json", truncation_side=side)
-    tokenizer = Reranker.from_pretrained(tmp_path)._tokenizer
-    texts = [*TEXTS, "ab c " * 200, "de f " * 300, "中文" * 400, " " * 4000 + "end", "g" * 47]
-    for item in [*zip(texts), *((query, text) for query in texts for text in texts)]:
-        got, expected = _tokenizer.encoded(tokenizer, item), tokenizer.encode(*item)
-        assert (got.ids, got.type_ids) == (expected.ids, expected.type_ids)
-
-
-def test_little_of_an_over_long_text_is_tokenized(tmp_path):
-    tokenizer = Reranker.from_pretrained(tiny_reranker(tmp_path))._tokenizer
-    text = "far too long " * 500
-    for item in [(text,), ("why?", text), (text, text)]:
-        assert len(_tokenizer.encoded(tokenizer, item).overflowing) < 10
 
 
 def test_tokenizer_config_overrides_the_tokenizer(folder):

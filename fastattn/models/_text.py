@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from fastattn._checks import FLOAT32, Array, flag
 from fastattn._kernels import Split
-from fastattn.models._tokenizer import encoded
+from fastattn.models._truncation import encoded
 
 # Tokens in a batch: enough to pay for reading the weights, and few enough to stay in cache.
 TOKEN_BUDGET = 1024
