@@ -170,7 +170,8 @@ def draw_problem(arrays, decoding, batches=((), (1,), (2,), (2,), (2, 1), (1, 2)
         options["mask"] = pick(rng, guarded, guarded, np.asfortranarray)(draw_pattern(rng, scores))
     if rng.random() < 0.4:
         options["bias"] = guarded(draw_bias(rng, scores), side=pick(rng, "start", "end"))
-    arrays.draw(st.just((scores, kv_heads, dim, value_dim, options)), "scores, dims and options")
+    drawn = scores, kv_heads, dim, value_dim, options
+    arrays.draw(st.just(drawn), label="scores, dims and options")
     q = arrays.input(*batch, heads, queries, dim)
     k, v = (arrays.input(*batch, kv_heads, keys, n) for n in (dim, value_dim))
     return Problem(q, k, v, options)
@@ -209,7 +210,8 @@ def draw_ragged_problem(arrays, *, max_sequences, max_queries, max_keys):
     if kv_lengths:
         split |= pick(rng, {"kv_lengths": kv_lengths}, {"kv_offsets": kv_starts})
     options = draw_shared_options(rng, 200)
-    arrays.draw(st.just((heads, kv_heads, dim, value_dim, split, options)), "dims and options")
+    drawn = heads, kv_heads, dim, value_dim, split, options
+    arrays.draw(st.just(drawn), label="dims and options")
     q = arrays.input(starts[-1], heads, dim)
     k, v = (arrays.input(kv_starts[-1], kv_heads, n) for n in (dim, value_dim))
     return RaggedProblem(q, k, v, options, split, starts, kv_starts)
@@ -225,6 +227,6 @@ def spoil(rng, array, where):
 def seeded_arrays(data, dtype=None):
     arrays = Arrays(data) if dtype is None else Arrays(data, st.just(dtype))
     # Hypothesis often repeats a seed, so mix in the type and a second draw.
-    salt = [ord(arrays.dtype.char), data.draw(st.integers(0, 2**32), "salt")]
+    salt = [ord(arrays.dtype.char), data.draw(st.integers(0, 2**32), label="salt")]
     arrays.rng = np.random.default_rng([arrays.rng.integers(2**32), *salt])
     return arrays

@@ -199,18 +199,18 @@ class Arrays:
 
     def __init__(self, data, dtypes=dtypes):
         self.draw = data.draw
-        self.dtype = self.draw(dtypes, "dtype")
-        self.rng = np.random.default_rng(self.draw(st.integers(0, 2**16), "seed"))
+        self.dtype = self.draw(dtypes, label="dtype")
+        self.rng = np.random.default_rng(self.draw(st.integers(0, 2**16), label="seed"))
 
     def arrange(self, array):
-        return LAYOUTS[self.draw(layouts, "layout")](array.astype(self.dtype))
+        return LAYOUTS[self.draw(layouts, label="layout")](array.astype(self.dtype))
 
     def input(self, *shape):
         return self.arrange(self.rng.standard_normal(shape))
 
     def output(self, shape, accumulate=False):
         """An output, and the float64 values that the result should be added to."""
-        out = poisoned(shape, self.dtype, self.draw(out_layouts, "out layout"))
+        out = poisoned(shape, self.dtype, self.draw(out_layouts, label="out layout"))
         if not accumulate:
             return out, np.zeros(shape)
         out[...] = normal(self.rng, shape, self.dtype)

@@ -56,7 +56,7 @@ def test_matches_reference(data, heads, sources, rows, width):
         "source_offsets": np.cumsum([0, *lengths]),
         "mask_value": data.draw(st.sampled_from([-1e4, -np.inf, 0.0])),
     }
-    if data.draw(st.booleans(), "by pad id"):
+    if data.draw(st.booleans(), label="by pad id"):
         ids = arrays.rng.integers(0, 3, (sources, width)) * (np.arange(width) < lengths[:, None])
         ids = ids.astype(data.draw(st.sampled_from(["f4", "f8", "i4", "i8", "u1"])))
         options |= {

@@ -97,7 +97,7 @@ def test_matches_reference(data, layer, time, batch, edges):
     arrays = Arrays(data)
     count = batch[0] if batch else 1
     lengths = st.lists(st.integers(0, time), min_size=count, max_size=count)
-    options = {"edges": edges, "lengths": data.draw(st.none() | lengths, "lengths")}
+    options = {"edges": edges, "lengths": data.draw(st.none() | lengths, label="lengths")}
     x = arrays.input(time, *batch, layer.input_dim)
     y = layer(x, **options)
     assert_close(y, reference.restricted_attention_layer(layer, *widen(x), **options))
