@@ -8,10 +8,12 @@ from numpy.testing import assert_array_equal
 
 from support import assert_close
 
+DATA = Path(__file__).parents[1] / "data"
+
 
 def stored(name):
     """An object, its inputs, and its results."""
-    return pickle.loads((Path(__file__).parent / "data" / f"{name}_format_1.pickle").read_bytes())
+    return pickle.loads((DATA / f"{name}_format_1.pickle").read_bytes())
 
 
 def test_a_cache_takes_a_further_step():

@@ -1,0 +1,246 @@
+"""Records what a release offers: its public names, and pickles with the results that they give.
+
+Run once for each release, with a build of that release first on the path:
+
+    PYTHONPATH=RELEASE:RELEASE/tests python tests/release/record.py tests/data/release_VERSION
+"""
+
+import importlib
+import inspect
+import json
+import os
+import pickle
+import pkgutil
+import sys
+import tempfile
+from itertools import product
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import fastattn
+from fastattn import nn
+from fastattn.models import Embedder, Encoder, Reranker
+
+import checkpoints
+from checkpoints import edit
+
+rng = np.random.default_rng(0)
+TEXTS = ["a cat", "", "Where is the café, 中文?", "far too long " * 9]
+PAIRS = [(TEXTS[0], text) for text in TEXTS] + [(TEXTS[3], TEXTS[2])]
+ACTIVATIONS = (
+    *("identity", "relu", "gelu", "gelu_tanh", "gelu_erf", "silu", "swish", "sigmoid", "tanh"),
+    *("relu6", "leakyrelu", "elu", "fast_gelu", "hsigmoid", "hswish"),
+    *("glu", "reglu", "geglu", "geglu_erf", "swiglu"),
+)
+
+
+def normal(*shape, dtype=np.float32):
+    return rng.standard_normal(shape).astype(dtype)
+
+
+def call(method, *args, **kwargs):
+    return method, args, kwargs
+
+
+def case(thing, *calls, **more):
+    """A pickle, its attributes, and calls to make in order, each with its result."""
+    record = {"pickle": pickle.dumps(thing, 4), "class": type(thing).__name__, **more}
+    values = {name: getattr(thing, name) for name in dir(thing) if not name.startswith("_")}
+    plain = int | float | str | None
+    record["attributes"] = {k: v for k, v in values.items() if isinstance(v, plain)}
+    record["members"] = sorted(values)
+    record["calls"] = [(*c, getattr(thing, c[0])(*c[1], **c[2])) for c in calls]
+    return record
+
+
+def layer(name, args, kwargs, calls, final_norms=()):
+    module = getattr(nn, name)(*args, **kwargs)
+    state = {key: normal(*value.shape) / 2 for key, value in module.state_dict().items()}
+    for prefix, kind in product(final_norms, ["gamma", "beta"]):
+        state[f"{prefix}final_layernorm.{kind}"] = normal(4)
+    module.load_state_dict(state)
+    return case(module, *calls, arguments=(args, kwargs), state_dict=module.state_dict())
+
+
+def layers():
+    x, memory = normal(2, 3, 4), normal(2, 5, 4)
+    plain = [call("__call__", x)]
+    encode = [*plain, call("__call__", x.reshape(6, 4), lengths=[4, 2], causal=True)]
+    decode = [call("__call__", x, None, memory), call("__call__", x, None, memory, causal=True)]
+    both = [call("__call__", memory, None, x, causal=True)]
+    simple = {
+        "Linear": ((4, 5), {}, plain),
+        "Linear-no_bias": ((4, 5), {"bias": False}, plain),
+        **{f"Linear-{a}": ((4, 5), {"activation": a}, plain) for a in ACTIVATIONS},
+        "LayerNorm": ((4,), {}, plain),
+        "LayerNorm-eps": ((4,), {"eps": 0.5}, plain),
+        "FeedForward": ((4, 6), {}, plain),
+        "FeedForward-positional": ((4, 6, 0.0, "swiglu", "ignored"), {}, plain),
+        "MultiHeadAttention": ((4, 2), {}, [*encode, call("__call__", x, memory)]),
+        "MultiHeadAttention-positional": ((4, 1, 0.0, 0.2, "float16", False, None), {}, encode),
+        "TransformerEncoderLayer-positional": ((4, 6, 1, 3, 0.0, 0.2, True, "relu"), {}, encode),
+        "TransformerDecoderLayer-positional": ((4, 6, 1, 3, 0.0, 0.2, True, "relu"), {}, decode),
+        "TransformerEncoder-positional": (
+            (1, 4, 6, 3, 1, 0.0, 0.2, "relu", True, None, 1),
+            {},
+            encode,
+        ),
+        "TransformerDecoder-positional": (
+            (1, 4, 6, 3, 1, 0.0, 0.2, True, "relu", None, 1),
+            {},
+            decode,
+        ),
+        "Transformer-positional": ((4, 6, 5, 3, 1, 1, 1, 0.0, 0.2, "relu", True), {}, both),
+        "Transformer-default_depth": ((4, 6), {}, both),
+        "Transformer-no_decoder": ((4, 6), {"encoder_layers": 1, "decoder_layers": 0}, encode),
+    }
+    for name, arguments in simple.items():
+        yield name, layer(name.partition("-")[0], *arguments)
+
+    varieties = {
+        "default": {},
+        "post_norm": {"norm_first": False, "layer_norm_eps": 0.1},
+        "normed_residual_gated": {"post_layernorm_residual": True, "hidden_act": "geglu"},
+    }
+    depths = {"encoder_layers": 1, "decoder_layers": 1}
+    for name, args, kwargs, calls, norms in [
+        ("TransformerEncoderLayer", (4, 6, 2), {}, encode, []),
+        ("TransformerDecoderLayer", (4, 6, 2), {}, decode, []),
+        ("TransformerEncoder", (2, 4, 6), {"num_heads": 2}, encode, [""]),
+        ("TransformerDecoder", (2, 4, 6), {"num_heads": 2}, decode, [""]),
+        ("Transformer", (4, 6), depths, both, ["encoder.", "decoder."]),
+    ]:
+        for variety, options in varieties.items():
+            yield f"{name}-{variety}", layer(name, args, kwargs | options, calls)
+        if norms:
+            yield (
+                f"{name}-final_norm",
+                layer(name, args, kwargs | {"layer_norm_eps": 0.1}, calls, norms),
+            )
+
+
+def caches():
+    """Each has a further step, and what its entries hold after it, widened exactly to float64."""
+    types = np.float16, ml_dtypes.bfloat16, np.float32, np.float64
+    for dtype, lengths in product(map(np.dtype, types), [(0, 0, 0), (4, 0, 2)]):
+        cache = fastattn.KVCache(3, 2, 3, value_dim=5, dtype=dtype, capacity=9)
+        keys, values = normal(2, 3, 2, 4, 3, dtype=float), normal(2, 3, 2, 4, 5, dtype=float)
+        cache.append(keys[0], values[0], lengths=lengths)
+        record = case(cache, call("append", keys[1], values[1]), dtype=dtype.name)
+        record["entries"] = [
+            (cache.keys[b, :, :n].astype(float), cache.values[b, :, :n].astype(float))
+            for b, n in enumerate(cache.lengths)
+        ]
+        yield f"{dtype.name}-{'filled' if any(lengths) else 'empty'}", record
+
+
+def restricted():
+    options = {"dilation": 2, "output_context": False, "scale": 0.3}
+    for variety, kwargs in [("default", {}), ("dilated", options)]:
+        attention = fastattn.RestrictedAttention(2, 2, 3, 2, 1, **kwargs)
+        x = normal(9, attention.input_dim)
+        for edges in ("repeat", "zeros", "valid"):
+            grad = normal(*attention(x, edges=edges).shape)
+            calls = call("__call__", x, edges=edges), call("backward", grad, x, edges=edges)
+            yield f"layer-{variety}-{edges}", case(attention, *calls)
+            for pushed in (0, 1, 7):
+                stream = attention.stream(edges)
+                if pushed:
+                    stream.push(normal(pushed, attention.input_dim))
+                calls = call("push", x), call("flush")
+                yield f"stream-{variety}-{edges}-after_{pushed}", case(stream, *calls)
+    for dtype in ("float16", "float64"):
+        stream, x = attention.stream(), normal(9, 2, attention.input_dim, dtype=dtype)
+        stream.push(x[:5])
+        yield f"stream-batch-{dtype}", case(stream, call("push", x[5:]), call("flush"))
+
+
+def models():
+    """Made in the current folder, by relative names: a model's pickle keeps its name."""
+    vars(checkpoints).update(HIDDEN=12, INNER=10, LAYERS=2)
+    ids = rng.integers(0, len(checkpoints.VOCABULARY), 20)
+    ids[3] = 1  # padding, which RoBERTa's positions skip
+    hidden = call("__call__", ids, lengths=[14, 6])
+    typed = call("__call__", ids, lengths=[14, 6], token_type_ids=np.arange(20) % 2)
+    encode = call("encode", TEXTS), call("encode", TEXTS, prompt_name="query", normalize=False)
+    predict = call("predict", PAIRS)
+
+    def model(cls, folder, *calls, **options):
+        loaded = cls.from_pretrained(folder, **options)
+        return case(loaded, *calls, int8="quantize" in options)
+
+    for name in ("bert", "roberta", "distilbert", "modernbert"):
+        embedder = checkpoints.tiny_embedder(f"{name}-embedder", name)
+        reranker = checkpoints.tiny_reranker(f"{name}-reranker", name)
+        calls = [hidden, typed] if name == "bert" else [hidden]
+        for kind, options in [("float32", {}), ("int8", {"quantize": "int8"})]:
+            yield f"Encoder-{name}-{kind}", model(Encoder, embedder, *calls, **options)
+            yield f"Embedder-{name}-{kind}", model(Embedder, embedder, *encode, **options)
+            yield f"Reranker-{name}-{kind}", model(Reranker, reranker, predict, **options)
+
+    folder = checkpoints.tiny_embedder("poolings", "xlm-roberta")
+    modes = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+    edit(folder / "1_Pooling/config.json", pooling_mode=modes)
+    yield "Embedder-every_pooling", model(Embedder, folder, *encode, max_length=12)
+
+    folder = checkpoints.tiny_embedder("prompted")
+    edit(folder / "1_Pooling/config.json", include_prompt=False)
+    edit(folder / "sentence_bert_config.json", do_lower_case=True)
+    edit(folder / "config_sentence_transformers.json", default_prompt_name="query")
+    yield "Embedder-unpooled_prompt_lower_case", model(Embedder, folder, *encode)
+
+    folder = checkpoints.tiny_embedder("bare")
+    (folder / "modules.json").unlink()
+    edit(folder / "tokenizer_config.json", truncation_side="left", model_max_length=16)
+    yield "Embedder-bare_cut_on_the_left", model(Embedder, folder, encode[0])
+
+    folder = checkpoints.tiny_reranker("labels", labels=3)
+    yield "Reranker-three_labels", model(Reranker, folder, predict, max_length=20)
+
+    folder = checkpoints.tiny_reranker("untyped")
+    edit(folder / "config.json", sbert_ce_default_activation_function="torch.nn.Tanh")
+    edit(folder / "tokenizer_config.json", model_input_names=["input_ids"])
+    yield "Reranker-tanh_untyped", model(Reranker, folder, predict)
+
+
+def describe(value):
+    """A function's parameters as Python source, "class", or "value"."""
+    if not inspect.isroutine(value):
+        return "class" if inspect.isclass(value) else "value"
+    parameters = inspect.signature(value).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def public_names(module):
+    """Those in `__all__`, and those defined here. What a module merely imports is not its own."""
+    exported, names = getattr(module, "__all__", []), {}
+    for name, value in sorted(vars(module).items()):
+        is_own = getattr(value, "__module__", None) == module.__name__
+        if name not in exported and (name.startswith("_") or not is_own):
+            continue
+        names[name] = describe(value)
+        if inspect.isclass(value):
+            members = [member for member in dir(value) if not member.startswith("_")]
+            members += ["__call__"] * ("__call__" in dir(value))
+            members += ["__init__"] * ("from_pretrained" not in members)
+            names |= {f"{name}.{m}": describe(getattr(value, m)) for m in sorted(members)}
+    return {"__all__": sorted(exported), "names": names}
+
+
+def main(folder):
+    folder.mkdir()  # a record is never replaced
+    found = [info.name for info in pkgutil.walk_packages(fastattn.__path__, "fastattn.")]
+    modules = [importlib.import_module(name) for name in ["fastattn", *found] if "._" not in name]
+    api = {module.__name__: public_names(module) for module in modules}
+    (folder / "api.json").write_text(json.dumps(api, indent=1) + "\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        for family in (layers, caches, restricted, models):
+            (folder / f"{family.__name__}.pickle").write_bytes(pickle.dumps(dict(family()), 4))
+    print("recorded", fastattn.__file__)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve())

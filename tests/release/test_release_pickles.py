@@ -1,0 +1,83 @@
+"""The pickles and state dicts that record.py stored give the results that they gave then."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from fastattn import nn
+
+from support import assert_close
+
+DATA = Path(__file__).parents[1] / "data"
+INT8_TOLERANCE = 1e-3  # another instruction set may round an activation to the next integer
+
+
+def cases(*families):
+    return [
+        pytest.param(case, id=f"{folder.name}-{name}")
+        for folder in sorted(DATA.glob("release_*"))
+        for family in families
+        for name, case in pickle.loads((folder / f"{family}.pickle").read_bytes()).items()
+    ]
+
+
+def assert_same_result(got, expected, tolerance):
+    if isinstance(expected, tuple):
+        assert isinstance(got, tuple)
+        for one, other in zip(got, expected, strict=True):
+            assert_same_result(one, other, tolerance)
+    elif expected is None:
+        assert got is None
+    else:
+        assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+        if expected.dtype.kind == "i":
+            assert_array_equal(got, expected)
+        else:
+            assert_close(got, expected, tolerance)
+
+
+def assert_behaves_as_recorded(thing, case):
+    assert type(thing).__name__ == case["class"]
+    assert [name for name in case["members"] if not hasattr(thing, name)] == []
+    assert {name: getattr(thing, name) for name in case["attributes"]} == case["attributes"]
+    tolerance = INT8_TOLERANCE if case.get("int8") else None
+    for method, args, kwargs, expected in case["calls"]:
+        assert_same_result(getattr(thing, method)(*args, **kwargs), expected, tolerance)
+
+
+def assert_same_state(layer, expected):
+    state = layer.state_dict()
+    assert state.keys() == expected.keys()
+    for name, array in expected.items():
+        assert_array_equal(state[name], array, err_msg=name, strict=True)
+
+
+@pytest.mark.parametrize("case", cases("layers", "caches", "restricted", "models"))
+def test_a_pickle_gives_its_results_and_pickles_again(case):
+    thing = pickle.loads(case["pickle"])
+    again = pickle.loads(pickle.dumps(thing))
+    assert_behaves_as_recorded(thing, case)
+    assert_behaves_as_recorded(again, case)
+
+
+@pytest.mark.parametrize("case", cases("layers"))
+def test_a_state_dict_loads_into_a_new_layer_and_is_that_of_the_pickle(case):
+    args, kwargs = case["arguments"]
+    layer = getattr(nn, case["class"])(*args, **kwargs)
+    layer.load_state_dict(case["state_dict"])
+    assert_behaves_as_recorded(layer, case)
+    assert_same_state(layer, case["state_dict"])
+    assert_same_state(pickle.loads(case["pickle"]), case["state_dict"])
+
+
+@pytest.mark.parametrize("case", cases("caches"))
+def test_a_cache_keeps_its_type_and_entries(case):
+    cache = pickle.loads(case["pickle"])
+    assert_behaves_as_recorded(cache, case)  # which appends a step
+    assert cache.keys.dtype.name == cache.values.dtype.name == case["dtype"]
+    for b, (length, (keys, values)) in enumerate(zip(cache.lengths, case["entries"], strict=True)):
+        assert_array_equal(cache.keys[b, :, :length].astype(np.float64), keys, strict=True)
+        assert_array_equal(cache.values[b, :, :length].astype(np.float64), values, strict=True)
