@@ -5,7 +5,11 @@ VENV ?= .venv
 ARGS ?=
 
 PY := $(VENV)/bin/python
-INSTALL := $(PY) -m pip install --quiet --constraint requirements/constraints.txt
+LOCK := requirements/lock.txt
+# By variable, because a flag does not reach the environments in which pip builds an sdist.
+INSTALL := PIP_CONSTRAINT=$(LOCK) PIP_BUILD_CONSTRAINT=$(LOCK) $(PY) -m pip install --quiet
+# The lists that some target installs.
+LISTS := base test models integrations nvrtc lint bench openvino locker
 CYTHON_FILES := $(shell find fastattn -name '*.pyx' -o -name '*.px[di]')
 CXX_FILES := $(shell find fastattn/csrc -name '*.h' -o -name '*.cpp')
 CXX_FILES += $(wildcard fastattn/cuda/*.cu fastattn/cuda/*.cuh tests/emulator/*.h)
@@ -17,7 +21,7 @@ SANITIZED_TESTS := $(addprefix tests/test_,$(addsuffix .py,attention_properties 
 	dropout banded restricted sequence padding linear layers cache fuzz guard_pages inputs))
 
 .PHONY: demo test test-cuda test-install test-integrations test-sanitize test-stress
-.PHONY: bench lint format build clean
+.PHONY: bench lint format build lock test-packages clean
 .NOTPARALLEL:
 
 demo: build
@@ -62,6 +66,16 @@ format: $(VENV)/lint.installed
 build: $(VENV)/base.installed
 	$(PY) setup.py --quiet build_ext --inplace
 
+# What the test targets install. With all of it there, `make test` covers the adapters too.
+test-packages: $(patsubst %,$(VENV)/%.installed,base test models integrations nvrtc)
+
+# Moves every package to its newest release. UPGRADE= moves only what the lists now demand.
+UPGRADE ?= --upgrade
+lock: $(VENV)/locker.installed
+	$(VENV)/bin/uv pip compile --quiet --universal --python-version 3.10 --no-annotate $(UPGRADE) \
+		--custom-compile-command 'make lock' --constraint requirements/constraints.txt \
+		--output-file $(LOCK) $(LISTS:%=requirements/%.txt)
+
 clean:
 	rm -rf build dist *.egg-info fastattn/*.so .hypothesis .mypy_cache .pytest_cache .ruff_cache
 	find benches examples fastattn tests -name __pycache__ -prune -exec rm -rf {} +
@@ -72,11 +86,10 @@ $(VENV)/created:
 	pwd > "$$($(PY) -c 'import site; print(site.getsitepackages()[0])')/fastattn-checkout.pth"
 	touch $@
 
-$(VENV)/%.installed: requirements/%.txt requirements/constraints.txt $(VENV)/created
+$(VENV)/%.installed: requirements/%.txt $(LOCK) $(VENV)/created
 	$(INSTALL) --requirement $<
 	touch $@
 
-# Without its dependencies, to leave out the telemetry package. NumPy is all that it needs.
-$(VENV)/openvino.installed: $(VENV)/created
-	$(INSTALL) --no-deps openvino
+$(VENV)/openvino.installed: requirements/openvino.txt $(LOCK) $(VENV)/created
+	$(INSTALL) --no-deps --requirement $<
 	touch $@

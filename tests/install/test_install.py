@@ -2,16 +2,18 @@
 
 A build takes over a minute of CPU time, so three of them share the matrix:
 
-    sdist, then a wheel   GCC          this Python   newest and oldest dependencies; older CPUs
+    sdist, then a wheel   GCC          this Python   locked and oldest dependencies; older CPUs
     git URL               Clang        Python 3.13   NumPy 2
     sdist                 no OpenMP    Python 3.10   NumPy 1.26
 
-The tiles are also cross-compiled for aarch64.
+The tiles are also cross-compiled for aarch64. Every download, for a build or an install, is at the
+version in requirements/lock.txt, or in OLDEST.
 """
 
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -23,6 +25,8 @@ import pytest
 CHECKOUT = Path(__file__).parents[2]
 SMOKE = Path(__file__).with_name("smoke.py")
 DRIVER = Path(__file__).with_name("driver.cpp")
+LOCK = CHECKOUT / "requirements/lock.txt"
+OLDEST = {"numpy": "1.26.4", "threadpoolctl": "3.5.0"}
 # A forced OpenBLAS kernel would crash an emulated older CPU.
 NOT_INHERITED = ("PYTHONPATH", "FASTATTN_", "OMP_", "OPENBLAS_")
 
@@ -34,13 +38,31 @@ exec {compiler} "$@"
 """
 
 
+def constrained_by(path):
+    """Variables, unlike flags, reach pip's build environments. Newer pips read the second there."""
+    return dict.fromkeys(["PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"], path.as_uri())
+
+
+def oldest_dependencies(folder):
+    """The variables for a lock in which OLDEST takes the place of those packages."""
+    kept = [line for line in LOCK.read_text().splitlines() if line.split("==")[0] not in OLDEST]
+    path = folder / "oldest.txt"
+    path.write_text("\n".join([*kept, *map("==".join, OLDEST.items())]))
+    return constrained_by(path)
+
+
+def version_in(python, package):
+    script = f"from importlib.metadata import version; print(version({package!r}))"
+    return run(python, "-c", script, cwd=python.parent).strip()
+
+
 def run(*command, cwd, succeeds=True, **variables):
     """Return the command's stdout, or its stderr if it is meant to fail."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(NOT_INHERITED)}
     result = subprocess.run(
         command,
         cwd=cwd,
-        env=inherited | variables,
+        env=inherited | constrained_by(LOCK) | variables,
         capture_output=True,
         text=True,
         timeout=1800,
@@ -92,9 +114,9 @@ def smoke(python, *emulator):
 
 
 def emulator(cpu):
-    if platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"):
-        pytest.skip("needs an x86-64 machine and qemu-x86_64 (Debian's qemu-user)")
-    return "qemu-x86_64", "-cpu", cpu
+    if platform.machine() != "x86_64":
+        pytest.skip("needs an x86-64 machine")
+    return program("qemu-x86_64", "qemu-user"), "-cpu", cpu
 
 
 @pytest.fixture(scope="module")
@@ -128,6 +150,14 @@ def test_sdist_builds_and_runs(python):
     assert info["openmp"] or sys.platform != "linux"
 
 
+def test_the_build_and_the_install_follow_the_lock(wheel, python):
+    with zipfile.ZipFile(wheel) as archive:
+        (name,) = (name for name in archive.namelist() if name.endswith(".dist-info/WHEEL"))
+        (builder,) = re.findall(r"Generator: setuptools \((.+)\)", archive.read(name).decode())
+    pins = {f"setuptools=={builder}", f"numpy=={version_in(python, 'numpy')}"}
+    assert pins <= set(LOCK.read_text().split())
+
+
 def test_wheel_holds_the_package_its_types_and_its_gpu_sources_only(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
@@ -139,7 +169,9 @@ def test_wheel_holds_the_package_its_types_and_its_gpu_sources_only(wheel):
 
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="NumPy 1.26 ends at Python 3.12")
 def test_same_wheel_serves_the_oldest_dependencies(wheel, tmp_path):
-    smoke(install(tmp_path, wheel, "numpy==1.26.*", "threadpoolctl==3.5.0"))
+    python = install(tmp_path, wheel, **oldest_dependencies(tmp_path))
+    assert {name: version_in(python, name) for name in OLDEST} == OLDEST
+    smoke(python)
 
 
 def test_source_tree_that_hides_the_install_says_what_to_do(python, source_tree):
@@ -179,6 +211,8 @@ def test_git_url_with_clang_on_the_newest_python(tmp_path):
     probe = [clang, "-fopenmp", "-fsyntax-only", "-include", "omp.h", "-xc++", os.devnull]
     has_openmp = subprocess.run(probe, capture_output=True, check=False).returncode == 0
     assert smoke(python)["openmp"] is has_openmp
+    if not has_openmp:
+        pytest.skip("Clang's threads need its OpenMP run time (Debian's libomp-dev)")
 
 
 def test_sdist_without_openmp_on_the_oldest_python(sdist, tmp_path):
@@ -186,7 +220,8 @@ def test_sdist_without_openmp_on_the_oldest_python(sdist, tmp_path):
     wrapper = tmp_path / "c++"
     wrapper.write_text(NO_OPENMP_COMPILER.format(compiler=os.environ.get("CXX", "c++")))
     wrapper.chmod(0o755)
-    python = install(tmp_path, sdist, "numpy==1.26.*", base=base, CXX=str(wrapper))
+    python = install(tmp_path, sdist, base=base, CXX=str(wrapper), **oldest_dependencies(tmp_path))
+    assert version_in(python, "numpy") == OLDEST["numpy"]
     assert smoke(python)["openmp"] is False
 
 
