@@ -1,3 +1,6 @@
+import os
+import re
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -17,6 +20,31 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# The only reasons for which a test may skip under FASTATTN_TEST_STRICT=1, which .ci/run sets.
+ABSENT_HARDWARE = re.compile(r"needs (CuPy and )?a GPU|x86-64|AVX|\b(cores|CPUs)\b")
+
+
+def fail_if_a_tool_is_missing(report):
+    is_skip = report.skipped and not hasattr(report, "wasxfail")
+    if is_skip and os.environ.get("FASTATTN_TEST_STRICT") == "1":
+        *_, reason = report.longrepr
+        if not ABSENT_HARDWARE.search(reason):
+            report.outcome = "failed"
+            report.longrepr = (
+                f"{reason}\nWith FASTATTN_TEST_STRICT=1 only absent hardware may skip."
+            )
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_if_a_tool_is_missing((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return fail_if_a_tool_is_missing((yield))
 
 
 def use_isa(name):
