@@ -3,7 +3,10 @@
 import codecs
 import io
 import json
+import os
+import shlex
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -16,7 +19,7 @@ import fastattn
 from fastattn._cli import main, reading
 from fastattn.models import Embedder, Reranker
 
-from checkpoints import tiny_embedder, tiny_reranker
+from checkpoints import HIDDEN, tiny_embedder, tiny_reranker
 
 TEXTS = ["the cat sat", "", "café 東京 🙂", "one\u2028two\x0cthree\x85four\rfive", " a dog ", ""]
 PLAIN = "".join(f"{text}\n" for text in TEXTS)
@@ -131,6 +134,105 @@ def test_a_failure_is_one_line_and_changes_no_file(run, embedder, arguments, mes
     assert (status, error.count("\n")) == (1, 1)
     assert message in error
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"old.npy": "old"}
+
+
+@pytest.fixture
+def shell(tmp_path, embedder, reranker):
+    """Run a line of bash beside a.txt, two links to it, a log and a link to standard output."""
+    (tmp_path / "a.txt").write_text("a\nb\n")
+    (tmp_path / "soft").symlink_to("a.txt")
+    os.link(tmp_path / "a.txt", tmp_path / "hard")
+    (tmp_path / "log").write_text("old\n")
+    (tmp_path / "stdout.npy").symlink_to("/dev/stdout")
+    commands = {"embed": ["embed", embedder], "rerank": ["rerank", reranker, "cat"]}
+    functions = "".join(
+        f'{name}() {{ {shlex.join(COMMAND + words)} "$@"; }}; ' for name, words in commands.items()
+    )
+
+    def shell(line):
+        root = str(Path(fastattn.__file__).parents[1])
+        return subprocess.run(
+            ["bash", "-c", functions + line],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONPATH": root},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=60,
+            check=False,
+        )
+
+    return shell
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("embed -o a.txt < a.txt", "a.txt is the input too"),
+        ("embed -o soft < hard", "soft is the input too"),
+        ("embed -i /dev/stdin -o hard < a.txt", "hard is the input too"),
+        ("embed -o /dev/stdin < a.txt", "/dev/stdin is the input too"),
+        ("embed -i a.txt >> a.txt", "standard output is the input too"),
+        ("rerank --top 1 < a.txt 1<> soft", "standard output is the input too"),
+        ("rerank -i a.txt -o /dev/fd/3 3>> a.txt", "/dev/fd/3 is the input too"),
+        ("mkfifo fifo; embed -i fifo -o fifo", "fifo is the input too"),
+        ("embed -i a.txt -o /dev/fd/3", "not open for writing"),  # which the input is opened as
+        ("embed -i a.txt -o /dev/stdin < log", "not open for writing"),
+        ("exec 3>> log; (embed -i a.txt -o /proc/$$/fd/3) 3>&-; exit", "not open for writing"),
+    ],
+)
+def test_no_name_or_redirection_loses_a_file(shell, tmp_path, line, message):
+    result = shell(line)
+    assert result.returncode == 1
+    assert message in result.stderr.decode()
+    assert {(tmp_path / name).read_text() for name in ("a.txt", "soft", "hard")} == {"a\nb\n"}
+    assert (tmp_path / "log").read_text() == "old\n"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "embed -o /dev/stdout >> log",
+        "rerank --top 2 -o /dev/stderr 2>> log",
+        "rerank -o /dev/fd/3 1<> log 3>> log",
+        "embed -o /proc/self/fd/7 7>> log",
+        "embed -o log >> log",
+        "embed -o /dev/stdout | cat >> log",
+        "mkfifo fifo; cat fifo >> log & embed -o fifo; wait",
+    ],
+)
+def test_a_stream_keeps_what_it_held(shell, tmp_path, line):
+    assert shell(f"exec < a.txt; {line}").returncode == 0
+    old, *rows = (tmp_path / "log").read_text().splitlines()
+    assert (old, len([json.loads(row) for row in rows])) == ("old", 2)
+
+
+@pytest.mark.parametrize("redirection", ["> log", "| cat > log"])
+def test_an_array_takes_its_place_in_a_stream(shell, tmp_path, embedder, redirection):
+    shell(f"{{ echo before; embed -i a.txt -o stdout.npy; echo after; }} {redirection}")
+    with (tmp_path / "log").open("rb") as log:
+        before, array, after = log.readline(), np.load(log), log.read()
+    assert (before, after) == (b"before\n", b"after\n")
+    np.testing.assert_array_equal(array, Embedder.from_pretrained(embedder).encode(["a", "b"]))
+
+
+def test_a_file_held_only_for_reading_is_replaced(run, embedder):
+    Path("out").write_text("old")
+    with Path("out").open() as held:  # as by `flock out fastattn ...`
+        assert run("embed", embedder, "-o", "out") == (0, [], "")
+        assert held.read() == "old"
+    assert len(Path("out").read_text().splitlines()) == len(TEXTS)
+
+
+def test_a_device_or_a_socket_may_be_input_and_output(run, embedder):
+    assert run("embed", embedder, "-i", os.devnull, "-o", os.devnull) == (0, [], "")
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.sendall(b"a\n")
+        ours.shutdown(socket.SHUT_WR)
+        command = [*COMMAND, "embed", embedder, "-o", "/dev/stdout"]
+        root = Path(fastattn.__file__).parents[1]
+        subprocess.run(command, stdin=theirs, stdout=theirs, cwd=root, timeout=60, check=True)
+        assert len(json.loads(ours.recv(1 << 16))) == HIDDEN
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -13,8 +13,9 @@ import numpy as np
 
 import fastattn
 from fastattn._checks import Array
+from fastattn._cli.destination import open_output, refuse_input_as_output
 from fastattn._cli.reading import batches, read_lines
-from fastattn._cli.writing import is_npy, open_output, write_json_lines, write_npy
+from fastattn._cli.writing import is_npy, write_json_lines, write_npy
 
 
 def info(_: Namespace) -> None:
@@ -59,15 +60,9 @@ def _session(args: Namespace) -> Iterator[tuple[Iterator[list[str]], BinaryIO]]:
     """Batches of input lines, and the output. Both open before a model is fetched."""
     if args.threads:
         fastattn.set_num_threads(args.threads)
+    refuse_input_as_output(args.input, args.output)
     with ExitStack() as stack:
         source = stack.enter_context(args.input.open("rb")) if args.input else sys.stdin.buffer
-        if (
-            args.input
-            and args.output
-            and args.output.is_file()
-            and args.output.samefile(args.input)
-        ):
-            raise ValueError(f"{args.output} is the input too; choose another --output")
         output = stack.enter_context(open_output(args.output))
         lines = read_lines(source, str(args.input or "standard input"), args.encoding)
         if sys.stderr.isatty() and not (source.isatty() or output.isatty()):

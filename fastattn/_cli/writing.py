@@ -1,10 +1,6 @@
-"""Results as .npy or JSON Lines, in a file that appears whole or not at all."""
+"""Results as .npy or JSON Lines."""
 
-import os
-import shutil
-import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,40 +11,6 @@ from fastattn._checks import Array
 
 def is_npy(path: Path | None) -> bool:
     return path is not None and path.suffix.lower() == ".npy"
-
-
-@contextmanager
-def open_output(path: Path | None) -> Iterator[BinaryIO]:
-    """Write beside `path`, and rename on success. None is standard output."""
-    if path is None:
-        yield sys.stdout.buffer
-    elif path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-        with path.open("wb") as stream:
-            yield stream
-    else:
-        with _replacing(path) as file:
-            yield file
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    target = path.resolve()
-    partial = target.with_name(f".fastattn-{os.urandom(8).hex()}.tmp")
-    try:
-        with partial.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, partial)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    except OSError as error:
-        if error.filename == str(partial):
-            error.filename = str(path)
-        raise
-    finally:
-        if partial.exists():
-            partial.unlink()
 
 
 def write_npy(blocks: Iterable[Array], file: BinaryIO) -> None:
