@@ -12,6 +12,7 @@ from fastattn.models._model import Model
 from fastattn.models._pooling import normalized, pool, without_prefix
 from fastattn.models._settings import embedder_settings
 from fastattn.models._text import Batch, batches, checked_text, gathered, numbered
+from fastattn.models._truncation import encoded
 from fastattn.models._values import TEXT, Json, Values
 
 
@@ -75,5 +76,7 @@ class Embedder(Model):
 
     def _tokens_in(self, prompt: str) -> int:
         """How many of a sequence's first tokens are the prompt's, the opening special one too."""
-        special: list[int] = self._tokenizer.encode(prompt).special_tokens_mask if prompt else []
+        if not prompt:
+            return 0
+        special: list[int] = encoded(self._tokenizer, (prompt,)).special_tokens_mask
         return len(special) - sum(special[-1:])

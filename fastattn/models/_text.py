@@ -61,6 +61,8 @@ def batches(
     for index, item in enumerate(items):
         try:
             encoding = encoded(tokenizer, item)
+        except ValueError as error:
+            raise ValueError(f"{name}[{index}]: {error}") from None
         except Exception as error:
             if type(error) is not Exception:  # which is what tokenizers raises
                 raise
