@@ -95,8 +95,11 @@ def make_mask(
     attention_mask: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
     **kwargs: Any,
-) -> Tensor | None:
-    """Describe a pattern as a window and one row of keys per entry, or else as dense booleans."""
+) -> Tensor:
+    """Describe a pattern as a window and one row of keys per entry, or else as dense booleans.
+
+    Never None, which would leave causality to a module's flag, and some are absent or wrong.
+    """
     shape = batch_size, 1, q_length, kv_length
     dtype = dtype if dtype.is_floating_point else torch.float32
     window = _window_of(mask_function)
@@ -119,8 +122,8 @@ def make_mask(
         padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         keys = padded[:batch_size, None, None, kv_offset : kv_offset + kv_length].bool()
         keys = None if keys.all() else keys.clone()
-    if keys is None and window == (None, None) and kwargs.get("allow_is_bidirectional_skip"):
-        return None
+    if keys is None and window == (None, None):
+        return _LazyMask(shape, dtype)
     # A static cache's offset is a tensor that it goes on to update in place.
     offset = int(q_offset) - int(kv_offset)
     return _LazyMask(shape, dtype, mask=keys, window=window, q_offset=offset)
@@ -135,7 +138,8 @@ def visibility(
         offset = keys - 1 if queries == 1 else 0
         return {"window": (side, 0 if causal else side), "q_offset": offset}
     if isinstance(mask, _LazyMask):
-        if mask.dense is None and mask.shape[-2:] == (queries, keys):
+        # One that hides nothing fits any shape: a model that expects None need not size it.
+        if mask.dense is None and (not mask.options or mask.shape[-2:] == (queries, keys)):
             return dict(mask.options)
         mask = mask.filled()
     mask = with_rank(mask, 4)

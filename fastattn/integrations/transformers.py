@@ -54,7 +54,7 @@ def _attention(
     if len(q) != len(k):  # learned queries, shared by the batch
         q, k, v = (x.expand(max(len(q), len(k)), -1, -1, -1) for x in (q, k, v))
 
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     options = _masks.visibility(attention_mask, q.shape[2], k.shape[2], causal, sliding_window)
     if position_bias is not None:
         bias = _tensors.with_rank(position_bias, 4)

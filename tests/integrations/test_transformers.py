@@ -1,5 +1,7 @@
 """The transformers adapter, on tiny random models and on published weights."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
@@ -149,6 +151,42 @@ def test_a_model_may_read_and_edit_the_mask():
         outputs.append(attend(None, x, x, x, mask)[0])
     assert_close(*masks)
     assert_close(*outputs)
+
+
+@pytest.mark.parametrize("kind", ["splinter", "layoutlm", "markuplm"])
+@pytest.mark.parametrize("mask", [None, LEFT_PADDED])
+def test_encoders_without_a_causal_flag(kind, mask, calls):
+    model = AutoModel.from_config(AutoConfig.for_model(kind, **TINY)).eval()
+    assert_agrees(model, lambda: model(IDS, attention_mask=mask).last_hidden_state, "eager")
+    assert calls
+
+
+def test_the_mask_overrules_a_causal_flag(calls):
+    """Phi-4's image encoder has that flag set, and a decoder may be made bidirectional."""
+    config = transformers.Phi4MultimodalVisionConfig(**TINY, image_size=8, patch_size=2)
+    vision, image = transformers.Phi4MultimodalVisionModel(config).eval(), torch.randn(1, 3, 8, 8)
+    assert_agrees(vision, lambda: vision(image).last_hidden_state, "eager")
+    decoder = tiny("mistral", is_causal=False)
+    assert_agrees(decoder, lambda: decoder(IDS).logits, "eager")
+    assert_only_ranges(calls)
+
+
+@pytest.mark.parametrize("flag", [{}, {"is_causal": False}, {"is_causal": True}])
+def test_with_no_mask_only_a_module_that_says_so_is_causal(flag):
+    x = torch.randn(1, 2, 5, 4)
+    output, _ = transformers.AttentionInterface()["fastattn"](SimpleNamespace(**flag), x, x, x)
+    expected = torch.nn.functional.scaled_dot_product_attention(x, x, x, **flag)
+    assert_close(output, expected.transpose(1, 2))
+
+
+def test_a_mask_that_hides_nothing_fits_any_keys():
+    q, k = torch.randn(1, 2, 3, 4), torch.randn(1, 2, 5, 4)
+    mask = transformers.AttentionMaskInterface()["fastattn"](
+        1, 3, 3, mask_function=masking_utils.bidirectional_mask_function
+    )
+    output, _ = transformers.AttentionInterface()["fastattn"](None, q, k, k, mask)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, k)
+    assert_close(output, expected.transpose(1, 2))
 
 
 def test_sparse_attention_is_refused():
