@@ -39,7 +39,8 @@ def tiny_embedder(folder, architecture="bert"):
     modules = [("", "Transformer"), ("1_Pooling", "Pooling"), ("2_Normalize", "Normalize")]
     entries = [{"path": p, "type": f"sentence_transformers.models.{t}"} for p, t in modules]
     (folder / "modules.json").write_text(json.dumps(entries))
-    (folder / "1_Pooling").mkdir(exist_ok=True)
+    for module in "1_Pooling", "2_Normalize":
+        (folder / module).mkdir(exist_ok=True)
     edit(folder / "1_Pooling/config.json", pooling_mode_mean_tokens=True)
     edit(folder / "sentence_bert_config.json", max_seq_length=MAX_LENGTH, do_lower_case=False)
     edit(folder / "config_sentence_transformers.json", prompts={"query": "query: "})

@@ -37,6 +37,8 @@ SETTINGS = [
     ("modernbert", "config.json", "global_rope_theta local_rope_theta rope_parameters"),
     ("modernbert", "config.json", "rope_scaling classifier_pooling"),
     ("bert", "tokenizer_config.json", "truncation_side do_lower_case strip_accents"),
+    ("bert", "tokenizer_config.json", "added_tokens_decoder extra_special_tokens"),
+    ("bert", "sentence_bert_config.json", "modality_config module_output_name"),
     ("bert", "sentence_bert_config.json", "max_seq_length do_lower_case"),
     ("bert", "config_sentence_transformers.json", "prompts"),
     ("bert", "1_Pooling/config.json", "pooling_mode pooling_mode_max_tokens include_prompt"),
@@ -139,6 +141,7 @@ def test_spoiled_loading_options(folder):
         assert outcome(partial(run, name), "neither a folder") is None
 
 
+@pytest.mark.filterwarnings("ignore:.*tensors unused")
 @pytest.mark.parametrize(("architecture", "file", "keys"), SETTINGS)
 def test_spoiled_settings(tmp_path, architecture, file, keys):
     if architecture == "reranker":

@@ -1,5 +1,7 @@
 """Unusual settings that must load, and errors that say where the fault is."""
 
+import json
+import pickle
 import re
 
 import numpy as np
@@ -9,12 +11,22 @@ from safetensors.numpy import load_file, save_file
 
 from fastattn.models import Embedder, Reranker
 
-from checkpoints import ARCHITECTURES, MAX_LENGTH, Reference, edit, tiny_embedder, tiny_reranker
+from checkpoints import (
+    ARCHITECTURES,
+    MAX_LENGTH,
+    Reference,
+    edit,
+    tiny_embedder,
+    tiny_reranker,
+    tokenizer_for,
+)
 
 TEXTS = ["Two words.", "far too long " * 20]
 CONFIG, TOKENIZER, POOLING = "config.json", "tokenizer_config.json", "1_Pooling/config.json"
 MODULE, PROMPTS = "sentence_bert_config.json", "config_sentence_transformers.json"
 ROPE = {"full_attention": {"rope_theta": 900.0}, "sliding_attention": {"rope_theta": 50.0}}
+NORMALIZE = "2_Normalize/config.json"
+INNER_STATE = {"method": "forward", "method_output_name": ["hidden_states", 1]}
 KINDS = ["full_attention", "sliding_attention", "full_attention"]
 
 
@@ -51,6 +63,10 @@ def results(folder, kind, file, changes):
         ("bert", PROMPTS, {"prompts": []}, {}),
         ("bert", PROMPTS, {"prompts": {"unused": 3}}, {}),
         ("reranker", TOKENIZER, {"model_max_length": 0}, {"model_max_length": 1000}),
+        ("reranker", TOKENIZER, {"model_max_length": 9, "max_len": 20}, {"model_max_length": 9}),
+        ("bert", TOKENIZER, {"tokenizer_class": "BertTokenizer"}, {"do_lower_case": True}),
+        ("bert", TOKENIZER, {"tokenizer_class": "TokenizersBackend", "do_lower_case": True}, {}),
+        ("modernbert", TOKENIZER, {"tokenizer_class": "BertTokenizer"}, {}),
         ("reranker", CONFIG, {"id2label": ["score"], "num_labels": "overridden"}, {}),
     ],
 )
@@ -68,7 +84,8 @@ def test_max_length_overrides_the_checkpoints(tmp_path):
 def test_no_layers(tmp_path, monkeypatch, architecture):
     edit(tiny_embedder(tmp_path, architecture) / CONFIG, num_hidden_layers=0, n_layers=0)
     monkeypatch.setattr("checkpoints.LAYERS", 0)
-    got = Embedder.from_pretrained(tmp_path).encode(TEXTS[0], normalize=False)
+    with pytest.warns(UserWarning, match="tensors unused"):
+        got = Embedder.from_pretrained(tmp_path).encode(TEXTS[0], normalize=False)
     assert_allclose(got, Reference(tmp_path).hidden(TEXTS[0]).mean(axis=0), atol=2e-5)
 
 
@@ -88,7 +105,18 @@ def test_an_unused_row_need_not_be_finite(tmp_path, table, value):
         (CONFIG, {"hidden_size": None}, " has no hidden_size"),
         (CONFIG, {"num_attention_heads": 3}, ": num_attention_heads must divide"),
         (MODULE, {"max_seq_length": 2}, ": max_seq_length must be"),
-        (PROMPTS, {"max_seq_length": "9"}, ": max_seq_length must be"),
+        (MODULE, {"max_seq_length": "9"}, ": max_seq_length must be"),
+        (MODULE, {"modality_config": {"text": INNER_STATE}}, ": modality_config {"),
+        (MODULE, {"module_output_name": "sentence_embedding"}, ": module_output_name 'sen"),
+        (MODULE, {"query_expansion": {"length": 32}}, ": query_expansion {"),
+        (PROMPTS, {"model_type": "SparseEncoder"}, ": model_type 'SparseEncoder' is not"),
+        (NORMALIZE, {"module_input_name": "token_embeddings"}, ": module_input_name 'token"),
+        (NORMALIZE, {"module_output_name": "unit"}, ": module_output_name 'unit' is not"),
+        (CONFIG, {"transformers_weights": "other.safetensors"}, ": transformers_weights 'other"),
+        ("adapter_config.json", {"peft_type": "LORA"}, " is not supported"),
+        ("added_tokens.json", {"ab": 4}, ": ab must be among"),
+        (TOKENIZER, {"fast_tokenizer_files": ["tokenizer.4.json"]}, ": fast_tokenizer_files ["),
+        (TOKENIZER, {"tokenizer_class": "BertTokenizer", "cls_token": "a"}, ": cls_token 'a' is"),
         (MODULE, {"do_lower_case": "no"}, ": do_lower_case must be"),
         (TOKENIZER, {"do_lower_case": "no"}, ": do_lower_case must be"),
         (PROMPTS, {"truncate_dim": 8}, ": truncate_dim 8 is not supported"),
@@ -106,4 +134,99 @@ def test_errors_name_the_file_and_the_key(tmp_path, file, changes, message):
 def test_a_syntax_error_is_located(tmp_path, file):
     (tiny_embedder(tmp_path) / file).write_text('{\n  "version": "1.0"\n  "b": 2\n}')
     with pytest.raises(ValueError, match=f"{file} .* line 3,? column 3.*; correct or replace it$"):
+        Embedder.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("file", [MODULE, PROMPTS, POOLING, NORMALIZE])
+def test_an_unknown_key_gets_a_warning(tmp_path, file):
+    expected = results(tmp_path / "plain", "bert", file, {})
+    with pytest.warns(UserWarning, match=f"{file}: novelty is unknown") as caught:
+        assert_array_equal(results(tmp_path / "odd", "bert", file, {"novelty": 1}), expected)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_key_in_the_wrong_file_is_ignored(tmp_path):
+    edit(tiny_embedder(tmp_path) / PROMPTS, max_seq_length=5)
+    with pytest.warns(UserWarning, match=f"{PROMPTS}: max_seq_length is unknown"):
+        assert Embedder.from_pretrained(tmp_path).max_length == MAX_LENGTH
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "tensor"),
+    [
+        ("bert", {"num_hidden_layers": 2}, "encoder.layer.2"),
+        ("bert", {"type_vocab_size": 0}, "token_type_embeddings"),
+        ("distilbert", {"n_layers": 2}, "transformer.layer.2"),
+        ("modernbert", {"num_hidden_layers": 2}, "layers.2"),
+    ],
+)
+def test_unused_weights_get_a_warning(tmp_path, architecture, changes, tensor):
+    with pytest.warns(UserWarning, match=f"config.json .* unused, such as .*{tensor}"):
+        results(tmp_path, architecture, CONFIG, changes)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        ("bert", {"transformers_weights": "other.safetensors"}),
+        ("distilbert", {"num_attention_heads": 4}),
+        ("modernbert", {"rope_parameters": {"rope_theta": 900.0}}),
+    ],
+)
+def test_a_config_that_loading_refuses_still_unpickles(tmp_path, architecture, changes):
+    model = Embedder.from_pretrained(tiny_embedder(tmp_path, architecture))
+    model._description["config"] |= changes
+    assert repr(pickle.loads(pickle.dumps(model))) == repr(model)
+    with pytest.raises(ValueError, match=next(iter(changes))):
+        results(tmp_path, architecture, CONFIG, changes)
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "message"),
+    [
+        (TOKENIZER, {"chat_template": "{{ messages }}"}, "chat_template"),
+        ("chat_template.jinja", {}, "chat_template.jinja"),
+        (CONFIG, {"architectures": ["RobertaForCausalLM"]}, "RobertaForCausalLM"),
+    ],
+)
+def test_signs_of_a_generative_model_are_refused(tmp_path, file, changes, message):
+    edit(tiny_embedder(tmp_path, "roberta") / file, **changes)
+    (tmp_path / "modules.json").unlink()
+    with pytest.raises(ValueError, match=message):
+        Embedder.from_pretrained(tmp_path)
+
+
+def test_the_truncation_side_of_tokenizer_json_is_the_default(tmp_path):
+    right, left = (
+        results(tmp_path / side, "bert", TOKENIZER, {"truncation_side": side})
+        for side in ("right", "left")
+    )
+    saved = json.loads((tmp_path / "left/tokenizer.json").read_bytes())["truncation"]
+    changes = {"truncation": saved | {"direction": "Left"}}
+    assert_array_equal(results(tmp_path / "unset", "bert", "tokenizer.json", changes), left)
+    assert_array_equal(results(tmp_path / "right", "bert", "tokenizer.json", changes), right)
+
+
+@pytest.mark.parametrize(
+    ("file", "changes"),
+    [
+        (TOKENIZER, {"added_tokens_decoder": {"8": {"content": "a"}}}),
+        (TOKENIZER, {"additional_special_tokens": ["a"]}),
+        (TOKENIZER, {"extra_special_tokens": {"image_token": "a"}}),
+        (TOKENIZER, {"mask_token": {"content": "a", "__type": "AddedToken"}}),
+        ("special_tokens_map.json", {"mask_token": "a"}),
+    ],
+)
+def test_a_declared_token_is_split_from_its_word(tmp_path, file, changes):
+    expected = Embedder.from_pretrained(tiny_embedder(tmp_path)).encode("c a t")
+    edit(tmp_path / file, **changes)
+    assert_array_equal(Embedder.from_pretrained(tmp_path).encode("cat"), expected)
+
+
+def test_an_added_token_that_transformers_would_drop_is_refused(tmp_path):
+    tokenizer = tokenizer_for("bert")
+    tokenizer.add_tokens(["a"])
+    tokenizer.save(str(tiny_embedder(tmp_path) / "tokenizer.json"))
+    edit(tmp_path / TOKENIZER, tokenizer_class="BertTokenizer", added_tokens_decoder={})
+    with pytest.raises(ValueError, match="added_tokens_decoder lacks 'a'"):
         Embedder.from_pretrained(tmp_path)

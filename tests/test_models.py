@@ -155,7 +155,7 @@ def test_the_settings_file_under_an_early_name(folder):
 def test_a_reranker_has_token_types_if_its_tokenizer_gives_them(tmp_path, config, typed):
     reference = Reference(tiny_reranker(tmp_path, labels=2))
     reference.tokenizer = tokenizer_for("bert" if typed else "distilbert")
-    edit(tmp_path / "tokenizer_config.json", **config)
+    edit(tmp_path / "tokenizer_config.json", **config, do_lower_case=False)
     expected = [reference.logits(*pair) for pair in PAIRS]
     assert_allclose(Reranker.from_pretrained(tmp_path).predict(PAIRS), expected, atol=2e-5)
 
@@ -165,7 +165,7 @@ def test_the_tokenizer_class_may_be_in_the_models_config(tmp_path):
         edit(tmp_path / file, tokenizer_class=name)
         return Reranker.from_pretrained(tmp_path).predict(PAIRS)
 
-    tiny_reranker(tmp_path)
+    edit(tiny_reranker(tmp_path) / "tokenizer_config.json", do_lower_case=False)
     typed, untyped = scores("config.json", None), scores("config.json", "DistilBertTokenizer")
     assert (typed != untyped).all()
     assert_array_equal(scores("tokenizer_config.json", "BertTokenizer"), typed)
@@ -262,18 +262,6 @@ def test_cut_off_and_missing_files_are_named(folder, file):
     (folder / file).unlink()
     with pytest.raises(FileNotFoundError, match=f"has no {file}"):
         embed(folder)
-
-
-def test_a_name_is_found_in_the_cache(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    cache = tmp_path / "models--tiny--model"
-    shutil.copytree(folder, cache / "snapshots" / ("a" * 40))
-    (cache / "refs").mkdir()
-    (cache / "refs" / "main").write_text("a" * 40)
-    model = Embedder.from_pretrained("tiny/model", local_files_only=True)
-    assert_array_equal(model.encode(TEXTS), embed(folder))
-    with pytest.raises(FileNotFoundError, match="in the cache"):
-        Embedder.from_pretrained("tiny/model", revision="other", local_files_only=True)
 
 
 @pytest.mark.parametrize("options", [{"quantize": "int4"}, {"max_length": 2}, {"max_length": 99}])

@@ -85,6 +85,16 @@ def architecture_of(config: Values) -> Architecture:
     return mapping(config)
 
 
+def check_overrides(config: Values) -> None:
+    """Refuse keys that transformers reads otherwise. Old pickles may hold them, and must open."""
+    config.choice("transformers_weights", ["model.safetensors"], "model.safetensors")
+    if config["model_type"] == "modernbert":  # transformers reads it only by the kind of layer
+        config.section("rope_parameters").refuse("rope_theta")
+    if config["model_type"] == "distilbert":
+        for alias, key in ("num_attention_heads", "n_heads"), ("num_hidden_layers", "n_layers"):
+            config.choice(alias, [config[key]], config[key])
+
+
 def _activation(config: Values, key: str) -> str:
     return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, "gelu")]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -25,31 +26,41 @@ class Checkpoint:
             raise TypeError(f"revision must be a str or None, got {type(revision).__name__}")
         self.name = os.fspath(location)
         self._folder = Path(os.path.expanduser(self.name))  # noqa: PTH111 (Path's raises on "~typo")
-        self._cache: Path | None = None
-        if self.name and self._folder.is_dir():
+        self._on_hub = not (self.name and self._folder.is_dir())
+        self._unfetched: set[str] = set()
+        self._doubts: list[str] = []
+        if not self._on_hub:
             return
         if not isinstance(location, str) or not _HUB_NAME.fullmatch(self.name):
             raise FileNotFoundError(f"{self.name!r} is neither a folder nor a Hugging Face name")
 
-        from huggingface_hub import constants  # far quicker to import than the client
+        from huggingface_hub import constants
 
         self._offline = local_files_only or constants.HF_HUB_OFFLINE
-        self._cache = Path(constants.HF_HUB_CACHE, "models--" + self.name.replace("/", "--"))
         self._revision = revision or "main"
-        ref = self._cache / "refs" / self._revision
-        if ref.is_file():
-            self._revision = ref.read_text(encoding="ascii").strip()
-        self._folder = self._cache / "snapshots" / self._revision
+        self._downloading = False
 
-    def find(self, file: str) -> Path | None:
-        """Where `file` is, or None if the checkpoint has none."""
+    def find(self, file: str, *, rare: bool = False) -> Path | None:
+        """Where `file` is, or None if the checkpoint has none, as far as can be known.
+
+        A `rare` file is fetched only along with others, so a cached model needs no network for it.
+        """
         if Path(file).is_absolute() or ".." in Path(file).parts:
             raise ValueError(f"{self.name} refers to {file!r}, which is outside it")
         if (self._folder / file).is_file():
             return self._folder / file
-        if self._cache is None or self._offline:
+        if not self._on_hub:
             return None
-        if (self._cache / ".no_exist" / self._revision / file).exists():
+
+        from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+
+        cached = try_to_load_from_cache(self.name, file, revision=self._revision)
+        if isinstance(cached, str):
+            return self._pinned(Path(cached), file)
+        if cached is _CACHED_NO_EXIST or (rare and not self._downloading):
+            return None
+        if self._offline:
+            self._unfetched.add(file)
             return None
         return self._download(file)
 
@@ -60,20 +71,36 @@ class Checkpoint:
         return path
 
     def missing(self, file: str, hint: str = "") -> FileNotFoundError:
-        cached = " in the cache, and downloads are off" if self._cache and self._offline else ""
+        cached = " in the cache, and downloads are off" if self._on_hub and self._offline else ""
         return FileNotFoundError(f"{self.name} has no {file}{cached}{hint}")
 
     def damaged(self, path: Path, reason: object) -> ValueError:
-        advice = "delete it and fetch it again" if self._cache else "correct or replace it"
+        advice = "delete it and fetch it again" if self._on_hub else "correct or replace it"
         return ValueError(f"{path} is cut off or damaged ({reason}); {advice}")
 
-    def values(self, file: str, *, optional: bool = False) -> Values:
-        contents = self.json(file, optional=optional)
+    def doubt(self, message: str) -> None:
+        """Note a reason why the result may be wrong, for `warn` to give if loading succeeds."""
+        self._doubts.append(message)
+
+    def warn(self) -> None:
+        """Give the doubts as warnings at the line that called `from_pretrained`."""
+        if files := ", ".join(sorted(self._unfetched - {"model.safetensors"})):  # shards serve
+            self.doubt(
+                f"the cache does not know whether {self.name} has {files}, and downloads are off; "
+                "results may be wrong if it does, so load it once with downloads on"
+            )
+        for message in self._doubts:
+            warnings.warn(message, stacklevel=3)
+
+    def values(self, file: str, *, optional: bool = False, rare: bool = False) -> Values:
+        contents = self.json(file, optional=optional, rare=rare)
         return Values(str(self._folder / file), contents)
 
-    def json(self, file: str, kind: type = dict, *, optional: bool = False) -> Any:
-        """The contents of a JSON file. An optional one that is absent counts as empty."""
-        path = self.find(file) if optional else self.require(file)
+    def json(
+        self, file: str, kind: type = dict, *, optional: bool = False, rare: bool = False
+    ) -> Any:
+        """The contents of a JSON file. An optional or rare one that is absent counts as empty."""
+        path = self.find(file, rare=rare) if optional or rare else self.require(file)
         if path is None:
             return kind()
         try:
@@ -106,6 +133,10 @@ class Checkpoint:
             raise OSError(
                 f"{self.name!r} is not a folder, and the hub did not give its {file}: {error}"
             ) from error
+        self._downloading = True
+        return self._pinned(path, file)
+
+    def _pinned(self, path: Path, file: str) -> Path:
         self._folder = path.parents[len(Path(file).parts) - 1]
         self._revision = self._folder.name  # the commit, so that all files come from the same one
         return path

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from fastattn import _checks
 from fastattn._checks import Array
-from fastattn.models._architectures import Architecture, Fetch, architecture_of
+from fastattn.models._architectures import Architecture, Fetch, architecture_of, check_overrides
 from fastattn.models._checkpoint import Checkpoint, Location
 from fastattn.models._network import Network
 from fastattn.models._tokenizer import load_tokenizer
@@ -51,6 +51,7 @@ class Model:
         checkpoint = Checkpoint(name_or_folder, revision, local_files_only)
         config = checkpoint.values("config.json")
         architecture = architecture_of(config)
+        check_overrides(config)
         longest = architecture.longest
         if max_length is not None:
             max_length = _checks.integer("max_length", max_length, 1, longest)
@@ -68,7 +69,14 @@ class Model:
             "quantize": quantize,
             "max_length": max_length or longest,
         }
-        self._build(description, architecture, architecture.reader(Weights(checkpoint)))
+        weights = Weights(checkpoint)
+        self._build(description, architecture, architecture.reader(weights))
+        if weights.unused:
+            checkpoint.doubt(
+                f"config.json of {checkpoint.name} leaves {len(weights.unused)} of the encoder's "
+                f"tensors unused, such as {min(weights.unused)}"
+            )
+        checkpoint.warn()
         return self
 
     @property

@@ -5,7 +5,8 @@ from __future__ import annotations
 from fastattn.models._architectures import architecture_of
 from fastattn.models._checkpoint import Checkpoint
 from fastattn.models._pooling import MODES
-from fastattn.models._values import FLAG, SIZE, TEXT, TEXTS, Json, Kind, Values, supported
+from fastattn.models._tokenizer import BERT_CLASSES, tokenizer_class
+from fastattn.models._values import COLLECTION, FLAG, SIZE, TEXT, TEXTS, Json, Values, supported
 
 _POOLING_FLAGS = (
     "pooling_mode_cls_token",
@@ -17,29 +18,51 @@ _POOLING_FLAGS = (
 )
 # Early releases of sentence-transformers named the settings file after the architecture.
 _KINDS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
-# The tokenizer classes that give token types unasked in transformers 5, less "Tokenizer[Fast]".
-_TYPED_TOKENIZERS = (
-    *("Bert", "ConvBert", "Electra", "LayoutLM", "Lxmert", "MobileBert", "SqueezeBert"),
-    *("DPRContextEncoder", "DPRQuestionEncoder", "Deberta", "DebertaV2", "FNet"),
-)
-_LABELS = Kind("an object or a list", lambda x: isinstance(x, dict | list))
+# The tokenizer classes that give token types unasked in transformers 5.
+_TYPED_TOKENIZERS = (*BERT_CLASSES, "Deberta", "DebertaV2", "FNet")
+# The keys of each module file. Those that nothing here reads have no effect on the result.
+_ENTRY_KEYS = ("idx", "name", "path", "type", "kwargs")
 _UNIMPLEMENTED = (
     *("model_args", "tokenizer_args", "config_args", "tokenizer_name_or_path"),
     *("model_kwargs", "processor_kwargs", "config_kwargs", "processing_kwargs"),
-    *("query_length", "document_length", "truncate_dim"),
+    *("query_length", "document_length", "query_expansion"),
 )
+_TRANSFORMER_KEYS = (
+    *("transformer_task", "modality_config", "module_output_name", "max_seq_length"),
+    *("do_lower_case", "unpad_inputs", "backend", *_UNIMPLEMENTED),
+)
+_MODEL_KEYS = (
+    *("model_type", "prompts", "default_prompt_name", "activation_fn", "truncate_dim"),
+    *("__version__", "requirements", "similarity_fn_name", "keep_in_fp32_modules"),
+)
+_POOLING_KEYS = (
+    *("pooling_mode", *_POOLING_FLAGS, "include_prompt"),
+    *("embedding_dimension", "word_embedding_dimension"),
+)
+_NORMALIZE_KEYS = ("module_input_name", "module_output_name")
+# By the kind of model: its Transformer's task, the output that it takes, and its name for that.
+_TASKS = {
+    "SentenceTransformer": ("feature-extraction", "last_hidden_state", "token_embeddings"),
+    "CrossEncoder": ("sequence-classification", "logits", "scores"),
+}
 
 
 def embedder_settings(checkpoint: Checkpoint) -> tuple[Json, Values]:
     """Without these files a checkpoint gets mean pooling, as in sentence-transformers."""
     modules = _modules(checkpoint, ["Transformer", "Pooling", "Normalize"])
-    settings = _common(checkpoint, modules, "feature-extraction")
+    settings = _common(checkpoint, modules, "SentenceTransformer")
     pooling = Values("", {})
     if modules:
         if len(modules) < 2:
             raise ValueError(f"modules.json of {checkpoint.name} has no Pooling module")
         pooling = checkpoint.values(modules[1].read("path", TEXT) + "/config.json")
     modes = _pooling_modes(pooling)
+    _drop_unknown(checkpoint, pooling, _POOLING_KEYS)
+    if len(modules) == 3 and (folder := modules[2].optional("path", TEXT)):
+        normalize = checkpoint.values(f"{folder}/config.json", rare=True)
+        _drop_unknown(checkpoint, normalize, _NORMALIZE_KEYS)
+        for key in normalize:
+            normalize.choice(key, ["sentence_embedding"], "sentence_embedding")
     # Null is false here, as in sentence-transformers.
     include_prompt = "include_prompt" not in pooling or bool(
         pooling.optional("include_prompt", FLAG)
@@ -75,9 +98,11 @@ def reranker_settings(checkpoint: Checkpoint, config: Values) -> tuple[Json, Val
                 f"{config.place('architectures')} has {name}, "
                 "but a Reranker needs a ...ForSequenceClassification checkpoint"
             )
-    settings = _common(checkpoint, _modules(checkpoint, ["Transformer"]), "sequence-classification")
+    settings = _common(checkpoint, _modules(checkpoint, ["Transformer"]), "CrossEncoder")
     settings.choice("default_prompt_name", [None])
-    labels = len(config.optional("id2label", _LABELS) or ()) or config.read("num_labels", SIZE, 2)
+    labels = len(config.optional("id2label", COLLECTION) or ()) or config.read(
+        "num_labels", SIZE, 2
+    )
     activation = (
         _activation(settings, "activation_fn")
         or _activation(config.section("sentence_transformers"), "activation_fn")
@@ -100,10 +125,8 @@ def _gives_token_types(checkpoint: Checkpoint, config: Values) -> bool:
     tokenizer = checkpoint.values("tokenizer_config.json", optional=True)
     if (inputs := tokenizer.read("model_input_names", TEXTS, None)) is not None:
         return "token_type_ids" in inputs
-    name = tokenizer.optional("tokenizer_class", TEXT) or config.optional("tokenizer_class", TEXT)
-    if name is None:
-        return config.get("model_type") == "bert"
-    return name.removesuffix("Fast").removesuffix("Tokenizer") in _TYPED_TOKENIZERS
+    name = tokenizer_class(tokenizer, config)
+    return name in _TYPED_TOKENIZERS if name else config.get("model_type") == "bert"
 
 
 def _modules(checkpoint: Checkpoint, order: list[str]) -> list[Values]:
@@ -113,6 +136,7 @@ def _modules(checkpoint: Checkpoint, order: list[str]) -> list[Values]:
         if not isinstance(entry, dict):
             raise ValueError(f"modules.json must list objects, got {entry!r} at place {index}")
         modules.append(Values(f"place {index} of modules.json", entry))
+        _drop_unknown(checkpoint, modules[index], _ENTRY_KEYS)
         path = modules[index].read("type", TEXT, "")
         is_standard = path.startswith("sentence_transformers.")
         if not is_standard or [path.rpartition(".")[2]] != order[index : index + 1]:
@@ -125,12 +149,40 @@ def _modules(checkpoint: Checkpoint, order: list[str]) -> list[Values]:
     return modules
 
 
-def _common(checkpoint: Checkpoint, modules: list[Values], task: str) -> Values:
+def _common(checkpoint: Checkpoint, modules: list[Values], model_type: str) -> Values:
+    """The settings of the Transformer module and of the whole model."""
     if not modules:
+        _check_plain(checkpoint)
         return Values("", {})
+    model = checkpoint.values("config_sentence_transformers.json", optional=True)
+    _drop_unknown(checkpoint, model, _MODEL_KEYS)
+    model.choice("model_type", [model_type], "SentenceTransformer")
+    model.refuse("truncate_dim")
+
     files = (checkpoint.values(f"sentence_{kind}_config.json", optional=True) for kind in _KINDS)
     settings = next(filter(None, files), Values("", {}))
-    settings.override(checkpoint.values("config_sentence_transformers.json", optional=True))
-    settings.choice("transformer_task", [task], task)
+    _drop_unknown(checkpoint, settings, _TRANSFORMER_KEYS)
     settings.refuse(*_UNIMPLEMENTED)
+    task, output, name = _TASKS[model_type]
+    text = {"text": {"method": "forward", "method_output_name": output}}
+    implemented = {"transformer_task": task, "modality_config": text, "module_output_name": name}
+    for key, value in implemented.items():
+        settings.choice(key, [value], value)
+    settings.override(model)
     return settings
+
+
+def _check_plain(checkpoint: Checkpoint) -> None:
+    """Without modules.json, sentence-transformers takes these for signs of a generative model."""
+    checkpoint.values("tokenizer_config.json", optional=True).refuse("chat_template")
+    if template := checkpoint.find("chat_template.jinja", rare=True):
+        raise ValueError(f"{template} is not supported")
+    config = checkpoint.values("config.json")
+    if any(name.endswith("ForCausalLM") for name in config.optional("architectures", TEXTS) or ()):
+        config.refuse("architectures")
+
+
+def _drop_unknown(checkpoint: Checkpoint, values: Values, known: tuple[str, ...]) -> None:
+    for key in sorted(values.keys() - known):
+        checkpoint.doubt(f"{values.place(key)} is unknown to fastattn, which ignores it")
+        del values[key]

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from tokenizers import Tokenizer, normalizers, pre_tokenizers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
+from fastattn.models._added_tokens import add_declared_tokens
 from fastattn.models._checkpoint import Checkpoint
-from fastattn.models._values import FLAG, Values, number
+from fastattn.models._values import FLAG, TEXT, Values, number
 
+BERT_CLASSES = (
+    *("Bert", "ConvBert", "Electra", "LayoutLM", "Lxmert", "MobileBert", "SqueezeBert"),
+    *("DPRContextEncoder", "DPRQuestionEncoder"),
+)
+_GENERIC_CLASSES = ("PreTrained", "TokenizersBackend")
 # BertNormalizer's attributes, by their keys in tokenizer_config.json.
 _BERT_OPTIONS = {
     "do_lower_case": "lowercase",
@@ -25,20 +31,60 @@ def load_tokenizer(
     except Exception as error:  # tokenizers raises no narrower class
         raise checkpoint.damaged(path, error) from error
     config = checkpoint.values("tokenizer_config.json", optional=True)
+    config.refuse("split_special_tokens", "fast_tokenizer_files", "fix_mistral_regex")
     shortest = tokenizer.num_special_tokens_to_add(pairs) + 1 + pairs
     if max_length is None:
         kind = number(shortest)
-        stated = settings.optional("max_seq_length", kind) or config.optional(
-            "model_max_length", kind
-        )
+        key = "model_max_length" if "model_max_length" in config else "max_len"
+        stated = settings.optional("max_seq_length", kind) or config.optional(key, kind)
         max_length = int(min(stated or longest, longest))
     if max_length < shortest:
         raise ValueError(f"max_length must be at least {shortest}, got {max_length}")
     tokenizer.no_padding()
-    side = config.choice("truncation_side", ["right", "left"], "right")
+    saved_side = (tokenizer.truncation or {}).get("direction", "right")
+    side = config.choice("truncation_side", ["right", "left"], saved_side)
     tokenizer.enable_truncation(max_length, direction=side)
 
-    # As in transformers, tokenizer_config.json overrides tokenizer.json.
+    name = tokenizer_class(config, checkpoint.values("config.json"))
+    rebuilt = _rebuild_as_class(tokenizer, name, config)
+    if name not in _GENERIC_CLASSES:
+        _apply_options(tokenizer, config)
+    add_declared_tokens(tokenizer, checkpoint, config, rebuilt=rebuilt)
+    if settings.optional("do_lower_case", FLAG):
+        rest = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
+    return tokenizer, max_length
+
+
+def tokenizer_class(config: Values, model_config: Values) -> str | None:
+    """The transformers class that the checkpoint asks for, less "Tokenizer[Fast]"."""
+    if model_config["model_type"] == "modernbert":
+        return "TokenizersBackend"  # whichever it names
+    key = "tokenizer_class"
+    name: str | None = config.optional(key, TEXT) or model_config.optional(key, TEXT)
+    return name and name.removesuffix("Fast").removesuffix("Tokenizer")
+
+
+def _rebuild_as_class(tokenizer: Tokenizer, name: str | None, config: Values) -> bool:
+    """In transformers these classes put their own steps around tokenizer.json's vocabulary."""
+    if name in (*BERT_CLASSES, "DistilBert") and isinstance(tokenizer.model, models.WordPiece):
+        tokenizer.normalizer = normalizers.BertNormalizer()
+        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    elif name == "Roberta" and isinstance(tokenizer.model, models.BPE):
+        tokenizer.normalizer = normalizers.Sequence([])
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    elif name == "XLMRoberta" and isinstance(tokenizer.model, models.Unigram):
+        scheme = "always" if config.read("add_prefix_space", FLAG, True) else "never"
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+        )
+    else:
+        return False
+    return True
+
+
+def _apply_options(tokenizer: Tokenizer, config: Values) -> None:
+    """As in transformers, tokenizer_config.json overrides tokenizer.json."""
     normalizer, splitter = tokenizer.normalizer, tokenizer.pre_tokenizer
     if isinstance(normalizer, normalizers.BertNormalizer):
         for key in _BERT_OPTIONS.keys() & config.keys():
@@ -47,8 +93,3 @@ def load_tokenizer(
                 setattr(normalizer, _BERT_OPTIONS[key], None if value is None else bool(value))
     if isinstance(splitter, pre_tokenizers.ByteLevel) and "add_prefix_space" in config:
         splitter.add_prefix_space = bool(config.optional("add_prefix_space", FLAG))
-    config.refuse("split_special_tokens")
-    if settings.optional("do_lower_case", FLAG):
-        rest = [] if normalizer is None else [normalizer]
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
-    return tokenizer, max_length

@@ -34,6 +34,7 @@ FLAG = Kind("true or false", lambda x: x in (True, False))
 TEXT = Kind("a string", lambda x: isinstance(x, str))
 TEXTS = Kind("a list of strings", lambda x: isinstance(x, list) and _texts(x))
 OBJECT = Kind("an object", lambda x: isinstance(x, dict))
+COLLECTION = Kind("an object or a list", lambda x: isinstance(x, dict | list))
 NAMED_TEXTS = Kind("an object of strings", lambda x: isinstance(x, dict) and _texts(x.values()))
 
 

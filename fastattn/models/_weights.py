@@ -17,6 +17,10 @@ from fastattn.models._values import NAMED_TEXTS, Json, supported
 
 _TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
 _MODEL_PREFIX = re.compile(r"^(bert|roberta|distilbert|model)\.")
+# Heads and buffers are left out: a checkpoint may rightly have ones that are not needed.
+_ENCODER_PARAMETER = re.compile(
+    r"(embeddings|encoder|transformer|layers|final_norm)\.(.+\.)?(weight|bias)"
+)
 
 
 class Weights:
@@ -38,6 +42,7 @@ class Weights:
                 size = int.from_bytes(file.read(8), "little")
                 header = json.loads(file.read(size))
             self._entries |= {_plain(name): (path, 8 + size, at) for name, at in header.items()}
+        self.unused = set(filter(_ENCODER_PARAMETER.fullmatch, self._entries))
 
     def read(
         self,
@@ -54,6 +59,7 @@ class Weights:
         """
         if name not in self._entries:
             raise ValueError(f"the weights of {self._name} have no {name}")
+        self.unused.discard(name)
         path, start, entry = self._entries[name]
         whole, found = (shape[0] * parts, *shape[1:]), tuple(entry["shape"])
         if found != whole:
@@ -75,6 +81,8 @@ class Weights:
 
 
 def _files(checkpoint: Checkpoint) -> list[Path]:
+    if adapter := checkpoint.find("adapter_config.json", rare=True):
+        raise ValueError(f"{adapter} is not supported; merge the adapter into the weights")
     if single := checkpoint.find("model.safetensors"):
         return [single]
     index = checkpoint.values("model.safetensors.index.json", optional=True)

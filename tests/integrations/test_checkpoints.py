@@ -1,16 +1,19 @@
 """Real checkpoints from Hugging Face, against sentence-transformers."""
 
+import json
+import shutil
 from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoModel, AutoTokenizer
 
 from fastattn.models import Embedder, Encoder, Reranker
 
-from checkpoints import edit, tiny_embedder, tiny_reranker
+from checkpoints import POSITIONS, edit, tiny_embedder, tiny_reranker
 from fresh_process import run_python
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -40,6 +43,8 @@ def assert_close(got, expected, tolerance):
     ("name", "max_length", "tolerance"),
     [
         (MINILM, None, 1e-4),
+        ("intfloat/e5-small-v2", None, 1e-4),
+        ("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", None, 1e-4),
         ("distilbert/distilbert-base-uncased", None, 1e-4),
         ("FacebookAI/roberta-base", None, 1e-4),
         ("FacebookAI/xlm-roberta-base", None, 1e-4),
@@ -90,6 +95,54 @@ def test_modernbert_windows(tmp_path, window):
     assert_close(got, expected[0].detach().numpy(), 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("kind", "theirs", "name"),
+    [(Embedder, SentenceTransformer, MINILM), (Reranker, CrossEncoder, MS_MARCO)],
+)
+def test_a_model_saved_by_sentence_transformers(tmp_path, kind, theirs, name):
+    theirs(name, device="cpu").save(str(tmp_path))
+    call = kind.encode if kind is Embedder else kind.predict
+    got, expected = (call(kind.from_pretrained(place), TEXTS[2:4]) for place in (tmp_path, name))
+    np.testing.assert_array_equal(got, expected)
+
+
+LEFT = {"direction": "Left", "max_length": 128, "strategy": "LongestFirst", "stride": 0}
+UNUSED = {"content": "[unused0]", "normalized": False, "special": True}
+METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+ROBERTA, XLM_ROBERTA = "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"
+
+
+@pytest.mark.parametrize(
+    ("name", "tokenizer", "config", "special_tokens"),
+    [
+        (MINILM, {"truncation": LEFT}, {}, {}),
+        (MINILM, {"truncation": LEFT}, {"truncation_side": "right"}, {}),
+        (MINILM, {}, {"max_len": 20}, {}),
+        (MINILM, {}, {"added_tokens_decoder": {"1": UNUSED}}, {}),
+        (MINILM, {}, {"added_tokens_decoder": {"30522": {"content": "spaces, a"}}}, {}),
+        (MINILM, {}, {"additional_special_tokens": ["[unused0]"]}, {}),
+        (MINILM, {}, {"query_token": "[unused0]"}, {}),
+        (MINILM, {}, {}, {"additional_special_tokens": ["[unused0]"]}),
+        (MINILM, {}, {}, {"mask_token": "[unused0]"}),
+        (MINILM, {}, {"added_tokens_decoder": {}}, {"mask_token": "[unused0]"}),
+        (MINILM, {"normalizer": None}, {"tokenizer_class": "BertTokenizer"}, {}),
+        (MINILM, {}, {"tokenizer_class": "TokenizersBackend", "do_lower_case": False}, {}),
+        (ROBERTA, {"normalizer": {"type": "NFKD"}}, {"tokenizer_class": "RobertaTokenizer"}, {}),
+        (ROBERTA, {}, {"tokenizer_class": "TokenizersBackend", "add_prefix_space": True}, {}),
+        (XLM_ROBERTA, {"pre_tokenizer": METASPACE}, {"tokenizer_class": "XLMRobertaTokenizer"}, {}),
+    ],
+)
+def test_tokenizer_settings(tmp_path, name, tokenizer, config, special_tokens):
+    shutil.copy(hf_hub_download(name, "tokenizer.json"), tiny_reranker(tmp_path))
+    edit(tmp_path / "tokenizer.json", **tokenizer)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    edit(tmp_path / "special_tokens_map.json", **special_tokens)
+    ours, theirs = Embedder.from_pretrained(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    theirs.model_max_length = min(theirs.model_max_length, POSITIONS)
+    for text in [*TEXTS, "an [unused0] token"]:
+        assert ours._tokenizer.encode(text).ids == theirs(text, truncation=True).input_ids
+
+
 def test_a_null_include_prompt(tmp_path):
     theirs = SentenceTransformer(MINILM, device="cpu")
     theirs.save(str(tmp_path))
@@ -112,11 +165,11 @@ def test_int8_embeddings_stay_close():
     assert (exact * rounded).sum(axis=1).mean() >= 0.9962
 
 
-def test_a_cached_model_needs_no_hub_client():
+def test_a_cached_model_needs_no_torch():
     Embedder.from_pretrained(MINILM)
     run_python(f"""
         import sys
         from fastattn.models import Embedder
         Embedder.from_pretrained({MINILM!r}).encode("text")
-        assert not {{"huggingface_hub.file_download", "torch"}} & set(sys.modules)
+        assert "torch" not in sys.modules
     """)
