@@ -42,6 +42,11 @@ def test_a_name_is_found_in_the_cache(snapshot, offline, revision):
     assert_loads_as(snapshot, local_files_only=offline, revision=revision)
 
 
+def test_a_ref_may_end_in_a_newline(snapshot):
+    (snapshot.parents[1] / "refs" / "main").write_text(COMMIT + "\n")
+    assert_loads_as(snapshot, local_files_only=True)
+
+
 def test_another_revision_is_not(snapshot):
     with pytest.raises(FileNotFoundError, match="in the cache"):
         Embedder.from_pretrained(NAME, revision="other", local_files_only=True)

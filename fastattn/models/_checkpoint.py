@@ -39,6 +39,10 @@ class Checkpoint:
         self._offline = local_files_only or constants.HF_HUB_OFFLINE
         self._revision = revision or "main"
         self._downloading = False
+        # huggingface_hub takes the newline that ends a hand-written ref for part of the commit.
+        cache = Path(constants.HF_HUB_CACHE, "models--" + self.name.replace("/", "--"))
+        if (ref := cache / "refs" / self._revision).is_file():
+            self._revision = ref.read_text().strip()
 
     def find(self, file: str, *, rare: bool = False) -> Path | None:
         """Where `file` is, or None if the checkpoint has none, as far as can be known.
