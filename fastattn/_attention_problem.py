@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterator
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -20,7 +19,6 @@ _OPEN = -1  # a side of the window
 _AT_START = np.zeros(1, np.int64)
 _SOFTCAP_RANGE = 1e-30, 1e30  # float32 holds these and their inverses
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_SEED_STEP = 0xD1B54A32D192ED03  # any large odd number: sets nearby seeds far apart
 
 
 class Problem:
@@ -65,14 +63,14 @@ class Problem:
             return _checks.readable(array, _checks.result_type(array))
         return _checks.readable(array, self.compute)
 
-    def pieces(self, *arrays: Array | None) -> Iterator[tuple[AttentionProblem, list[Any]]]:
-        """Each kernel call's problem, with `arrays` as (entry, head, position, dim) to match."""
-        raise NotImplementedError
+    def by_head(self, array: Array) -> Array:
+        """View an array with the axes of q as the kernels' (..., head, position, dim)."""
+        return array
 
-    def _kernel_problem(self, q: Array, k: Array, v: Array, piece: int = 0) -> AttentionProblem:
-        seed = (self._seed * _SEED_STEP + piece) * _SEED_STEP % 2**64
+    def for_kernels(self) -> AttentionProblem:
+        q, k, v = map(self.by_head, (self.q, self.k, self.v))
         return AttentionProblem(
-            self.compute.itemsize, q, k, v, self._scale, self._softcap, self._dropout, seed
+            self.compute.itemsize, q, k, v, self._scale, self._softcap, self._dropout, self._seed
         )
 
 
@@ -101,26 +99,15 @@ class DenseProblem(Problem):
         self._kv_lengths = None if kv_lengths is None else self._checked_lengths(kv_lengths)
         self.inputs += [x for x in (self._mask, self._bias) if x is not None]
 
-    def pieces(self, *arrays: Array | None) -> Iterator[tuple[AttentionProblem, list[Any]]]:
-        # The kernels take one batch axis, and any before it are walked here.
-        outer = np.ndindex(self._batch[:-1]) if len(self._batch) > 1 else [()]
-        for piece, index in enumerate(outer):
-            q, k, v = (_piece(x, index, 4) for x in (self.q, self.k, self.v))
-            mask, bias, *rest = (
-                None if x is None else _piece(x, index, 4)
-                for x in (self._mask, self._bias, *arrays)
-            )
-            problem = self._kernel_problem(q, k, v, piece)
-            keys = None
-            if self._kv_lengths is not None:
-                keys = Split("kv_lengths", _piece(self._kv_lengths, index, 1), True)
-            offsets = None if self._offsets is None else _piece(self._offsets, index, 1)
-            problem.set_entries(None, keys, offsets, self._left, self._right)
-            if mask is not None:
-                problem.set_mask(mask)
-            if bias is not None:
-                problem.set_bias(bias)
-            yield problem, rest
+    def for_kernels(self) -> AttentionProblem:
+        problem = super().for_kernels()
+        keys = None if self._kv_lengths is None else Split("kv_lengths", self._kv_lengths, True)
+        problem.set_entries(None, keys, self._offsets, self._left, self._right)
+        if self._mask is not None:
+            problem.set_mask(self._mask)
+        if self._bias is not None:
+            problem.set_bias(self._bias)
+        return problem
 
     def _per_score(self, name: str, array: Array) -> Array:
         """A mask or bias with the axes of the scores, every broadcast one cut to size 1."""
@@ -161,7 +148,7 @@ class DenseProblem(Problem):
         array = _checks.integers(name, value)
         if array.shape != (self._batch or (1,)):
             _checks.expect_shape(name, array, self._batch, "one per batch entry")
-        return array.copy()  # so that it stays as it was checked
+        return array.flatten()  # a copy, so that it stays as it was checked
 
     def _checked_offsets(self, q_offset: QueryOffset) -> Array | None:
         queries, keys = self._scores_shape[-2:]
@@ -182,7 +169,7 @@ class DenseProblem(Problem):
 
     def _checked_lengths(self, value: ArrayLike) -> Array:
         lengths = self._per_entry("kv_lengths", value)
-        _checks.entry_lengths("kv_lengths", lengths.ravel(), lengths.size, self._scores_shape[-1])
+        _checks.entry_lengths("kv_lengths", lengths, lengths.size, self._scores_shape[-1])
         return lengths
 
 
@@ -217,10 +204,13 @@ class RaggedProblem(Problem):
                 f"got {self._keys.count}"
             )
 
-    def pieces(self, *arrays: Array | None) -> Iterator[tuple[AttentionProblem, list[Any]]]:
-        problem = self._kernel_problem(by_head(self.q), by_head(self.k), by_head(self.v))
+    def by_head(self, array: Array) -> Array:
+        return by_head(array)
+
+    def for_kernels(self) -> AttentionProblem:
+        problem = super().for_kernels()
         problem.set_entries(self._queries, self._keys, None, self._left, self._right)
-        yield problem, [None if x is None else by_head(x) for x in arrays]
+        return problem
 
 
 def dense_operand(name: str, value: ArrayLike) -> Array:
@@ -240,17 +230,8 @@ def _ragged_operand(name: str, value: ArrayLike) -> Array:
 
 
 def by_head(ragged: Array) -> Array:
-    """View (tokens, heads, dim) as the kernels' (entry, head, position, dim)."""
-    return ragged.swapaxes(0, 1)[None]
-
-
-def _piece(array: Array, index: tuple[int, ...], ndim: int) -> Array:
-    """The last `ndim` axes, at `index` of those before them, which may be broadcast."""
-    if array.ndim <= ndim:
-        return array if array.ndim == ndim else array[None]
-    at = tuple(i if size > 1 else 0 for i, size in zip(index, array.shape, strict=False))
-    piece: Array = array[at]
-    return piece
+    """View (tokens, heads, dim) as the kernels' (head, position, dim)."""
+    return ragged.swapaxes(0, 1)
 
 
 def window_sides(window: Window, causal: bool) -> tuple[int, int]:

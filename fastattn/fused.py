@@ -166,8 +166,7 @@ def attention_weights(
     problem = DenseProblem(q, k, k[..., :0], mask, bias, q_offset, kv_lengths, *options)
     shape = (*problem.output_shape[:-1], k.shape[-2])
     weights = Output(out, shape, problem.dtype, problem.inputs)
-    for piece, (buffer,) in problem.pieces(weights.buffer):
-        _kernels.attention_weights(piece, buffer)
+    _kernels.attention_weights(problem.for_kernels(), weights.buffer)
     return weights.finish()
 
 
@@ -175,6 +174,6 @@ def _forward(problem: Problem, return_lse: bool, out: Array | None) -> Array | t
     return_lse = _checks.flag("return_lse", return_lse)
     output = Output(out, problem.output_shape, problem.dtype, problem.inputs, writes_16_bits=True)
     lse = np.empty((*problem.output_shape[:-1], 1), problem.compute) if return_lse else None
-    for piece, buffers in problem.pieces(output.buffer, lse):
-        _kernels.attention_forward(piece, *buffers)
+    buffers = problem.by_head(output.buffer), None if lse is None else problem.by_head(lse)
+    _kernels.attention_forward(problem.for_kernels(), *buffers)
     return output.finish() if lse is None else (output.finish(), lse[..., 0])

@@ -90,6 +90,6 @@ def _backward(
     ]
     operands = problem.q, problem.k, problem.v
     dq, dk, dv = gradient_outputs(out, operands, problem.dtype, problem.inputs + saved)
-    for piece, arrays in problem.pieces(*saved, dq.buffer, dk.buffer, dv.buffer):
-        _kernels.attention_backward(piece, *arrays)
+    arrays = map(problem.by_head, (*saved, dq.buffer, dk.buffer, dv.buffer))
+    _kernels.attention_backward(problem.for_kernels(), *arrays)
     return dq.finish(), dk.finish(), dv.finish()

@@ -14,6 +14,7 @@ __all__ = ["get_num_threads", "info", "set_num_threads"]
 
 # OpenMP ends the process when it cannot start a thread, so absurd counts must not reach it.
 _MAX_THREADS = 1024
+_PF_FORKNOEXEC = 0x40
 
 
 def set_num_threads(n: int) -> None:
@@ -27,8 +28,8 @@ def set_num_threads(n: int) -> None:
 def get_num_threads() -> int:
     """Return how many threads a call may use.
 
-    It starts at `OMP_NUM_THREADS`, or else at the lesser of the CPU affinity and the container's
-    quota. `set_num_threads` and threadpoolctl change it, and the last setting wins.
+    It starts at `OMP_NUM_THREADS`, or else at what the CPU affinity, OpenMP and the container's
+    quota allow. `set_num_threads` and threadpoolctl change it, and the last setting wins.
     """
     return _kernels.get_num_threads()
 
@@ -80,6 +81,8 @@ def _requested_threads() -> int | None:
 
 
 def _usable_cpus() -> int:
+    if _kernels.has_openmp():
+        return _kernels.usable_threads()
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
@@ -88,6 +91,16 @@ def _usable_cpus() -> int:
 def _default_threads(root: Path = Path("/")) -> int:
     count = _requested_threads() or min([_usable_cpus(), *cpu_quotas(root)])
     return min(count, _MAX_THREADS)
+
+
+def _was_forked() -> bool:
+    """Whether Linux says that this process is a copy of another, and no new program."""
+    try:
+        stat = Path("/proc/self/stat").read_bytes()
+    except OSError:
+        return False
+    flags = stat.rpartition(b")")[2].split()[6]  # the name before them may hold anything
+    return bool(int(flags) & _PF_FORKNOEXEC)
 
 
 def _select_requested_isa() -> None:
@@ -108,6 +121,8 @@ set_num_threads(_default_threads())
 threadpoolctl.register(_Controller)
 os.register_at_fork(
     before=_kernels.before_fork,
-    after_in_parent=_kernels.after_fork,
-    after_in_child=_kernels.after_fork,
+    after_in_parent=_kernels.after_fork_in_parent,
+    after_in_child=_kernels.after_fork_in_child,
 )
+if _was_forked():
+    _kernels.after_unseen_fork()

@@ -151,6 +151,12 @@ def test_import_follows_affinity_and_takes_the_best_target():
     """)
 
 
+@pytest.mark.parametrize("setting", [{"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "threads"}])
+def test_pinning_keeps_the_default(setting):
+    code = "import fastattn; print(fastattn.get_num_threads())"
+    assert run_python(code, **setting) == run_python(code)
+
+
 @pytest.mark.parametrize("name", ["avx9000", "avx512"])
 def test_unavailable_target_is_a_clear_error(name):
     available = fastattn.info()["available_isas"]

@@ -1,13 +1,13 @@
 # Blocks of keys and values, as the tiles of fused attention read them.
 
 cdef inline Rows key_rows(
-    const Array* array, const Entry* entry, int64_t key_head, int64_t first
+    const Operand* array, const Entry* entry, int64_t key_head, int64_t first
 ) noexcept nogil:
-    return Rows(address(array, entry.index, key_head, entry.key_start + first), array.strides[2])
+    return Rows(row_of(array, entry.index, key_head, entry.key_start + first), array.strides[2])
 
 
 cdef inline Rows block_rows(
-    const Problem* p, const Array* array, Storage storage, const Entry* entry, int64_t key_head,
+    const Problem* p, const Operand* array, Storage storage, const Entry* entry, int64_t key_head,
     const KeyBlock* block, bint must_stage, char* staging,
 ) noexcept nogil:
     cdef Rows rows = key_rows(array, entry, key_head, block.begin)
@@ -18,7 +18,7 @@ cdef inline Rows block_rows(
     return staged
 
 
-cdef inline bint crowds_cache(const Array* array) noexcept nogil:
+cdef inline bint crowds_cache(const Operand* array) noexcept nogil:
     """Whether rows this far apart fall in so few sets of L1 that they evict each other."""
     return array.strides[2] % 1024 == 0 and array.strides[2] > array.dim * array.itemsize
 

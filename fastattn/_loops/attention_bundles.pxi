@@ -18,12 +18,13 @@ cdef struct Bundle:
     int64_t last
 
 
-cdef inline const MaskSpan* span_of(
-    const Problem* p, int64_t entry, int64_t head, int64_t query
+cdef inline (int64_t, int64_t) keys_of_rows(
+    const Problem* p, const Entry* entry, int64_t first_row, int64_t rows
 ) noexcept nogil:
-    cdef const int64_t* shape = &p.mask.shape[0]
-    return p.spans + min(query, shape[2] - 1) + shape[2] * (
-        min(head, shape[1] - 1) + shape[1] * min(entry, shape[0] - 1)
+    """The first key that some of these rows reach, and the one after the last."""
+    return (
+        max(first_row // p.group + entry.reach_first, 0),
+        min((first_row + rows - 1) // p.group + entry.reach_last, entry.keys),
     )
 
 
@@ -40,21 +41,21 @@ cdef void describe_rows(
     for lead in range(min(group, count)):  # each head's rows, one query after another
         query, head = (first + lead) // group, key_head * group + (first + lead) % group
         position = entry.query_start + query
-        row.q = address(&p.q, index, head, position)
-        row.output = address(&p.output, index, head, position)
-        row.lse = address(&p.lse, index, head, position)
-        row.bias = address(&p.bias, index, head, query)
-        row.identity = (<uint64_t>index * p.q.shape[1] + head) * p.q.shape[2] + position + p.seed
+        row.q = row_of(&p.q, index, head, position)
+        row.output = row_of(&p.output, index, head, position)
+        row.lse = row_of(&p.lse, index, head, position)
+        row.bias = row_of(&p.bias, index, head, query)
+        row.identity = entry.identity + <uint64_t>head * p.q.shape[2] + position
         row.grad = row.q_grad = NULL
         i = lead
         while i < count:
             row.first, row.last = max(query + reach_first, 0), min(query + reach_last, keys)
             row.mask = NULL
-            if p.spans:
-                span = span_of(p, index, head, query)
+            if p.spans.data:
+                span = <const MaskSpan*>row_of(&p.spans, index, head, query)
                 row.first, row.last = max(row.first, span.first), min(row.last, span.last)
                 if span.has_holes:
-                    row.mask = address(&p.mask, index, head, query)
+                    row.mask = row_of(&p.mask, index, head, query)
             rows[i] = row
             row.q, row.output = row.q + q_stride, row.output + output_stride
             row.lse, row.bias = row.lse + lse_stride, row.bias + bias_stride

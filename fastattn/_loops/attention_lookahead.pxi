@@ -1,17 +1,17 @@
 # What fused attention will read or write next, queued for the products to prefetch.
 
 cdef inline void expect_rows(
-    Lookahead* ahead, const Array* array, const Entry* entry, int64_t head, int64_t position,
+    Lookahead* ahead, const Operand* array, const Entry* entry, int64_t head, int64_t position,
     int64_t count,
 ) noexcept nogil:
     expect(
-        ahead[0], address(array, entry.index, head, position), array.strides[2], count,
+        ahead[0], row_of(array, entry.index, head, position), array.strides[2], count,
         array.dim * array.itemsize,
     )
 
 
 cdef void expect_queries(
-    Lookahead* ahead, const Problem* p, const Array* array, const Entry* entry, int64_t key_head,
+    Lookahead* ahead, const Problem* p, const Operand* array, const Entry* entry, int64_t key_head,
     int64_t first_row, int64_t rows,
 ) noexcept nogil:
     """Queue a bundle's rows of `array` for prefetching."""

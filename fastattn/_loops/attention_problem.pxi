@@ -1,13 +1,15 @@
 # What every pass of fused attention shares: the operands, and which keys each query sees.
 #
-# Arrays are (entry, head, position, dim). A ragged batch has one entry's worth of axes, and its
-# entries start at different positions.
+# Arrays are (..., head, position, dim), with an entry for each index of the leading axes. A ragged
+# batch has one entry's worth of axes, and its entries start at different positions.
 
 cdef int64_t FAR = <int64_t>1 << 61  # beyond any key, and safe to add a position to
+cdef uint64_t SEED_STEP = 0xD1B54A32D192ED03  # any large odd number: sets nearby seeds far apart
 
 
 cdef struct Entry:
     int64_t index
+    uint64_t identity  # of its first row, for dropout
     int64_t query_start
     int64_t queries
     int64_t key_start
@@ -19,7 +21,9 @@ cdef struct Entry:
     # Set by the pass that is running.
     int64_t tasks
     int64_t parts
+    int64_t slices
     int64_t shares_per_task
+    int64_t partial_bytes
     char* partials
 
 
@@ -29,17 +33,16 @@ cdef struct Problem:
     int64_t itemsize
     int64_t key_heads
     int64_t group
-    Array q
-    Array k
-    Array v
-    Array mask
-    Array bias
-    Array output
-    Array lse
+    Operand q
+    Operand k
+    Operand v
+    Operand mask
+    Operand bias
+    Operand output
+    Operand lse
     Storage key_storage
     Storage value_storage
-    MaskSpan* spans  # one per distinct row of the mask
-    uint64_t seed
+    Operand spans  # a MaskSpan for each row of the mask
 
     Entry* entries
     int64_t count
@@ -70,26 +73,38 @@ cdef int64_t number_tasks(Problem* p) noexcept nogil:
     return tasks
 
 
+cdef inline int64_t keys_in_reach(const Entry* entry) noexcept nogil:
+    """The most that one query sees."""
+    return min(entry.keys, entry.reach_last - entry.reach_first)
+
+
 cdef inline double head_work(const Problem* p, const Entry* entry) noexcept nogil:
     """The forward work of one key head, in the scheduler's units."""
-    cdef int64_t keys = min(entry.keys, entry.reach_last - entry.reach_first)
-    return (entry.queries * p.group + 8.0) * (keys + 8.0) * (p.k.dim + p.v.dim + 16) / 12
+    cdef double pairs = (entry.queries * p.group + 8.0) * (keys_in_reach(entry) + 8.0)
+    return pairs * (p.k.dim + p.v.dim + 16) / 12
 
 
 cdef enum:
     MASK_ROWS_PER_TASK = 64
 
 
-cdef void mask_span_task(const void* job, int64_t task, char* scratch) noexcept nogil:
-    cdef const Problem* p = <const Problem*>job
-    cdef const int64_t* shape = &p.mask.shape[0]
+cdef struct MaskSpanJob:
+    const AttentionTiles* tiles
+    Operand mask
+    MaskSpan* spans
+    int64_t rows
+
+
+cdef void mask_span_task(const void* given, int64_t task, char* scratch) noexcept nogil:
+    cdef const MaskSpanJob* job = <const MaskSpanJob*>given
+    cdef const int64_t* shape = &job.mask.shape[0]
     cdef int64_t i, first = task * MASK_ROWS_PER_TASK
     cdef char* row
-    for i in range(first, min(first + MASK_ROWS_PER_TASK, shape[0] * shape[1] * shape[2])):
-        row = address(&p.mask, i // shape[2] // shape[1], i // shape[2] % shape[1], i % shape[2])
-        p.spans[i] = p.tiles.mask_span(row, p.mask.dim)
-        if p.mask.dim == 1:  # stands for every key
-            p.spans[i].first, p.spans[i].last = 0, FAR if row[0] else 0
+    for i in range(first, min(first + MASK_ROWS_PER_TASK, job.rows)):
+        row = row_of(&job.mask, i // shape[2] // shape[1], i // shape[2] % shape[1], i % shape[2])
+        job.spans[i] = job.tiles.mask_span(row, job.mask.dim)
+        if job.mask.dim == 1:  # stands for every key
+            job.spans[i].first, job.spans[i].last = 0, FAR if row[0] else 0
 
 
 cdef Storage storage_of(array) except *:
@@ -104,14 +119,16 @@ cdef class AttentionProblem:
 
     cdef Problem problem
     cdef list owners
+    cdef tuple batch  # the leading axes
+    cdef uint64_t seed
 
     def __cinit__(
         self, int64_t itemsize, q, k, v, double scale, double softcap, double dropout, uint64_t seed
     ):
         cdef Problem* p = &self.problem
-        self.owners = [q, k, v]
-        p.itemsize, p.tiles, p.seed = itemsize, &tiles_for(itemsize).attention, seed
-        p.q, p.k, p.v = view(q), view(k), view(v)
+        self.owners, self.batch, self.seed = [], q.shape[:q.ndim - 3], seed
+        p.itemsize, p.tiles = itemsize, &tiles_for(itemsize).attention
+        p.q, p.k, p.v = self.operand(q), self.operand(k), self.operand(v)
         p.key_heads = p.k.shape[1]
         p.group = p.q.shape[1] // p.key_heads if p.key_heads else 0
         p.key_storage, p.value_storage = storage_of(k), storage_of(v)
@@ -125,6 +142,9 @@ cdef class AttentionProblem:
         self.owners.append(PyBytes_FromStringAndSize(NULL, size + kAlignment))
         return PyBytes_AS_STRING(self.owners[len(self.owners) - 1])
 
+    cdef Operand operand(self, array) except *:
+        return view_operand(array, self.batch, self.owners)
+
     def set_entries(self, Split queries, Split keys, offsets, int64_t left, int64_t right):
         """Divide a ragged batch by both splits, or a dense one by at most its valid `keys`.
 
@@ -133,7 +153,7 @@ cdef class AttentionProblem:
         """
         cdef Problem* p = &self.problem
         cdef Array given = view(offsets)
-        cdef int64_t i, offset
+        cdef int64_t i, offset, last_axis = self.batch[len(self.batch) - 1] if self.batch else 1
         cdef Entry* entry
         p.count = p.q.shape[0] if queries is None else queries.count
         p.entries = <Entry*>self.allocate(p.count * sizeof(Entry))
@@ -147,6 +167,10 @@ cdef class AttentionProblem:
             if queries is not None:
                 entry.index, entry.stored_keys = 0, entry.keys
                 entry.query_start, entry.key_start = queries.offsets[i], keys.offsets[i]
+            entry.identity = (
+                (self.seed * SEED_STEP + entry.index // last_axis) * SEED_STEP
+                + <uint64_t>(entry.index % last_axis) * p.q.shape[1] * p.q.shape[2]
+            )
             offset = entry.keys - entry.queries
             if given.data:
                 offset = (<const int64_t*>given.data)[min(i, given.dim - 1)]
@@ -154,16 +178,17 @@ cdef class AttentionProblem:
             entry.reach_last = FAR if right < 0 else within_reach(offset, right) + 1
 
     def set_bias(self, bias):
-        self.owners.append(bias)
-        self.problem.bias = view(bias)
+        self.problem.bias = self.operand(bias)
         self.problem.options.bias_storage = storage_of(bias)
         self.problem.options.bias_per_key = self.problem.bias.dim > 1
 
     def set_mask(self, mask):
         cdef Problem* p = &self.problem
-        self.owners.append(mask)
-        p.mask = view(mask)
-        cdef int64_t rows = p.mask.shape[0] * p.mask.shape[1] * p.mask.shape[2]
-        p.spans = <MaskSpan*>self.allocate(rows * sizeof(MaskSpan))
-        cdef double work = rows * (32 + p.mask.dim / 8.0)
-        run(mask_span_task, p, ceil_div(rows, MASK_ROWS_PER_TASK), work, 0)
+        cdef MaskSpanJob job
+        rows = mask.shape[:mask.ndim - 1]
+        spans = numpy.empty((*rows, sizeof(MaskSpan)), "B")
+        p.mask, p.spans = self.operand(mask), self.operand(spans)
+        job.tiles, job.mask = p.tiles, view_operand(mask, rows[:mask.ndim - 3], self.owners)
+        job.spans, job.rows = <MaskSpan*>p.spans.data, spans.size // sizeof(MaskSpan)
+        cdef double work = job.rows * (32 + p.mask.dim / 8.0)
+        run(mask_span_task, &job, ceil_div(job.rows, MASK_ROWS_PER_TASK), work, 0)

@@ -38,12 +38,11 @@ cdef Share find_share(const Problem* p, const Entry* entry, int64_t number) noex
     share.part, number = number % entry.parts, number // entry.parts
     share.head, share.first_row = number // bundles, (bundles - 1 - number % bundles) * BUNDLE_ROWS
     share.rows = min(BUNDLE_ROWS, rows - share.first_row)
-    share.first_key = max(share.first_row // p.group + entry.reach_first, 0)
-    share.last_key = entry.keys
+    share.first_key, share.last_key = keys_of_rows(p, entry, share.first_row, share.rows)
     if entry.parts > 1:
-        keys = ceil_div(entry.keys - share.first_key, entry.parts * kKeyBlock) * kKeyBlock
-        share.first_key += share.part * keys
-        share.last_key = min(share.first_key + keys, entry.keys)
+        keys = ceil_div(max(share.last_key - share.first_key, 0), entry.parts * kKeyBlock)
+        share.first_key += share.part * keys * kKeyBlock
+        share.last_key = min(share.first_key + keys * kKeyBlock, share.last_key)
     return share
 
 
@@ -140,7 +139,7 @@ cdef void form_share(const Problem* p, const Share* share, const Workspace* spac
     cdef int64_t i
     describe_rows(p, share.entry, share.head, share.first_row, share.rows, queries)
     for i in range(share.rows if share.entry.parts > 1 else 0):
-        queries[i].lse = partial_of(p, share.entry, share.head, i, share.part)
+        queries[i].lse = partial_of(p, share.entry, share.head, share.first_row + i, share.part)
         queries[i].output = queries[i].lse + 2 * p.itemsize
     form_panels(
         space.bundle, share.rows, panel_rows(p, share.entry), space.states, forward_state_bytes(p)

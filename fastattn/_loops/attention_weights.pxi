@@ -48,7 +48,7 @@ def attention_weights(AttentionProblem problem, weights):
     """The problem's values have no columns."""
     cdef Problem p = problem.problem
     cdef int64_t i
-    p.output = view(weights)
+    p.output = problem.operand(weights)
     for i in range(p.count):
         p.entries[i].tasks = p.key_heads * ceil_div(p.q.shape[2] * p.group, p.tiles.panel_width)
     cdef int64_t scratch_bytes = workspace_bytes(&p, forward_state_bytes(&p))

@@ -3,7 +3,7 @@
 # A task walks a stretch of one chain, with as many heads as keep its window of taps in cache.
 
 cdef enum:
-    STEPS_PER_TASK = 64
+    STEPS_PER_TASK = 64  # at most
     WINDOW_BYTES = 256 << 10  # of keys and values, for the heads that walk together
     MOST_HEADS = 32
     FEWEST_CHAINS = 4  # for each thread, if tasks are whole chains
@@ -49,25 +49,32 @@ cdef inline bint has_input_columns(const Band* band) noexcept:
     return band.key_grad.dim or band.value_grad.dim
 
 
+cdef inline int64_t row_width(const Band* band) noexcept:
+    return max(band.keys.dim + band.values.dim, band.output.dim) + 1
+
+
+cdef inline double step_work(const Band* band) noexcept:
+    return 0.25 * band.heads * band.taps * (row_width(band) + 16)
+
+
 cdef int walk(Band* band, Step step, Times whose) except -1:
     cdef int64_t times = band.inputs if whose & INPUTS else band.outputs
-    cdef int64_t width = max(band.keys.dim + band.values.dim, band.output.dim) + 1
     if not (times and band.entries and band.heads):
         return 0
     if whose == INPUTS and not has_input_columns(band):
         return 0
-    cdef int64_t fitting = WINDOW_BYTES // (width * band.itemsize) // band.taps
+    cdef int64_t fitting = WINDOW_BYTES // (row_width(band) * band.itemsize) // band.taps
     cdef int64_t blocks = ceil_div(band.heads, min(max(fitting, 1), MOST_HEADS))
     cdef int64_t steps = ceil_div(times, band.dilation)
     band.step, band.times = step, whose
     band.head_block = ceil_div(band.heads, blocks)
     band.chains = min(band.dilation, times)
-    band.stretch = steps if whose == BOTH else STEPS_PER_TASK
-    cdef int64_t stretches = ceil_div(steps, band.stretch)
+    cdef double work = step_work(band) * times * band.entries
+    cdef int64_t walks = band.chains * band.entries * ceil_div(band.heads, band.head_block)
+    cdef int64_t patches = ceil_div(steps * walks, kBandSteps * tasks_wanted(work))
+    band.stretch = steps if whose == BOTH else min(patches * kBandSteps, STEPS_PER_TASK)
     return run(
-        band_task, band,
-        stretches * band.chains * band.entries * ceil_div(band.heads, band.head_block),
-        0.25 * times * band.entries * band.heads * band.taps * (width + 16),
+        band_task, band, ceil_div(steps, band.stretch) * walks, work,
         table_bytes(band) + kBandSteps * band.head_block * logit_bytes(band),
     )
 
@@ -75,9 +82,11 @@ cdef int walk(Band* band, Step step, Times whose) except -1:
 cdef bint walks_back_once(const Band* band) noexcept:
     """Whether the backward pass can take each chain in one task, and so read its rows just once.
 
-    The chains must be independent, as they are without edges, and enough to share out.
+    The chains must be independent, as they are without edges, short, and enough to share out.
     """
     if band.inputs == band.outputs or not has_input_columns(band):
+        return False
+    if step_work(band) * band.inputs / band.dilation > LONG_WORK:
         return False
     cdef int64_t chains = min(band.dilation, band.outputs) * band.entries
     return thread_count == 1 or chains >= FEWEST_CHAINS * thread_count

@@ -18,7 +18,6 @@ ACTIVATIONS = {
 
 cdef enum:
     LINEAR_ROWS = 96  # that share one trip of the weights from memory
-    TASKS_PER_THREAD = 8  # for level threads
 
 
 cdef struct LinearJob:
@@ -117,7 +116,6 @@ cdef class PackedMatrix:
             run(quantize_task, &job, ceil_div(job.rows, ROWS_PER_TASK), 2.0 * x.size, 0)
 
         job.row_blocks = ceil_div(job.rows, LINEAR_ROWS)
-        cdef int64_t wanted = thread_count * TASKS_PER_THREAD
-        job.runs = min(ceil_div(wanted, job.row_blocks), job.strips) if thread_count > 1 else 1
         cdef double work = (job.rows + 12.0) * job.strips * width * job.operands.depth / 16
+        job.runs = min(ceil_div(tasks_wanted(work), job.row_blocks), job.strips)
         run(linear_task, &job, job.row_blocks * job.runs, work, LINEAR_ROWS * width * 4)

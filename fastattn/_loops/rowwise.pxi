@@ -1,7 +1,7 @@
 # The steps of a layer that take each row alone: normalisation and rotary positions.
 
 cdef enum:
-    ROWS_PER_TASK = 32
+    ROWS_PER_TASK = 16  # a model's batch of 1,024 tokens is then MANY_TASKS
 
 
 cdef struct NormJob:

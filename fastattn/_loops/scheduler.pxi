@@ -1,17 +1,20 @@
-# The one place where threads start and scratch memory is found.
+# Running an operator: on which threads, with what scratch memory, and for how long at a time.
 #
 # An operator is a job (a struct of its operands) and a function that does one numbered task of it.
 # Tasks write disjoint memory, and no result depends on which thread ran which.
 
+import threading
+
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport (
     NOWAIT_LOCK,
     WAIT_LOCK,
     PyThread_acquire_lock,
     PyThread_allocate_lock,
+    PyThread_get_thread_ident,
     PyThread_release_lock,
     PyThread_type_lock,
 )
-from cython.parallel cimport parallel, threadid
 from libc.stdlib cimport free, malloc
 
 
@@ -19,21 +22,41 @@ cdef extern from "platform.h" nogil:
     int thread_count "fastattn_thread_count"
 
 cdef extern from "platform.h" namespace "fastattn" nogil:
-    const bint kHasOpenmp
     const uint64_t kTileFloatMode
     uint64_t swap_float_mode(uint64_t mode)
-    int64_t count_up(int64_t* counter, int64_t amount)
+
+cdef extern from "threads.h" namespace "fastattn" nogil:
+    const bint kHasOpenmp
+    const int64_t kStall
+    void count_up(int64_t* counter, int64_t amount)
+    bint claim(int64_t* counter, int64_t end, int64_t* claimed)
     void linger(const int64_t* counter, int64_t goal)
+    int64_t wall_time()
+    int64_t start_stopwatch()
+    int64_t time_on_core(int64_t start)
+    int openmp_threads()
+    bint openmp_came_first()
     void dismiss_workers()
 
-ctypedef void (*Task)(const void* job, int64_t task, char* scratch) noexcept nogil
+include "team.pxi"
+include "stalls.pxi"
 
-# Work is counted in elements streamed, about 0.3 ns each. Less than this is done before a sleeping
-# worker would have woken.
-cdef double PARALLEL_WORK = 100_000
+# Work is counted in elements streamed, about 0.3 ns each.
+cdef enum:
+    PARALLEL_WORK = 100_000  # less is done before a sleeping worker would have woken
+    NEW_THREAD_WORK = 300_000  # repays starting one thread
+    LONG_WORK = 50_000_000  # the most that a task should be, since a signal waits for it
+    TASKS_PER_THREAD = 8  # for level threads
+    MANY_TASKS = 64  # what a large call offers, where the cuts change bits and so must be fixed
+    SLICE = 100_000_000  # nanoseconds between looks at signals
+    PREFETCH_GAP = 128  # bytes between threads' memory, since CPUs fetch lines in pairs
 
 cdef PyThread_type_lock team_lock = PyThread_allocate_lock()
+cdef Account account = new_account()  # under team_lock, but for being started afresh
+cdef bint pool_is_stale = False  # OpenMP may believe in workers that a fork has left behind
+cdef unsigned long main_thread = threading.main_thread().ident
 cdef int latest_team_size = 1
+cdef list task_log = None
 
 
 cdef inline int64_t ceil_div(int64_t a, int64_t b) noexcept nogil:
@@ -44,108 +67,93 @@ cdef inline int64_t aligned(int64_t size) noexcept nogil:
     return ceil_div(size, kAlignment) * kAlignment
 
 
-cdef void run_alone(Task do, const void* job, int64_t tasks, char* scratch) noexcept nogil:
-    cdef int64_t task
-    cdef uint64_t mode = swap_float_mode(kTileFloatMode)
-    for task in range(tasks):
-        do(job, task, scratch)
-    swap_float_mode(mode)
+cdef inline int64_t tasks_wanted(double work) noexcept nogil:
+    """For an operator whose bits do not depend on how it is cut."""
+    cdef int64_t level = thread_count * TASKS_PER_THREAD if thread_count > 1 else 1
+    return max(level, <int64_t>(work / LONG_WORK))
 
 
-# Each thread owns a range of the tasks, so that it streams through memory and can prefetch from one
-# task into the next. When that is done it helps with the others' ranges.
-cdef struct Team:
-    Task do
-    const void* job
-    int64_t tasks
-    int64_t done
-    int64_t threads
-    char* memory  # for each thread, a cache line for its range's next task, and then its scratch
-    int64_t pitch
-
-
-cdef inline int64_t range_start(const Team* team, int64_t owner) noexcept nogil:
-    return owner * team.tasks // team.threads
-
-
-cdef inline int64_t* next_task(const Team* team, int64_t owner) noexcept nogil:
-    return <int64_t*>(team.memory + owner * team.pitch)
-
-
-cdef void take_tasks(Team* team, int64_t thread) noexcept nogil:
-    cdef char* scratch = team.memory + thread * team.pitch + kAlignment
-    cdef int64_t turn, owner, task, end, done = 0
-    cdef uint64_t mode = swap_float_mode(kTileFloatMode)
-    for turn in range(team.threads):
-        owner = (thread + turn) % team.threads
-        task, end = count_up(next_task(team, owner), 1), range_start(team, owner + 1)
-        while task < end:
-            team.do(team.job, task, scratch)
-            task, done = count_up(next_task(team, owner), 1), done + 1
-    swap_float_mode(mode)
-    # Once a process has more OpenMP threads than cores, as it does when several Python threads have
-    # called, libgomp sleeps at every barrier. Lingering lets the team arrive together.
-    count_up(&team.done, done)
-    linger(&team.done, team.tasks)
-
-
-cdef void run_on_team(
-    Task do, const void* job, int64_t tasks, char* memory, int64_t pitch, int threads
-) noexcept nogil:
-    cdef Team team
-    cdef int64_t owner
-    team.do, team.job, team.tasks, team.done = do, job, tasks, 0
-    team.threads, team.memory, team.pitch = threads, memory, pitch
-    for owner in range(threads):
-        next_task(&team, owner)[0] = range_start(&team, owner)
-    # Not prange, whose barrier on entry would keep the caller idle until the last worker had woken.
-    with parallel(num_threads=threads):
-        take_tasks(&team, threadid())
+cdef void run_slice(Team* team, bint is_long) noexcept nogil:
+    """Work for one slice: with the team, unless another call has it or it is resting."""
+    global latest_team_size
+    cdef int64_t start = wall_time() if is_long or team.threads > 1 else 0, end
+    team.deadline, team.busy = start + SLICE if is_long else 0, 0
+    if (
+        team.threads == 1 or start < account.rest_end
+        or not PyThread_acquire_lock(team_lock, NOWAIT_LOCK)
+    ):
+        latest_team_size = 1
+        work_alone(team)
+        return
+    latest_team_size = team.threads
+    if pool_is_stale:
+        work_with_new_threads(team)
+    else:
+        work_together(team)
+    end = wall_time()
+    settle(&account, end, team.busy - (end - start), team.threads)
+    PyThread_release_lock(team_lock)
 
 
 cdef int run(Task do, const void* job, int64_t tasks, double work, int64_t scratch_bytes) except -1:
     """Do every task, without the GIL, giving each thread aligned scratch of its own.
 
-    The team is whole or unused, since libgomp respawns its workers when the size changes. A call
-    that finds the team busy runs alone.
+    The team is whole or unused, since libgomp respawns its workers when the size changes. Signal
+    handlers run between slices, outside the region and the lock, so they may raise, call or fork.
     """
-    global latest_team_size
-    cdef int threads = thread_count
-    cdef int64_t pitch = kAlignment + aligned(scratch_bytes)
-    cdef char* memory = NULL
-    cdef char* scratch
-    if not (
-        kHasOpenmp and threads > 1 and tasks > 1 and work >= PARALLEL_WORK
-        and PyThread_acquire_lock(team_lock, NOWAIT_LOCK)
-    ):
-        threads = 1
-    latest_team_size = threads
-    with nogil:
-        memory = <char*>malloc(threads * pitch + kAlignment)
-        scratch = memory + (-<size_t>memory) % kAlignment
-        if memory and threads > 1:
-            run_on_team(do, job, tasks, scratch, pitch, threads)
-        elif memory:
-            run_alone(do, job, tasks, scratch)
-        if threads > 1:
-            PyThread_release_lock(team_lock)
+    cdef Team team
+    cdef double worthwhile = NEW_THREAD_WORK * thread_count if pool_is_stale else PARALLEL_WORK
+    cdef bint handles_signals = <unsigned long>PyThread_get_thread_ident() == main_thread
+    team.do, team.job, team.tasks = do, job, tasks
+    team.pitch = kAlignment + aligned(scratch_bytes + PREFETCH_GAP)
+    team.threads = thread_count if kHasOpenmp and tasks > 1 and work >= worthwhile else 1
+    if task_log is not None:
+        task_log.append(tasks)
+    cdef int64_t size = team.threads * team.pitch
+    cdef char* memory = <char*>malloc(size + kAlignment)
     if not memory:
-        raise MemoryError(f"cannot allocate {threads * pitch} bytes of scratch memory")
-    free(memory)
+        raise MemoryError(f"cannot allocate {size} bytes of scratch memory")
+    team.memory = memory + (-<size_t>memory) % kAlignment
+    deal_tasks(&team)
+    try:
+        while team.done < tasks:
+            with nogil:
+                run_slice(&team, work >= LONG_WORK)
+                while team.done < tasks and not handles_signals:
+                    run_slice(&team, True)
+            PyErr_CheckSignals()
+    finally:
+        free(memory)
     return 0
 
 
 def set_num_threads(int count):
-    global thread_count
-    thread_count = count
+    global thread_count, account
+    thread_count, account = count, new_account()
 
 
 def get_num_threads():
     return thread_count
 
 
+def usable_threads():
+    """As OpenMP sees it, or 0 without OpenMP."""
+    return openmp_threads()
+
+
 def last_team_size():
     return latest_team_size
+
+
+def count_tasks(call):
+    """For tests: the number of tasks in each of a call's runs."""
+    global task_log
+    task_log = log = []
+    try:
+        call()
+    finally:
+        task_log = None
+    return log
 
 
 def has_openmp():
@@ -156,8 +164,21 @@ def before_fork():
     """Wait for the team and end its workers: a child would wait for ever on their absence."""
     with nogil:
         PyThread_acquire_lock(team_lock, WAIT_LOCK)
-        dismiss_workers()
+        if not pool_is_stale:
+            dismiss_workers()
 
 
-def after_fork():
+def after_fork_in_parent():
     PyThread_release_lock(team_lock)
+
+
+def after_fork_in_child():
+    global account, main_thread
+    account, main_thread = new_account(), PyThread_get_thread_ident()
+    PyThread_release_lock(team_lock)
+
+
+def after_unseen_fork():
+    """The process was forked before the import, so `before_fork` did not run."""
+    global pool_is_stale
+    pool_is_stale = openmp_came_first()

@@ -4,13 +4,15 @@
 # level however lengths are skewed. A longer sequence is cut into pieces of that many rows, counted
 # from its own start, and each piece belongs to the block that it starts in. At most two pieces
 # start in a block: a later piece of one sequence (slot 0) and the first of another (slot 1).
+# Columns are independent, so a wide array is also cut into strips.
 
 from libc.math cimport INFINITY, exp
 
 cdef enum:
     FLAT_BLOCK = 4096  # x and out stay in L1 between passes
     COLUMN_BLOCK = 256  # also the longest chain of additions
-    BLOCKS_PER_TASK = 8  # so that a thread streams through memory
+    TASK_ELEMENTS = 32768  # so that a thread streams through memory
+    STRIP_COLUMNS = 1024
 
 
 cdef struct SequenceJob
@@ -26,7 +28,24 @@ cdef struct SequenceJob:
     int64_t count
     int64_t block_rows
     int64_t blocks
-    double* stats  # [block][slot][total, peak][column]
+    int64_t task_rows  # whole blocks, if any sequence is long
+    int64_t strips
+    int64_t itemsize
+    double* stats  # [strip][block][slot][total, peak][column]
+
+
+cdef inline SequenceJob strip_of(const void* given, int64_t* task) noexcept nogil:
+    """The job for a task's strip alone, within which the task is renumbered."""
+    cdef SequenceJob job = (<const SequenceJob*>given)[0]
+    cdef int64_t strip = task[0] % job.strips, first = strip * STRIP_COLUMNS
+    task[0] //= job.strips
+    job.operands.x.data += first * job.itemsize
+    job.operands.y.data += first * job.itemsize if job.operands.y.data else 0
+    job.operands.out.data += first * job.itemsize
+    job.stats += 4 * job.blocks * first if job.stats else 0
+    # The last takes the remainder, since the tiles treat a lone column as contiguous.
+    job.operands.columns = STRIP_COLUMNS if strip < job.strips - 1 else job.operands.columns - first
+    return job
 
 
 cdef inline double* piece_stats(
@@ -66,26 +85,26 @@ cdef void do_block(const SequenceJob* job, int64_t block, bint finishing) noexce
 
 cdef void whole_task(const void* given, int64_t task, char* scratch) noexcept nogil:
     """When no sequence is long, a task's blocks need not be told apart."""
-    cdef const SequenceJob* job = <const SequenceJob*>given
-    cdef int64_t rows = BLOCKS_PER_TASK * job.block_rows
+    cdef SequenceJob job = strip_of(given, &task)
     job.tiles.whole(
-        job.operands, job.offsets, first_at_least(job.offsets, job.count, task * rows),
-        first_at_least(job.offsets, job.count, (task + 1) * rows),
+        job.operands, job.offsets, first_at_least(job.offsets, job.count, task * job.task_rows),
+        first_at_least(job.offsets, job.count, (task + 1) * job.task_rows),
     )
 
 
 cdef void reduce_task(const void* job, int64_t task, char* scratch) noexcept nogil:
-    do_blocks(<const SequenceJob*>job, task, False)
+    do_blocks(job, task, False)
 
 
 cdef void finish_task(const void* job, int64_t task, char* scratch) noexcept nogil:
-    do_blocks(<const SequenceJob*>job, task, True)
+    do_blocks(job, task, True)
 
 
-cdef void do_blocks(const SequenceJob* job, int64_t task, bint finishing) noexcept nogil:
-    cdef int64_t block
-    for block in range(task * BLOCKS_PER_TASK, min((task + 1) * BLOCKS_PER_TASK, job.blocks)):
-        do_block(job, block, finishing)
+cdef void do_blocks(const void* given, int64_t task, bint finishing) noexcept nogil:
+    cdef SequenceJob job = strip_of(given, &task)
+    cdef int64_t blocks = job.task_rows // job.block_rows, block
+    for block in range(task * blocks, min((task + 1) * blocks, job.blocks)):
+        do_block(&job, block, finishing)
 
 
 cdef void merge_totals(const SequenceJob* job, int64_t sequence) noexcept nogil:
@@ -128,11 +147,11 @@ cdef void store_total(const SequenceJob* job, int64_t sequence) noexcept nogil:
 
 
 cdef void merge_pieces_task(const void* given, int64_t task, char* scratch) noexcept nogil:
-    cdef const SequenceJob* job = <const SequenceJob*>given
+    cdef SequenceJob job = strip_of(given, &task)
     cdef int64_t sequence
     for sequence in range(job.count):
-        if is_long(job, sequence):
-            job.merge(job, sequence)
+        if is_long(&job, sequence):
+            job.merge(&job, sequence)
 
 
 cdef int run_sequences(
@@ -147,16 +166,22 @@ cdef int run_sequences(
     job.operands.out, job.operands.columns = rows_from(&out_view, 0), x_view.dim
     job.offsets, job.count = split.offsets, split.count
     job.block_rows = FLAT_BLOCK if x_view.dim == 1 else COLUMN_BLOCK
-    job.blocks = split.rows // job.block_rows + 1  # empty sequences may start at the very end
-    cdef int64_t tasks = ceil_div(job.blocks, BLOCKS_PER_TASK)
+    job.strips, job.itemsize = max(x_view.dim // STRIP_COLUMNS, 1), x_view.itemsize
+    job.stats = NULL
+    job.task_rows = TASK_ELEMENTS // (x_view.dim // job.strips)
+    job.task_rows = min(job.task_rows, max(split.rows // MANY_TASKS, job.task_rows // 8))
+    cdef int64_t rows = split.rows + 1  # empty sequences may start at the very end
     cdef double work = 2.0 * split.rows * x_view.dim
     if split.length_bits <= job.block_rows:
-        return run(whole_task, &job, tasks, work, 0)
+        return run(whole_task, &job, ceil_div(rows, job.task_rows) * job.strips, work, 0)
 
+    job.blocks = ceil_div(rows, job.block_rows)
+    job.task_rows = max(job.task_rows // job.block_rows, 1) * job.block_rows
+    cdef int64_t tasks = ceil_div(rows, job.task_rows) * job.strips
     stats = PyBytes_FromStringAndSize(NULL, job.blocks * 4 * x_view.dim * sizeof(double))
     job.stats = <double*>PyBytes_AS_STRING(stats)
     run(reduce_task, &job, tasks, work, 0)
-    run(merge_pieces_task, &job, 1, 0, 0)
+    run(merge_pieces_task, &job, job.strips, 8.0 * job.blocks * x_view.dim, 0)
     return run(finish, &job, tasks, work, 0) if finish else 0
 
 

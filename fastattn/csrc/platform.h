@@ -1,4 +1,4 @@
-// What the scheduler needs of the CPU and of OpenMP. Compiled for the baseline.
+// What the scheduler needs of the CPU. Compiled for the baseline.
 #pragma once
 
 #include <string.h>
@@ -8,9 +8,6 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <xmmintrin.h>
-#endif
-#if defined(_OPENMP)
-#include <omp.h>
 #endif
 
 extern "C" {
@@ -64,28 +61,6 @@ inline uint64_t swap_float_mode(uint64_t mode) {
 #else
 constexpr uint64_t kTileFloatMode = 0;
 inline uint64_t swap_float_mode(uint64_t mode) { return mode; }
-#endif
-
-// Returns the count before.
-inline int64_t count_up(int64_t* counter, int64_t amount) {
-  return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED);
-}
-
-// Waits, but for no more than some tens of microseconds, until the counter reaches `goal`.
-inline void linger(const int64_t* counter, int64_t goal) {
-  for (int i = 0; i < 4000 && __atomic_load_n(counter, __ATOMIC_RELAXED) < goal; ++i) {
-#if defined(__x86_64__)
-    _mm_pause();
-#endif
-  }
-}
-
-#if defined(_OPENMP)
-constexpr bool kHasOpenmp = true;
-inline void dismiss_workers() { omp_pause_resource_all(omp_pause_soft); }
-#else
-constexpr bool kHasOpenmp = false;
-inline void dismiss_workers() {}
 #endif
 
 }  // namespace fastattn

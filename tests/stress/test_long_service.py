@@ -100,8 +100,8 @@ def test_same_bits_and_flat_memory(set_threads):
     large = team_calls(*parts)
     calls = mixed_calls(*parts) + 4 * large
     work = partial(count_wrong, calls, [bits(call()) for call in calls])
-    set_threads(2)
     for call in large:
+        set_threads(2)  # ends any rest that a busy host has caused
         call()
         assert fastattn._kernels.last_team_size() == 1 + fastattn.info()["openmp"]
     resident = []

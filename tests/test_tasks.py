@@ -1,0 +1,122 @@
+"""How large calls are cut: into enough tasks for many cores, with the right results."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import fastattn
+from fastattn import _kernels, nn, reference
+
+from support import assert_close, assert_same_bits, assert_same_bits_on_any_team, normal, widen
+
+CORES = 64
+
+
+def zeros(*shape):
+    return np.broadcast_to(np.zeros(shape[-1], np.float32), shape)
+
+
+def forward(q, k, **options):
+    return partial(fastattn.attention, zeros(*q), zeros(*k), zeros(*k), **options)
+
+
+def backward(q, k):
+    operands = zeros(*q), zeros(*k), zeros(*k)
+    return partial(fastattn.attention_backward, zeros(*q), *operands, zeros(*q), zeros(*q[:-1]))
+
+
+def band(rows, heads):
+    keys = zeros(rows + 18, heads, 16)
+    return partial(fastattn.restricted_attention, zeros(rows, heads, 23), keys, keys)
+
+
+def softmax(lengths, *columns):
+    x = np.zeros((sum(lengths), *columns), np.float32)
+    return partial(fastattn.sequence_softmax, x, lengths=lengths)
+
+
+LARGE_CALLS = {
+    "one query, many heads": lambda: forward((71, 1, 8), (1, 65536, 8)),
+    "one query, one head": lambda: forward((1, 1, 8), (1, 65536, 8)),
+    "a few bundles": lambda: forward((2, 200, 8), (2, 16384, 8)),
+    "leading axes": lambda: forward((3000, 1, 4, 16, 32), (3000, 1, 4, 16, 32)),
+    "backward, one head": lambda: backward((1, 8192, 1), (1, 8192, 1)),
+    "backward, a few heads": lambda: backward((8, 4096, 1), (8, 4096, 1)),
+    "backward, few queries": lambda: backward((1, 16, 8), (1, 65536, 8)),
+    "backward, few keys": lambda: backward((1, 65536, 8), (1, 16, 8)),
+    "backward, leading axes": lambda: backward((100, 1, 1, 16, 8), (100, 1, 1, 16, 8)),
+    "band": lambda: band(1500, 8),
+    "many sequences": lambda: softmax([100] * 5000),
+    "one sequence": lambda: softmax([500_000]),
+    "one wide sequence": lambda: softmax([20], 65536),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_CALLS)
+def test_a_large_call_has_a_task_for_every_core(name, set_threads):
+    set_threads(CORES)
+    assert _kernels.count_tasks(LARGE_CALLS[name]())[0] >= CORES
+
+
+def test_each_step_of_a_layer_has_a_task_for_every_core(set_threads):
+    layer = nn.TransformerEncoderLayer(384, 1536, 12)
+    layer(zeros(1, 1, 384))  # packs the weights
+    set_threads(CORES)
+    assert min(_kernels.count_tasks(partial(layer, zeros(1024, 384), lengths=[32] * 32))) >= CORES
+
+
+CUT_SHAPES = [
+    ((5, 20, 7), (1, 4200, 7), {}),
+    ((2, 150, 7), (2, 2100, 7), {"causal": True, "q_offset": "end"}),
+    ((4, 3, 7), (2, 5000, 7), {"window": (2500, 0), "q_offset": 3000}),
+    ((2, 2, 9, 7), (2, 1, 3100, 7), {"kv_lengths": [3100, 2100]}),
+    ((2, 2100, 7), (1, 30, 7), {}),
+    ((2, 1, 2200, 7), (2, 1, 140, 7), {"kv_lengths": [0, 130]}),
+    ((1, 300, 3), (1, 4500, 3), {"softcap": 2.0}),
+    ((1, 4500, 3), (1, 1030, 3), {"causal": True, "q_offset": 0}),
+]
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize(("q_shape", "k_shape", "options"), CUT_SHAPES)
+def test_cut_heads_agree_with_the_reference(q_shape, k_shape, options):
+    rng = np.random.default_rng(0)
+    grad, q, k, v = (normal(rng, shape) for shape in (q_shape, q_shape, k_shape, k_shape))
+
+    def both_passes():
+        saved = fastattn.attention(q, k, v, return_lse=True, **options)
+        return saved[0], *fastattn.attention_backward(grad, q, k, v, *saved, **options)
+
+    saved = reference.attention(*widen(q, k, v), return_lse=True, **options)
+    gradients = reference.attention_backward(*widen(grad, q, k, v), **options)
+    for got, expected in zip(both_passes(), (saved[0], *gradients), strict=True):
+        assert_close(got, expected)
+    assert_same_bits_on_any_team(both_passes)
+
+
+@pytest.mark.parametrize("batch", [(3, 2), (2, 1, 3), (0, 2), (2, 0)])
+def test_leading_axes_give_the_bits_of_one(batch):
+    rng = np.random.default_rng(0)
+    q, k, v = (normal(rng, (*batch[::-1], 2, 9, 5)) for _ in range(3))
+    axes = [*reversed(range(len(batch))), -3, -2, -1]
+    q, k, v = (x.transpose(axes) for x in (q, k, v))
+    mask = rng.random((batch[0], *[1] * len(batch), 9, 9)) < 0.7
+
+    def flat(x):
+        return np.broadcast_to(x, (*batch, *x.shape[-3:])).reshape(np.prod(batch), *x.shape[-3:])
+
+    expected = fastattn.attention(flat(q), flat(k), flat(v), mask=flat(mask))
+    assert_same_bits(flat(fastattn.attention(q, k, v, mask=mask)), expected)
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("columns", [2048, 2049, 3100])
+def test_strips_of_columns_agree_with_the_reference(columns):
+    rng, split = np.random.default_rng(0), {"lengths": [3, 0, 600, 1]}
+    x, grad = normal(rng, (604, columns)), normal(rng, (604, columns))
+    y = fastattn.sequence_softmax(x, **split)
+    assert_close(y, reference.sequence_softmax(*widen(x), **split))
+    assert_close(fastattn.sequence_sum(x, **split), reference.sequence_sum(*widen(x), **split))
+    dx = fastattn.sequence_softmax_backward(grad, y, **split)
+    assert_close(dx, reference.sequence_softmax_backward(*widen(grad, y), **split))
