@@ -20,6 +20,7 @@ MODULES = (
     "layers",
     "pipeline",
     "models",
+    "service",
 )
 
 FAMILIES: dict[str, Sequence[Benchmark]] = {

@@ -6,14 +6,12 @@ figure to standard error.
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from importlib import metadata
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -119,35 +117,6 @@ def fresh_cost(key: str, title: str, threads: int) -> float:
     return over_best_peer(title, lambda name: fresh_process(name, threads)[key], INSTALLED)
 
 
-# Another process sends the signal: a thread would first have to wait for the GIL.
-SEND_SIGINT = """
-import os, signal, sys, time
-time.sleep(float(sys.argv[2]))
-print(time.time(), flush=True)
-os.kill(int(sys.argv[1]), signal.SIGINT)
-"""
-
-
-def interrupt_delay(threads: int) -> float:
-    """The most seconds from SIGINT to KeyboardInterrupt, at several points of a long call."""
-    embed: Callable[..., Array] = OURS.start(threads, False)
-    texts, delays = corpus("paragraphs"), []
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        for wait in np.linspace(0.2, 0.9, 8):
-            command = [sys.executable, "-c", SEND_SIGINT, str(os.getpid()), str(wait)]
-            with subprocess.Popen(command, stdout=subprocess.PIPE) as sender:
-                try:
-                    embed(islice(cycle(texts), 20_000))
-                except KeyboardInterrupt:
-                    delays.append(time.time() - float(sender.communicate()[0]))
-                else:
-                    return float("inf")
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    return max(delays)
-
-
 def installed_files(package: str, seen: set[str]) -> list[Any]:
     """The files of a distribution, and of those that it requires and that are installed."""
     try:
@@ -203,9 +172,6 @@ if "fastattn" in INSTALLED:
     if STATUS.exists():
         about = "from launching Python to a MiniLM embedding, the model cached"
         ROWS.append(Gauge("first-embedding", about, first_embedding, "s", ceiling=1))
-    if os.name == "posix":
-        about = "the longest wait from Ctrl-C to the end of a long MiniLM encode"
-        ROWS.append(Gauge("interrupt", about, interrupt_delay, "s", ceiling=1))
     if STATUS.exists() and INSTALLED[1:]:
         load_time = partial(fresh_cost, "load", "seconds to import and load")
         peak_memory = partial(fresh_cost, "memory", "peak MB")
