@@ -10,7 +10,7 @@ __all__ = ["holds_any", "operators"]
 
 
 def holds_any(*arrays: object) -> bool:
-    """Whether any of these results of `_checks.as_array` is on a GPU."""
+    """Whether any of these results of `checks.as_array` is on a GPU."""
     for array in arrays:  # noqa: SIM110, as a generator would slow tiny calls
         if type(array) is not ndarray:
             return True

@@ -1,7 +1,8 @@
 from collections.abc import Callable, Sequence
+from enum import IntEnum
 from typing import final
 
-from fastattn._checks import Array
+from fastattn._core.checks import Array
 
 def available_isas() -> list[str]: ...
 def select_isa(name: str) -> None: ...
@@ -72,29 +73,26 @@ def attention_padding_mask(
 ) -> None: ...
 def clipped_lengths(split: Split, limit: int, out: Array) -> None: ...
 
+class Arithmetic(IntEnum):
+    FLOAT32 = 0
+    FLOAT64 = 1
+
 @final
 class AttentionProblem:
-    def __init__(
-        self,
-        itemsize: int,
-        q: Array,
-        k: Array,
-        v: Array,
-        scale: float,
-        softcap: float,
-        dropout: float,
-        seed: int,
+    def __init__(self, arithmetic: Arithmetic, q: Array, k: Array, v: Array) -> None: ...
+    def set_scoring(
+        self, *, scale: float, softcap: float, bias: Array | None, dropout: float, seed: int
     ) -> None: ...
-    def set_entries(
+    def set_visibility(
         self,
+        *,
         queries: Split | None,
         keys: Split | None,
         offsets: Array | None,
-        left: int,
-        right: int,
+        left: int | None,
+        right: int | None,
+        mask: Array | None,
     ) -> None: ...
-    def set_bias(self, bias: Array) -> None: ...
-    def set_mask(self, mask: Array) -> None: ...
 
 def attention_forward(problem: AttentionProblem, output: Array, lse: Array | None) -> None: ...
 def attention_weights(problem: AttentionProblem, weights: Array) -> None: ...

@@ -9,10 +9,11 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _checks, _gpu
-from fastattn._checks import Array
+from fastattn import _gpu
+from fastattn._core import checks
+from fastattn._core.checks import Array
+from fastattn._core.output import Output, gradient_outputs, narrowed
 from fastattn._kernels import BandLayout
-from fastattn._output import Output, gradient_outputs, narrowed
 
 __all__ = [
     "apply_scales_to_input",
@@ -28,15 +29,15 @@ def attention_dot_products(
 ) -> Array:
     """Return c, where c[i, j] = alpha * dot(a[i], b[i + j * shift]) for j < context_dim."""
     a, b = _operand("a", a), _operand("b", b)
-    taps = _checks.integer("context_dim", context_dim, 2)
-    _checks.expect_shape("b", b, (len(b), *a.shape[1:]), "the heads and dim of a")
+    taps = checks.integer("context_dim", context_dim, 2)
+    checks.expect_shape("b", b, (len(b), *a.shape[1:]), "the heads and dim of a")
     layout = _layout(taps, "a", a, "b", b)
-    alpha = _checks.real("alpha", alpha)
+    alpha = checks.real("alpha", alpha)
     if _gpu.holds_any(a, b):
         return _gpu.operators.dot_products(a, b, taps, alpha, out)
-    dtype = _checks.result_type(a, b)
-    compute = _checks.compute_type(dtype)
-    a, b = _checks.readable(a, compute), _checks.readable(b, compute)
+    dtype = checks.result_type(a, b)
+    compute = checks.compute_type(dtype)
+    a, b = checks.readable(a, compute), checks.readable(b, compute)
     c = Output(out, (*a.shape[:-1], taps), dtype, (a, b))
     layout.dot_products(alpha, a, b, c.buffer)
     return c.finish()
@@ -55,15 +56,15 @@ def apply_scales_to_output(
     With `accumulate`, that is added to `out`.
     """
     b, c = _operand("b", b), _operand("c", c)
-    _checks.expect_shape("b", b, (len(b), *c.shape[1:-1], b.shape[-1]), "the heads of c")
+    checks.expect_shape("b", b, (len(b), *c.shape[1:-1], b.shape[-1]), "the heads of c")
     layout = _layout(_taps_of(c), "c", c, "b", b)
-    alpha = _checks.real("alpha", alpha)
-    accumulate = _checks.flag("accumulate", accumulate)
+    alpha = checks.real("alpha", alpha)
+    accumulate = checks.flag("accumulate", accumulate)
     if _gpu.holds_any(b, c):
         return _gpu.operators.scales_to_output(b, c, alpha, out, accumulate)
-    dtype = _checks.result_type(b, c)
-    compute = _checks.compute_type(dtype)
-    b, c = _checks.readable(b, compute), _checks.readable(c, compute)
+    dtype = checks.result_type(b, c)
+    compute = checks.compute_type(dtype)
+    b, c = checks.readable(b, compute), checks.readable(c, compute)
     a = Output(out, (len(c), *b.shape[1:]), dtype, (b, c), accumulate=accumulate)
     layout.scales_to_output(alpha, b, c, a.buffer, accumulate)
     return a.finish()
@@ -83,18 +84,18 @@ def apply_scales_to_input(
     With `accumulate`, that is added to `out`.
     """
     a, c = _operand("a", a), _operand("c", c)
-    _checks.expect_shape("c", c, (*a.shape[:-1], c.shape[-1]), "the rows and heads of a")
-    taps, shift = _taps_of(c), _checks.integer("row_shift", row_shift, 1)
-    alpha = _checks.real("alpha", alpha)
-    accumulate = _checks.flag("accumulate", accumulate)
+    checks.expect_shape("c", c, (*a.shape[:-1], c.shape[-1]), "the rows and heads of a")
+    taps, shift = _taps_of(c), checks.integer("row_shift", row_shift, 1)
+    alpha = checks.real("alpha", alpha)
+    accumulate = checks.flag("accumulate", accumulate)
     shape = (len(a) + (taps - 1) * shift, *a.shape[1:])
     if shape[0] >= 2**62:
         raise ValueError(f"row_shift must give fewer than 2**62 rows, got {shift} for {taps} taps")
     if _gpu.holds_any(a, c):
         return _gpu.operators.scales_to_input(a, c, shape, alpha, out, accumulate)
-    dtype = _checks.result_type(a, c)
-    compute = _checks.compute_type(dtype)
-    a, c = _checks.readable(a, compute), _checks.readable(c, compute)
+    dtype = checks.result_type(a, c)
+    compute = checks.compute_type(dtype)
+    a, c = checks.readable(a, compute), checks.readable(c, compute)
     b = Output(out, shape, dtype, (a, c), accumulate=accumulate)
     BandLayout(taps, shift).scales_to_input(alpha, a, c, b.buffer, accumulate)
     return b.finish()
@@ -123,16 +124,16 @@ def restricted_attention(
     queries, keys = _operand("queries", queries), _operand("keys", keys)
     values = _operand("values", values)
     layout, taps = _attention_layout(queries, keys, values)
-    scale = _checks.key_scale(scale, keys.shape[-1])
-    output_context = _checks.flag("output_context", output_context)
-    accumulate = _checks.flag("accumulate", accumulate)
+    scale = checks.key_scale(scale, keys.shape[-1])
+    output_context = checks.flag("output_context", output_context)
+    accumulate = checks.flag("accumulate", accumulate)
     if _gpu.holds_any(queries, keys, values):
         return _gpu.operators.band_forward(
             queries, keys, values, scale, output_context, out, accumulate
         )
-    dtype = _checks.result_type(queries, keys, values)
-    compute = _checks.compute_type(dtype)
-    inputs = [_checks.readable(x, compute) for x in (queries, keys, values)]
+    dtype = checks.result_type(queries, keys, values)
+    compute = checks.compute_type(dtype)
+    inputs = [checks.readable(x, compute) for x in (queries, keys, values)]
     width = values.shape[-1] + (taps if output_context else 0)
     output = Output(out, (*queries.shape[:-1], width), dtype, inputs, accumulate=accumulate)
     weights = np.empty((*queries.shape[:-1], taps), compute)
@@ -161,12 +162,12 @@ def restricted_attention_backward(
     values = _operand("values", values)
     layout, taps = _attention_layout(queries, keys, values)
     rows, value_dim = queries.shape[:-1], values.shape[-1]
-    _checks.expect_shape("weights", weights, (*rows, taps), "one per query and tap")
+    checks.expect_shape("weights", weights, (*rows, taps), "one per query and tap")
     if grad.shape != (*rows, value_dim + taps):
         reason = f"the output's, which is {taps} wider with output_context"
-        _checks.expect_shape("grad", grad, (*rows, value_dim), reason)
-    scale = _checks.key_scale(scale, keys.shape[-1])
-    accumulate = _checks.flag("accumulate", accumulate)
+        checks.expect_shape("grad", grad, (*rows, value_dim), reason)
+    scale = checks.key_scale(scale, keys.shape[-1])
+    accumulate = checks.flag("accumulate", accumulate)
     if _gpu.holds_any(grad, queries, keys, values, weights):
         return _gpu.operators.band_backward(
             scale,
@@ -178,9 +179,9 @@ def restricted_attention_backward(
             values=values,
             weights=weights,
         )
-    dtype = _checks.result_type(grad, queries, keys, values, weights)
-    compute = _checks.compute_type(dtype)
-    inputs = [_checks.readable(x, compute) for x in (grad, queries, keys, values, weights)]
+    dtype = checks.result_type(grad, queries, keys, values, weights)
+    compute = checks.compute_type(dtype)
+    inputs = [checks.readable(x, compute) for x in (grad, queries, keys, values, weights)]
     dq, dk, dv = gradient_outputs(out, inputs[1:4], dtype, inputs, accumulate=accumulate)
     logit_grad = np.empty(weights.shape, compute) if accumulate else dq.buffer[..., -taps:]
     layout.backward(scale, inputs, logit_grad, (dq.buffer, dk.buffer, dv.buffer), accumulate)
@@ -188,9 +189,9 @@ def restricted_attention_backward(
 
 
 def _operand(name: str, value: ArrayLike) -> Array:
-    array = _checks.floats(name, value, gpu=True)
+    array = checks.floats(name, value, gpu=True)
     if array.ndim not in (2, 3):
-        raise _checks.wrong_shape(name, array, "(rows, dim) or (rows, heads, dim)")
+        raise checks.wrong_shape(name, array, "(rows, dim) or (rows, heads, dim)")
     return array
 
 
@@ -213,8 +214,8 @@ def _layout(taps: int, short_name: str, short: Array, long_name: str, long: Arra
 
 def _attention_layout(queries: Array, keys: Array, values: Array) -> tuple[BandLayout, int]:
     key_dim = keys.shape[-1]
-    _checks.expect_shape("keys", keys, (len(keys), *queries.shape[1:-1], key_dim), "queries' heads")
-    _checks.expect_shape("values", values, (*keys.shape[:-1], values.shape[-1]), "one per key")
+    checks.expect_shape("keys", keys, (len(keys), *queries.shape[1:-1], key_dim), "queries' heads")
+    checks.expect_shape("values", values, (*keys.shape[:-1], values.shape[-1]), "one per key")
     taps = queries.shape[-1] - key_dim
     if taps < 2:
         raise ValueError(

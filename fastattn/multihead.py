@@ -9,11 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _checks
-from fastattn._checks import Array, DType
-from fastattn._output import narrowed
-from fastattn.fused import attention
-from fastattn.gradients import attention_backward
+from fastattn._core import checks
+from fastattn._core.checks import Array, DType
+from fastattn._core.output import narrowed
+from fastattn.fused import attention, attention_backward
 
 __all__ = ["init_projections", "multi_head_attention", "multi_head_attention_backward"]
 
@@ -45,10 +44,10 @@ def multi_head_attention(
         seed: Chooses those weights. By default a new one is drawn.
     """
     inputs, heads = _checked_inputs(queries, keys, values, num_heads)
-    dtype = _checks.result_type(*inputs)
+    dtype = checks.result_type(*inputs)
     if projections is not None:
         inputs = _project(inputs, _checked_projections(projections, inputs, dtype))
-    output = np.empty(_output_shape(inputs), _checks.result_type(*inputs))
+    output = np.empty(_output_shape(inputs), checks.result_type(*inputs))
     q, k, v, out = (_by_head(x, heads) for x in (*inputs, output))
     attention(q, k, v, dropout=dropout, seed=seed, out=out)
     return narrowed(output, dtype)
@@ -71,17 +70,17 @@ def multi_head_attention_backward(
     projections. With dropout, `seed` must be that of the forward call.
     """
     inputs, heads = _checked_inputs(queries, keys, values, num_heads)
-    grad = _checks.floats("grad", grad)
-    _checks.expect_shape("grad", grad, _output_shape(inputs), "the output's")
-    _checks.expect_forward_seed(dropout, seed)
-    dtype = _checks.result_type(grad, *inputs)
+    grad = checks.floats("grad", grad)
+    checks.expect_shape("grad", grad, _output_shape(inputs), "the output's")
+    checks.expect_forward_seed(dropout, seed)
+    dtype = checks.result_type(grad, *inputs)
     if projections is None:
         dq, dk, dv = _heads_backward(grad, inputs, heads, dtype, dropout, seed)
         return dq, dk, dv, None
 
     pairs = _checked_projections(projections, inputs, dtype)
-    compute = _checks.compute_type(dtype)
-    inputs = [_checks.readable(x, compute) for x in inputs]
+    compute = checks.compute_type(dtype)
+    inputs = [checks.readable(x, compute) for x in inputs]
     dprojected = _heads_backward(grad, _project(inputs, pairs), heads, compute, dropout, seed)
     dinputs, dpairs = [], []
     for x, (weight, _), dy in zip(inputs, pairs, dprojected, strict=True):
@@ -93,9 +92,9 @@ def multi_head_attention_backward(
 
 def init_projections(key_size: int, value_size: int, *, seed: int | None = None) -> Projections:
     """Draw Paddle's initial float32 parameters: Xavier-uniform weights, and biases of zero."""
-    key_size = _checks.integer("key_size", key_size, 1)
-    value_size = _checks.integer("value_size", value_size, 1)
-    rng = np.random.default_rng(None if seed is None else _checks.random_seed(seed))
+    key_size = checks.integer("key_size", key_size, 1)
+    value_size = checks.integer("value_size", value_size, 1)
+    rng = np.random.default_rng(None if seed is None else checks.random_seed(seed))
 
     def draw(size: int) -> Pair:
         limit = math.sqrt(6 / (size + size))
@@ -109,7 +108,7 @@ def _heads_backward(
     grad: Array, inputs: list[Array], heads: int, dtype: DType, dropout: float, seed: int | None
 ) -> list[Array]:
     """The gradients of attention on every head, written straight into the joined layout."""
-    grad, q, k, v = (_by_head(_checks.readable(x, dtype), heads) for x in (grad, *inputs))
+    grad, q, k, v = (_by_head(checks.readable(x, dtype), heads) for x in (grad, *inputs))
     output, lse = attention(q, k, v, dropout=dropout, seed=seed, return_lse=True)
     gradients = [np.empty(x.shape, dtype) for x in inputs]
     dq, dk, dv = (_by_head(dx, heads) for dx in gradients)
@@ -132,7 +131,7 @@ def _rows(x: Array) -> Array:
 def _project(inputs: list[Array], pairs: list[Pair]) -> list[Array]:
     projected = []
     for x, (weight, bias) in zip(inputs, pairs, strict=True):
-        y = _rows(_checks.readable(x, weight.dtype)) @ weight
+        y = _rows(checks.readable(x, weight.dtype)) @ weight
         y += bias
         projected.append(y.reshape(x.shape))
     return projected
@@ -148,16 +147,16 @@ def _checked_inputs(
 ) -> tuple[list[Array], int]:
     """The three arrays and the number of heads. Faults are reported in Paddle's order."""
     given = queries, keys, values
-    inputs = [_checks.floats(name, x) for name, x in zip(_NAMES, given, strict=True)]
+    inputs = [checks.floats(name, x) for name, x in zip(_NAMES, given, strict=True)]
     for name, x in zip(_NAMES, inputs, strict=True):
         if x.ndim != 3:
-            raise _checks.wrong_shape(name, x, "(batch, length, width)")
+            raise checks.wrong_shape(name, x, "(batch, length, width)")
     q, k, v = inputs
     if k.shape[2] != q.shape[2]:
         raise ValueError(f"keys must have the width of queries, {q.shape[2]}, got {k.shape[2]}")
     if v.shape[1] != k.shape[1]:
         raise ValueError(f"values must have the length of keys, {k.shape[1]}, got {v.shape[1]}")
-    heads = _checks.integer("num_heads", num_heads, 1)
+    heads = checks.integer("num_heads", num_heads, 1)
     for name, x in ("keys", k), ("values", v):
         if x.shape[2] % heads:
             raise ValueError(
@@ -171,12 +170,12 @@ def _checked_inputs(
 
 def _checked_projections(projections: Any, inputs: list[Array], dtype: DType) -> list[Pair]:
     """The parameters in the compute type, for results of type `dtype`."""
-    compute, pairs = _checks.compute_type(dtype), []
+    compute, pairs = checks.compute_type(dtype), []
 
     def parameter(name: str, value: ArrayLike, shape: tuple[int, ...], reason: str) -> Array:
-        array = _checks.floats(name, value)
-        _checks.expect_shape(name, array, shape, reason)
-        return _checks.readable(array, compute)
+        array = checks.floats(name, value)
+        checks.expect_shape(name, array, shape, reason)
+        return checks.readable(array, compute)
 
     _expect_items("projections", projections, 3, "three (weight, bias) pairs")
     for i, (x, pair) in enumerate(zip(inputs, projections, strict=True)):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _checks, _gpu, _kernels
-from fastattn._checks import Array
-from fastattn._output import Output
+from fastattn import _gpu, _kernels
+from fastattn._core import checks, splits
+from fastattn._core.checks import Array
+from fastattn._core.output import Output
 
 __all__ = ["attention_padding_mask", "sequence_mask", "sequence_pad", "sequence_unpad"]
 
@@ -28,10 +29,10 @@ def sequence_pad(
     """
     x = _numbers("x", x)
     if not x.ndim:
-        raise _checks.wrong_shape("x", x, "(rows, ...)")
-    split = _checks.split_rows(len(x), lengths, offsets)
+        raise checks.wrong_shape("x", x, "(rows, ...)")
+    split = splits.split_rows(len(x), lengths, offsets)
     longest = split.longest
-    width = -1 if max_length is None else _checks.integer("max_length", max_length)
+    width = -1 if max_length is None else checks.integer("max_length", max_length)
     if width == -1:
         width = longest
     if width < longest:
@@ -39,7 +40,7 @@ def sequence_pad(
     padding = _pad_step(pad_value, x)
     padded = np.empty((split.count, width, *x.shape[1:]), padding.dtype)
     padded[...] = padding
-    padded[sequence_mask(_checks.lengths_of(split), width)] = x
+    padded[sequence_mask(splits.lengths_of(split), width)] = x
     return padded
 
 
@@ -47,10 +48,10 @@ def sequence_unpad(padded: ArrayLike, lengths: ArrayLike) -> Array:
     """Join padded[b, :lengths[b]] over all b: the inverse of `sequence_pad`, and its gradient."""
     padded = _numbers("padded", padded)
     if padded.ndim < 2:
-        raise _checks.wrong_shape("padded", padded, "(sequences, length, ...)")
-    split = _checks.entry_lengths("lengths", lengths, len(padded), padded.shape[1])
-    x: Array = padded[sequence_mask(_checks.lengths_of(split), padded.shape[1])]
-    return x.astype(_checks.result_type(x), copy=False)
+        raise checks.wrong_shape("padded", padded, "(sequences, length, ...)")
+    split = splits.entry_lengths("lengths", lengths, len(padded), padded.shape[1])
+    x: Array = padded[sequence_mask(splits.lengths_of(split), padded.shape[1])]
+    return x.astype(checks.result_type(x), copy=False)
 
 
 def sequence_mask(lengths: ArrayLike, max_length: int | None = None) -> Array:
@@ -58,8 +59,8 @@ def sequence_mask(lengths: ArrayLike, max_length: int | None = None) -> Array:
 
     None or a negative `max_length` means the longest length; a smaller one truncates.
     """
-    lengths = _checks.integers("lengths", lengths)
-    width = -1 if max_length is None else _checks.integer("max_length", max_length)
+    lengths = checks.integers("lengths", lengths)
+    width = -1 if max_length is None else checks.integer("max_length", max_length)
     if width < 0:
         width = int(lengths.max(initial=0))
     mask = np.empty((*lengths.shape, width), bool)
@@ -84,16 +85,16 @@ def attention_padding_mask(
     and its columns from that source's `pad_begin` on are masked. That is the source's length, or,
     given `source_ids` and `pad_id`, where its trailing pad ids start. `out` may be `scores`.
     """
-    scores = _checks.floats("scores", scores, gpu=True)
+    scores = checks.floats("scores", scores, gpu=True)
     gpu = _gpu.holds_any(scores)
     if gpu:
         offsets = _gpu.operators.on_host("offsets", offsets)
         source_offsets = _gpu.operators.on_host("source_offsets", source_offsets)
     if scores.ndim != 2 or scores.shape[1] > _WIDEST:
-        raise _checks.wrong_shape("scores", scores, "(rows, keys), with keys < 2**31")
+        raise checks.wrong_shape("scores", scores, "(rows, keys), with keys < 2**31")
     rows, width = scores.shape
-    groups = _checks.split_rows(rows, None, offsets)
-    sources = _checks.split_by("source_offsets", source_offsets, are_lengths=False)
+    groups = splits.split_rows(rows, None, offsets)
+    sources = splits.split_by("source_offsets", source_offsets, are_lengths=False)
     group_rows = groups.longest
     if groups.shortest != group_rows:
         raise ValueError(
@@ -104,7 +105,7 @@ def attention_padding_mask(
             f"offsets must make a multiple of the {sources.count} sources in source_offsets, "
             f"got {groups.count} groups"
         )
-    mask_value = _checks.real("mask_value", mask_value)
+    mask_value = checks.real("mask_value", mask_value)
     ids = None
     if source_ids is not None or pad_id is not None:
         ids, pad_id = _ids_and_pad(source_ids, pad_id, sources, width, gpu)
@@ -118,8 +119,8 @@ def attention_padding_mask(
     else:
         pad_begin = _trailing_pads_begin(ids.reshape(sources.count, width), pad_id)
 
-    dtype = _checks.result_type(scores)
-    scores = _checks.readable(scores, _checks.compute_type(dtype))
+    dtype = checks.result_type(scores)
+    scores = checks.readable(scores, checks.compute_type(dtype))
     masked = Output(out, scores.shape, dtype, (scores,), in_place=True)
     _kernels.attention_padding_mask(scores, group_rows, pad_begin, mask_value, masked.buffer)
     return masked.finish(), pad_begin
@@ -127,8 +128,8 @@ def attention_padding_mask(
 
 def _numbers(name: str, value: ArrayLike, gpu: bool = False) -> Array:
     """View an operand that is only moved or compared, and so need not be floating."""
-    array = _checks.as_array(name, value, gpu)
-    if array.dtype.kind not in "biuf" and not _checks.is_float(array.dtype):
+    array = checks.as_array(name, value, gpu)
+    if array.dtype.kind not in "biuf" and not checks.is_float(array.dtype):
         raise TypeError(f"{name} must hold booleans, integers or floats, got {array.dtype.name}")
     return array
 
@@ -137,14 +138,14 @@ def _pad_step(pad_value: ArrayLike, x: Array) -> Array:
     """One step of padding in x's type. Floats may round, but integers must be exact."""
     given = _numbers("pad_value", pad_value)
     with np.errstate(all="ignore"):
-        value = given.astype(_checks.result_type(x))
+        value = given.astype(checks.result_type(x))
     if x.dtype.kind in "biu" and not np.array_equal(value, given):
         raise ValueError(f"pad_value must be exact in x's type, {x.dtype.name}, got {pad_value!r}")
     try:
         return np.broadcast_to(value.reshape(()) if value.size == 1 else value, x.shape[1:])
     except ValueError:
         form = f"a scalar or one step, {x.shape[1:]}"
-        raise _checks.wrong_shape("pad_value", value, form) from None
+        raise checks.wrong_shape("pad_value", value, form) from None
 
 
 def _ids_and_pad(
@@ -153,7 +154,7 @@ def _ids_and_pad(
     if source_ids is None or pad_id is None:
         missing = "source_ids" if source_ids is None else "pad_id"
         raise ValueError(f"source_ids and pad_id must be given together, got no {missing}")
-    pad_id = _checks.integer("pad_id", pad_id)
+    pad_id = checks.integer("pad_id", pad_id)
     if sources.count and not sources.shortest == sources.longest == width:
         raise ValueError(
             f"source_offsets must make every source as long as scores are wide, {width}, to mask "
@@ -161,7 +162,7 @@ def _ids_and_pad(
         )
     ids = _numbers("source_ids", source_ids, gpu)
     if ids.shape != (sources.rows, 1):
-        _checks.expect_shape("source_ids", ids, (sources.rows,), "where source_offsets ends")
+        checks.expect_shape("source_ids", ids, (sources.rows,), "where source_offsets ends")
     return ids, pad_id
 
 

@@ -8,10 +8,10 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _checks
-from fastattn._checks import Array, DType
+from fastattn._core import checks, splits
+from fastattn._core.checks import Array, DType
+from fastattn._core.output import narrowed
 from fastattn._kernels import BandLayout, Split
-from fastattn._output import narrowed
 
 __all__ = ["RestrictedAttention", "RestrictedAttentionStream"]
 
@@ -54,15 +54,15 @@ class RestrictedAttention:
         scale: float | None = None,
     ) -> None:
         vars(self).update(
-            num_heads=_checks.integer("num_heads", num_heads, 1),
-            key_dim=_checks.integer("key_dim", key_dim, 1),
-            value_dim=_checks.integer("value_dim", value_dim, 1),
-            left=_checks.integer("left", left, 0),
-            right=_checks.integer("right", right, 0),
-            dilation=_checks.integer("dilation", dilation, 1),
-            output_context=_checks.flag("output_context", output_context),
+            num_heads=checks.integer("num_heads", num_heads, 1),
+            key_dim=checks.integer("key_dim", key_dim, 1),
+            value_dim=checks.integer("value_dim", value_dim, 1),
+            left=checks.integer("left", left, 0),
+            right=checks.integer("right", right, 0),
+            dilation=checks.integer("dilation", dilation, 1),
+            output_context=checks.flag("output_context", output_context),
         )
-        vars(self).update(scale=_checks.key_scale(scale, self.key_dim))
+        vars(self).update(scale=checks.key_scale(scale, self.key_dim))
         if not 0 < self._span <= _LONGEST_SPAN:
             raise ValueError(
                 "(left + right) * dilation must be positive, for at least 2 taps, and at most "
@@ -101,13 +101,13 @@ class RestrictedAttention:
         lengths: ArrayLike | None = None,
     ) -> Array:
         """Return the gradient for x, given the gradient of the output."""
-        x, grad = self._frames("x", x), _checks.floats("grad", grad)
+        x, grad = self._frames("x", x), checks.floats("grad", grad)
         first, count = self._outputs(len(x), edges)
-        _checks.expect_shape("grad", grad, (count, *x.shape[1:-1], self.output_dim), "the output's")
+        checks.expect_shape("grad", grad, (count, *x.shape[1:-1], self.output_dim), "the output's")
         split = _batch_lengths(lengths, x)
-        dtype = _checks.result_type(grad, x)
-        compute = _checks.compute_type(dtype)
-        grad, x = self._heads(_checks.readable(grad, compute)), _checks.readable(x, compute)
+        dtype = checks.result_type(grad, x)
+        compute = checks.compute_type(dtype)
+        grad, x = self._heads(checks.readable(grad, compute)), checks.readable(x, compute)
         dx = np.zeros(x.shape, compute)
         if count:
             layout = self._layout(first, edges, split, compute)
@@ -132,10 +132,10 @@ class RestrictedAttention:
         return (self.left + self.right) * self.dilation
 
     def _frames(self, name: str, value: ArrayLike) -> Array:
-        frames = _checks.floats(name, value)
+        frames = checks.floats(name, value)
         if frames.ndim not in (2, 3) or frames.shape[-1] != self.input_dim:
             form = f"(time, {self.input_dim}) or (time, batch, {self.input_dim})"
-            raise _checks.wrong_shape(name, frames, form)
+            raise checks.wrong_shape(name, frames, form)
         return frames
 
     def _outputs(self, time: int, edges: _Edges) -> tuple[int, int]:
@@ -168,11 +168,11 @@ class RestrictedAttention:
     def _attend(
         self, x: Array, first: int, count: int, edges: _Edges, lengths: Split | None = None
     ) -> Array:
-        dtype = _checks.result_type(x)
-        compute = _checks.compute_type(dtype)
+        dtype = checks.result_type(x)
+        compute = checks.compute_type(dtype)
         allocate = np.empty if lengths is None else np.zeros
         y = allocate((count, *x.shape[1:-1], self.output_dim), compute)
-        queries, keys, values = self._unpack(_checks.readable(x, compute), first, count)
+        queries, keys, values = self._unpack(checks.readable(x, compute), first, count)
         layout = self._layout(first, edges, lengths, compute)
         layout.forward(self.scale, queries, keys, values, self._heads(y), None, False)
         return narrowed(y, dtype)
@@ -181,7 +181,7 @@ class RestrictedAttention:
 def _batch_lengths(lengths: ArrayLike | None, x: Array) -> Split | None:
     if lengths is None:
         return None
-    return _checks.entry_lengths("lengths", lengths, x.shape[1] if x.ndim == 3 else 1, len(x))
+    return splits.entry_lengths("lengths", lengths, x.shape[1] if x.ndim == 3 else 1, len(x))
 
 
 class RestrictedAttentionStream:
@@ -201,7 +201,7 @@ class RestrictedAttentionStream:
         frames = layer._frames("frames", frames)
         if self._kept is not None:
             shape = (len(frames), *self._kept.shape[1:])
-            _checks.expect_shape("frames", frames, shape, "as earlier in this stream")
+            checks.expect_shape("frames", frames, shape, "as earlier in this stream")
             if frames.dtype.char != self._kept.dtype.char:
                 raise TypeError(
                     f"frames must be {self._kept.dtype.name}, as earlier in this stream, "

@@ -7,8 +7,9 @@ from typing import Any
 
 import threadpoolctl
 
-from fastattn import _checks, _kernels
-from fastattn._cgroups import cpu_quotas
+from fastattn import _kernels
+from fastattn._core import checks
+from fastattn._core.cgroups import cpu_quotas
 
 __all__ = ["get_num_threads", "info", "set_num_threads"]
 
@@ -22,7 +23,7 @@ def set_num_threads(n: int) -> None:
 
     `n` is from 1 to 1024 and may exceed the number of cores. Results do not depend on it.
     """
-    _kernels.set_num_threads(_checks.integer("n", n, 1, _MAX_THREADS))
+    _kernels.set_num_threads(checks.integer("n", n, 1, _MAX_THREADS))
 
 
 def get_num_threads() -> int:

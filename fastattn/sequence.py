@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _checks, _gpu, _kernels
-from fastattn._checks import Array, DType
-from fastattn._output import Output
+from fastattn import _gpu, _kernels
+from fastattn._core import checks, splits
+from fastattn._core.checks import Array, DType
+from fastattn._core.output import Output
 
 __all__ = ["sequence_softmax", "sequence_softmax_backward", "sequence_sum"]
 
@@ -33,7 +34,7 @@ def sequence_softmax(
     x = _rows("x", x, gpu=True)
     if _gpu.holds_any(x):
         return _gpu.operators.sequence("softmax", _gpu_split(x, lengths, offsets), out, x=x)
-    split = _checks.split_rows(len(x), lengths, offsets)
+    split = splits.split_rows(len(x), lengths, offsets)
     return _apply(_kernels.sequence_softmax, split, [x], x.shape, out, in_place=True)
 
 
@@ -47,12 +48,12 @@ def sequence_softmax_backward(
 ) -> Array:
     """Return dx = y * (grad - sum(grad * y)) for each sequence, where y is the softmax."""
     grad, y = _rows("grad", grad, gpu=True), _rows("y", y, gpu=True)
-    _checks.expect_shape("grad", grad, y.shape, "that of y")
+    checks.expect_shape("grad", grad, y.shape, "that of y")
     if _gpu.holds_any(grad, y):
         return _gpu.operators.sequence(
             "gradient", _gpu_split(y, lengths, offsets), out, grad=grad, y=y
         )
-    split = _checks.split_rows(len(y), lengths, offsets)
+    split = splits.split_rows(len(y), lengths, offsets)
     return _apply(_kernels.sequence_softmax_backward, split, [grad, y], y.shape, out, in_place=True)
 
 
@@ -65,20 +66,20 @@ def sequence_sum(
 ) -> Array:
     """Sum the rows of each sequence. An empty one gives zeros."""
     x = _rows("x", x)
-    split = _checks.split_rows(len(x), lengths, offsets)
+    split = splits.split_rows(len(x), lengths, offsets)
     shape = (split.count, *x.shape[1:])
     return _apply(_kernels.sequence_sum, split, [x], shape, out, in_place=False)
 
 
 def _gpu_split(x: Array, lengths: object, offsets: object) -> _kernels.Split:
     on_host = _gpu.operators.on_host
-    return _checks.split_rows(len(x), on_host("lengths", lengths), on_host("offsets", offsets))
+    return splits.split_rows(len(x), on_host("lengths", lengths), on_host("offsets", offsets))
 
 
 def _rows(name: str, value: ArrayLike, gpu: bool = False) -> Array:
-    array = _checks.floats(name, value, gpu)
+    array = checks.floats(name, value, gpu)
     if not array.ndim:
-        raise _checks.wrong_shape(name, array, "(rows, ...)")
+        raise checks.wrong_shape(name, array, "(rows, ...)")
     return array
 
 
@@ -91,8 +92,8 @@ def _apply(
     *,
     in_place: bool,
 ) -> Array:
-    dtype = _checks.result_type(*inputs)
-    compute = _checks.compute_type(dtype)
+    dtype = checks.result_type(*inputs)
+    compute = checks.compute_type(dtype)
     inputs = [_readable(x, compute) for x in inputs]
     result = Output(out, shape, dtype, inputs, in_place=in_place, dense=_is_narrow(shape))
     arrays = [*inputs, result.buffer]
@@ -111,5 +112,5 @@ def _is_narrow(shape: tuple[int, ...]) -> bool:
 
 
 def _readable(array: Array, dtype: DType) -> Array:
-    array = _checks.readable(array, dtype)
+    array = checks.readable(array, dtype)
     return np.ascontiguousarray(array) if _is_narrow(array.shape) else array

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import fastattn
-from fastattn import _checks, _kernels, reference
+from fastattn import _kernels, reference
+from fastattn._core import checks, splits
 
 from support import HALF_TYPES, KERNEL_TYPES, assert_close, guarded, normal, poisoned, widen
 
@@ -28,7 +29,7 @@ def guard(request):
 
 
 def test_rotary_positions(rng, guard):
-    split, positions = _checks.split_rows(7, [2, 0, 5], None), [0, 1, 0, 1, 2, 3, 4]
+    split, positions = splits.split_rows(7, [2, 0, 5], None), [0, 1, 0, 1, 2, 3, 4]
     for half in SIZES:
         x, turns = guard(normal(rng, (7, 3, 2 * half))), guard(normal(rng, (5, 2 * half)))
         (a, b), (cos, sin) = np.split(x, 2, -1), np.split(turns[positions, None], 2, -1)
@@ -78,7 +79,7 @@ def test_attention_weights_and_bias_rows(rng, guard, dtype, bias_type):
             guard(normal(rng, (queries, keys), bias_type)),
             poisoned((2, queries, keys), dtype),
         )
-        wide_q, wide_k, wide_bias = widen(q, k, bias.astype(_checks.compute_type(dtype)))
+        wide_q, wide_k, wide_bias = widen(q, k, bias.astype(checks.compute_type(dtype)))
         expected = reference.attention_weights(wide_q, wide_k, bias=wide_bias)
         assert_close(fastattn.attention_weights(q, k, bias=bias, out=guard(out)), expected)
         assert_close(fastattn.attention(q, k, k, bias=bias), expected @ wide_k)

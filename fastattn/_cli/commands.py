@@ -12,10 +12,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 import fastattn
-from fastattn._checks import Array
 from fastattn._cli.destination import open_output, refuse_input_as_output
 from fastattn._cli.reading import batches, read_lines
 from fastattn._cli.writing import is_npy, write_json_lines, write_npy
+from fastattn._core.checks import Array
 
 
 def info(_: Namespace) -> None:

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fastattn._checks import Array
+from fastattn._core.checks import Array
 
 
 def is_npy(path: Path | None) -> bool:

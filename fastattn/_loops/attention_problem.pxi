@@ -113,6 +113,11 @@ cdef Storage storage_of(array) except *:
     return kFloat16 if array.dtype.char == "e" else kBFloat16
 
 
+cpdef enum Arithmetic:
+    FLOAT32
+    FLOAT64
+
+
 @cython.final
 cdef class AttentionProblem:
     """One call's operands and options, for `attention_forward` or `attention_backward`."""
@@ -122,20 +127,17 @@ cdef class AttentionProblem:
     cdef tuple batch  # the leading axes
     cdef uint64_t seed
 
-    def __cinit__(
-        self, int64_t itemsize, q, k, v, double scale, double softcap, double dropout, uint64_t seed
-    ):
+    def __cinit__(self, Arithmetic arithmetic, q, k, v):
+        cdef int64_t itemsize = 8 if arithmetic == FLOAT64 else 4
         cdef Problem* p = &self.problem
-        self.owners, self.batch, self.seed = [], q.shape[:q.ndim - 3], seed
+        self.owners, self.batch = [], q.shape[:q.ndim - 3]
         p.itemsize, p.tiles = itemsize, &tiles_for(itemsize).attention
         p.q, p.k, p.v = self.operand(q), self.operand(k), self.operand(v)
         p.key_heads = p.k.shape[1]
         p.group = p.q.shape[1] // p.key_heads if p.key_heads else 0
         p.key_storage, p.value_storage = storage_of(k), storage_of(v)
         p.options.dim, p.options.value_dim = p.q.dim, p.v.dim
-        p.options.query_scale = 1 if abs(scale) > 1 else scale
-        p.options.score_scale = scale if abs(scale) > 1 else 1
-        p.options.softcap, p.options.dropout, p.options.headroom = softcap, dropout, 1
+        p.options.headroom = 1
         p.options.query_storage = storage_of(q)
 
     cdef void* allocate(self, int64_t size) except NULL:
@@ -145,7 +147,7 @@ cdef class AttentionProblem:
     cdef Operand operand(self, array) except *:
         return view_operand(array, self.batch, self.owners)
 
-    def set_entries(self, Split queries, Split keys, offsets, int64_t left, int64_t right):
+    def set_visibility(self, *, Split queries, Split keys, offsets, left, right, mask):
         """Divide a ragged batch by both splits, or a dense one by at most its valid `keys`.
 
         `offsets` is the position of the first query: one, one per entry, or None to align the last
@@ -174,10 +176,16 @@ cdef class AttentionProblem:
             offset = entry.keys - entry.queries
             if given.data:
                 offset = (<const int64_t*>given.data)[min(i, given.dim - 1)]
-            entry.reach_first = -FAR if left < 0 else within_reach(offset, -left)
-            entry.reach_last = FAR if right < 0 else within_reach(offset, right) + 1
+            entry.reach_first = -FAR if left is None else within_reach(offset, -left)
+            entry.reach_last = FAR if right is None else within_reach(offset, right) + 1
+        if mask is not None:
+            self.set_mask(mask)
 
-    def set_bias(self, bias):
+    def set_scoring(self, *, double scale, double softcap, bias, double dropout, uint64_t seed):
+        cdef Problem* p = &self.problem
+        p.options.query_scale = 1 if abs(scale) > 1 else scale
+        p.options.score_scale = scale if abs(scale) > 1 else 1
+        p.options.softcap, p.options.dropout, self.seed = softcap, dropout, seed
         self.problem.bias = self.operand(bias)
         self.problem.options.bias_storage = storage_of(bias)
         self.problem.options.bias_per_key = self.problem.bias.dim > 1

@@ -10,31 +10,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fastattn import _checks, _output
-from fastattn._checks import Array, DType
+from fastattn._core import checks
+from fastattn._core.checks import Array, DType
+from fastattn._core.devices import as_gpu_array, import_cupy, is_on_gpu
+from fastattn._core.output import check_out, clashes, nothing_to_add_to
 from fastattn.cuda._source import options, source
 
-try:
-    import cupy
-except ImportError as error:
-    raise ImportError(
-        "GPU arrays need CuPy; run `pip install '.[cuda]'` in fastattn's checkout"
-    ) from error
+cupy = import_cupy()
 
 GpuArray: TypeAlias = Any
 
 WARP, BLOCK = 32, 256  # as in common.cuh
-
-
-def as_gpu_array(name: str, value: Any) -> GpuArray:
-    """View a CUDA tensor. DLPack makes the current stream wait for the producer's."""
-    if isinstance(value, cupy.ndarray):
-        return value
-    try:
-        with cupy.cuda.Device(value.__dlpack_device__()[1]):
-            return cupy.from_dlpack(value)
-    except (TypeError, ValueError, RuntimeError, BufferError) as error:
-        raise TypeError(f"{name} cannot be read as an array: {error}") from error
 
 
 def struct(*fields: int) -> Array:
@@ -98,8 +84,8 @@ class Call:
 
     def __init__(self, family: str, device: Any, operands: list[GpuArray]) -> None:
         self.family, self.device = family, device
-        self.dtype = _checks.result_type(*operands)
-        self.compute = _checks.compute_type(self.dtype)
+        self.dtype = checks.result_type(*operands)
+        self.compute = checks.compute_type(self.dtype)
         self.inputs = [x if self._is_usable(x) else x.astype(self.compute, "C") for x in operands]
         self.results: list[GpuArray] = []
         self.copies: list[tuple[GpuArray, GpuArray]] = []
@@ -114,18 +100,18 @@ class Call:
         dense: bool = False,
         name: str = "out",
     ) -> GpuArray:
-        """Add a result, and return the buffer to write, by the rules of `_output.Output`."""
+        """Add a result, and return the buffer to write, by the rules of `Output`."""
         if out is None:
             if accumulate:
-                raise _output.nothing_to_add_to(name)
-            out, clashes = cupy.empty(shape, self.dtype), False
+                raise nothing_to_add_to(name)
+            out, overlaps = cupy.empty(shape, self.dtype), False
         else:
-            out = as_gpu_array(name, out) if _checks.is_on_gpu(out) else out
+            out = as_gpu_array(name, out) if is_on_gpu(out) else out
             expect_device(name, out, self.device)
-            _output.check_out(name, outline(out), shape, self.dtype)
-            clashes = _output.clashes(outline(out), [outline(x) for x in self.inputs], in_place)
+            check_out(name, outline(out), shape, self.dtype)
+            overlaps = clashes(outline(out), [outline(x) for x in self.inputs], in_place)
         self.results.append(out)
-        if self._is_usable(out) and not clashes and (not dense or out.flags.c_contiguous):
+        if self._is_usable(out) and not overlaps and (not dense or out.flags.c_contiguous):
             return out
         buffer = out.astype(self.compute, "C") if accumulate else self.empty(shape)
         self.copies.append((out, buffer))
@@ -149,7 +135,7 @@ class Call:
             kernel((blocks,), (BLOCK,), arguments)
 
     def _is_usable(self, array: GpuArray) -> bool:
-        return _checks.is_readable(outline(array), self.compute)
+        return checks.is_readable(outline(array), self.compute)
 
 
 @functools.cache

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from fastattn import _checks, _output
-from fastattn._checks import Array
+from fastattn._core import splits
+from fastattn._core.checks import Array
+from fastattn._core.devices import as_gpu_array, is_on_gpu
+from fastattn._core.output import check_disjoint, check_tuple
 from fastattn._kernels import Split
 from fastattn.cuda._call import (
     BLOCK,
     WARP,
     Call,
     GpuArray,
-    as_gpu_array,
     expect_device,
     gpu_call,
     outline,
@@ -31,7 +32,7 @@ _NULL = 0  # for None, older CuPy gives the driver no argument at all rather tha
 
 def on_host(name: str, cuts: Any) -> Any:
     """Lengths or offsets, fetched if need be: they are validated, and plan the launches."""
-    return as_gpu_array(name, cuts).get() if _checks.is_on_gpu(cuts) else cuts
+    return as_gpu_array(name, cuts).get() if is_on_gpu(cuts) else cuts
 
 
 def dot_products(a: GpuArray, b: GpuArray, taps: int, alpha: float, out: Any) -> Array:
@@ -88,12 +89,12 @@ def band_backward(
     with gpu_call("band", **operands) as call:
         grad, queries, keys, values, weights = call.inputs
         if out is not None:
-            _output.check_tuple(out, 3)
+            check_tuple(out, 3)
         dq, dk, dv = (
             call.output(out and out[i], x.shape, accumulate=accumulate, name=f"out[{i}]")
             for i, x in enumerate((queries, keys, values))
         )
-        _output.check_disjoint([outline(x) for x in call.results])
+        check_disjoint([outline(x) for x in call.results])
         logit_grad = call.empty(weights.shape)
         dims = keys.shape[-1], values.shape[-1]
         inputs = map(view, (grad, keys, values, weights))
@@ -148,7 +149,7 @@ def padding_mask(
     with gpu_call("padding", scores=scores) as call:
         masked = call.output(out, scores.shape, in_place=True)
         if ids is None:
-            begin = call.upload(np.minimum(_checks.lengths_of(sources), width).astype(np.int32))
+            begin = call.upload(np.minimum(splits.lengths_of(sources), width).astype(np.int32))
         else:
             expect_device("source_ids", ids, call.device)
             ids = ids.astype(np.int64 if ids.dtype.kind in "biu" else np.float64, "C", copy=False)

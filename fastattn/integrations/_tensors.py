@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fastattn._checks import Array
+from fastattn._core.checks import Array
 
 
 def expect_tensor(name: str, tensor: object) -> None:

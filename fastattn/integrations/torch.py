@@ -10,8 +10,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from fastattn import _checks
-from fastattn._attention_problem import Window
+from fastattn._core import checks
+from fastattn.fused._visibility import Window
 from fastattn.integrations import _autograd, _tensors
 
 __all__ = [
@@ -48,7 +48,7 @@ def scaled_dot_product_attention(
             f"query, key and value must have one dtype, got {query.dtype}, {key.dtype} and "
             f"{value.dtype}"
         )
-    dropout_p = _checks.real("dropout_p", dropout_p)
+    dropout_p = checks.real("dropout_p", dropout_p)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
 

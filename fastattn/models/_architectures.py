@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from fastattn._checks import FLOAT32, Array
+from fastattn._core.checks import FLOAT32, Array
 from fastattn.models._values import FLAG, SIZE, TEXTS, Values, number, supported, whole
 from fastattn.models._weights import Weights
 

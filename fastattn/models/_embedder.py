@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fastattn._checks import Array, flag
+from fastattn._core.checks import Array, flag
 from fastattn.models._checkpoint import Checkpoint
 from fastattn.models._model import Model
 from fastattn.models._pooling import normalized, pool, without_prefix

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 from tokenizers import Tokenizer
 
-from fastattn import _checks
-from fastattn._checks import Array
+from fastattn._core import checks
+from fastattn._core.checks import Array
 from fastattn.models._architectures import Architecture, Fetch, architecture_of, check_overrides
 from fastattn.models._checkpoint import Checkpoint, Location
 from fastattn.models._network import Network
@@ -47,14 +47,14 @@ class Model:
         """
         if not isinstance(quantize, str | None) or quantize not in (None, "int8"):
             raise ValueError(f"quantize must be None or 'int8', got {quantize!r}")
-        local_files_only = _checks.flag("local_files_only", local_files_only)
+        local_files_only = checks.flag("local_files_only", local_files_only)
         checkpoint = Checkpoint(name_or_folder, revision, local_files_only)
         config = checkpoint.values("config.json")
         architecture = architecture_of(config)
         check_overrides(config)
         longest = architecture.longest
         if max_length is not None:
-            max_length = _checks.integer("max_length", max_length, 1, longest)
+            max_length = checks.integer("max_length", max_length, 1, longest)
 
         self = cls.__new__(cls)
         settings, text = self._read_settings(checkpoint, config)

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fastattn._attention_problem import window_sides
-from fastattn._checks import FLOAT32, Array
+from fastattn._core.checks import FLOAT32, Array
 from fastattn._kernels import Split
+from fastattn.fused._visibility import Visibility
 from fastattn.models._architectures import Architecture, Fetch, Reach
 from fastattn.models._pooling import bounds, pool
 from fastattn.nn import LayerNorm, Linear, TransformerEncoderLayer
@@ -95,9 +95,9 @@ class Network:
         before = counted.cumsum() - counted
         return np.where(counted, before - before[starts] + padding_id + 1, padding_id)
 
-    def _sides_and_turns(self, reach: Reach) -> tuple[tuple[int, int], Array | None]:
+    def _sides_and_turns(self, reach: Reach) -> tuple[Visibility, Array | None]:
         a = self.architecture
-        sides = window_sides(None if reach.window is None else (reach.window, reach.window), False)
+        sides = Visibility(window=(reach.window, reach.window), q_offset=0)
         if reach.theta is None:
             return sides, None
         # The angles are rounded to float32 at each step, as they were in training.

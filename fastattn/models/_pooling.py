@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from fastattn import _kernels
-from fastattn._checks import FLOAT32, Array
+from fastattn._core.checks import FLOAT32, Array
 from fastattn._kernels import Split
 
 MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")

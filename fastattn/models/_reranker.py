@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from fastattn._checks import Array
+from fastattn._core.checks import Array
 from fastattn.models._architectures import Architecture, Fetch
 from fastattn.models._checkpoint import Checkpoint
 from fastattn.models._model import Model

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from fastattn._checks import FLOAT32, Array, flag
+from fastattn._core.checks import FLOAT32, Array, flag
 from fastattn._kernels import Split
 from fastattn.models._truncation import encoded
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import safetensors
 
-from fastattn._checks import FLOAT32, Array
-from fastattn._output import narrowed
+from fastattn._core.checks import FLOAT32, Array
+from fastattn._core.output import narrowed
 from fastattn.models._checkpoint import Checkpoint
 from fastattn.models._values import NAMED_TEXTS, Json, supported
 

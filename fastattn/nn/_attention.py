@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastattn import _checks, _kernels
-from fastattn._attention_problem import Window
-from fastattn._checks import FLOAT32, Array
+from fastattn import _kernels
+from fastattn._core import checks
+from fastattn._core.checks import FLOAT32, Array
 from fastattn.cache import KVCache
+from fastattn.fused._visibility import Window
 from fastattn.nn._linear import Linear, Projection
 from fastattn.nn._module import Module, Shapes, Source
 from fastattn.nn._scope import Present, Scope, Tokens, scope_of
@@ -88,13 +89,13 @@ class MultiHeadAttention(Module):
         use_past: bool = False,
         parallel_config: object = None,
     ) -> None:
-        self.hidden_size = _checks.integer("hidden_size", hidden_size, 1)
-        self.num_heads = _checks.integer("num_heads", num_heads, 1)
+        self.hidden_size = checks.integer("hidden_size", hidden_size, 1)
+        self.num_heads = checks.integer("num_heads", num_heads, 1)
         if self.hidden_size % self.num_heads:
             raise ValueError(f"num_heads must divide hidden_size, {hidden_size}, got {num_heads}")
-        _checks.rate("hidden_dropout_rate", hidden_dropout_rate)
-        _checks.rate("attention_dropout_rate", attention_dropout_rate)
-        if _checks.flag("use_past", use_past):
+        checks.rate("hidden_dropout_rate", hidden_dropout_rate)
+        checks.rate("attention_dropout_rate", attention_dropout_rate)
+        if checks.flag("use_past", use_past):
             raise ValueError("use_past must be False; to decode in steps, pass cache= to each call")
         self._dim = self.hidden_size // self.num_heads
         self._inputs = InputProjections(self.hidden_size)

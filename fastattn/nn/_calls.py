@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
-from fastattn._attention_problem import Window
-from fastattn._checks import Array
+from fastattn._core.checks import Array
 from fastattn.cache import KVCache
+from fastattn.fused._visibility import Window
 from fastattn.nn._norm import LayerNorm
 from fastattn.nn._scope import Present, Tokens, scope_of
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastattn import _checks
-from fastattn._attention_problem import Window
-from fastattn._checks import Array
+from fastattn._core import checks
+from fastattn._core.checks import Array
 from fastattn.cache import KVCache
+from fastattn.fused._visibility import Window
 from fastattn.nn._attention import MultiHeadAttention
 from fastattn.nn._calls import DecoderCache, decode, encode
 from fastattn.nn._linear import Projection, activation_function
@@ -31,9 +31,9 @@ class FeedForward(Module):
         hidden_act: str = "gelu",
         parallel_config: object = None,
     ) -> None:
-        self.hidden_size = _checks.integer("hidden_size", hidden_size, 1)
-        inner = _checks.integer("ffn_hidden_size", ffn_hidden_size, 1)
-        _checks.rate("dropout_rate", dropout_rate)
+        self.hidden_size = checks.integer("hidden_size", hidden_size, 1)
+        inner = checks.integer("ffn_hidden_size", ffn_hidden_size, 1)
+        checks.rate("dropout_rate", dropout_rate)
         activation_function("hidden_act", hidden_act)
         self._mapping = Projection(self.hidden_size, inner, activation=hidden_act)
         self._projection = Projection(inner, self.hidden_size)
@@ -75,8 +75,8 @@ class _Layer(Module):
         layer_norm_eps: float = 1e-5,
         norm_first: bool = True,
     ) -> None:
-        self._norm_first = _checks.flag("norm_first", norm_first)
-        self._skips_norm = not _checks.flag("post_layernorm_residual", post_layernorm_residual)
+        self._norm_first = checks.flag("norm_first", norm_first)
+        self._skips_norm = not checks.flag("post_layernorm_residual", post_layernorm_residual)
         if post_layernorm_residual and not norm_first:
             raise ValueError(
                 "post_layernorm_residual must be False with norm_first=False, which has no norm "

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _checks, _kernels
-from fastattn._checks import FLOAT32, Array
+from fastattn import _kernels
+from fastattn._core import checks
+from fastattn._core.checks import FLOAT32, Array
 from fastattn.nn._module import Module, Shapes, Source
 from fastattn.nn._rows import activations, as_rows, is_plain, write_rows
 
@@ -44,12 +45,12 @@ class Linear(Module):
         bias: bool = True,
         activation: str | None = None,
     ) -> None:
-        self.in_features = _checks.integer("in_features", in_features, 1)
-        self.out_features = _checks.integer("out_features", out_features, 1)
+        self.in_features = checks.integer("in_features", in_features, 1)
+        self.out_features = checks.integer("out_features", out_features, 1)
         self.activation = activation
         self._function, self._gated = activation_function("activation", activation)
         self._shape = (self.out_features * (1 + self._gated), self.in_features)
-        bias = _checks.flag("bias", bias)
+        bias = checks.flag("bias", bias)
         self._bias: Array | None = np.zeros(self._shape[0], FLOAT32) if bias else None
         self._scales: Array | None = None
         self._seed = secrets.randbits(64)
@@ -70,7 +71,7 @@ class Linear(Module):
         inputs, added = [array], None
         if residual is not None:
             inputs.append(activations("residual", residual, self.out_features))
-            _checks.expect_shape("residual", inputs[1], shape, "the result's")
+            checks.expect_shape("residual", inputs[1], shape, "the result's")
             added = as_rows(inputs[1])
         rows = as_rows(array)
         return write_rows(lambda result: self._forward(rows, added, result), out, shape, inputs)
@@ -92,7 +93,7 @@ class Linear(Module):
         return _kernels.PackedMatrix(weight, self._gated)
 
     def _set(self, weight: Array, bias: Array | None) -> None:
-        weight = _checks.readable(weight, FLOAT32)
+        weight = checks.readable(weight, FLOAT32)
         if self._quantizes and self.in_features <= _DEEPEST_INT8:
             levels, self._scales = _quantized(weight)
             sums = levels.sum(axis=1, dtype=np.int32)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
-from fastattn import _checks
-from fastattn._checks import FLOAT32, Array
-from fastattn._output import narrowed
+from fastattn._core import checks
+from fastattn._core.checks import FLOAT32, Array
+from fastattn._core.output import narrowed
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -129,7 +129,7 @@ def shapes_of(
 def _parameter(name: str, value: Any, shape: tuple[int, ...], quantizes: bool) -> Array:
     if hasattr(value, "detach"):  # a torch tensor, which NumPy cannot view if bfloat16 or trainable
         value = value.detach().float() if value.is_floating_point() else value
-    array = _checks.floats(name, value)
+    array = checks.floats(name, value)
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
     array = array if array.itemsize == 2 else narrowed(array, FLOAT32)

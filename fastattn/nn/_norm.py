@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _checks, _kernels
-from fastattn._checks import FLOAT32, Array
+from fastattn import _kernels
+from fastattn._core import checks
+from fastattn._core.checks import FLOAT32, Array
 from fastattn.nn._module import Module, Shapes, Source
 from fastattn.nn._rows import activations, as_rows, write_rows
 
@@ -18,7 +19,7 @@ class LayerNorm(Module):
     """(x - mean) / sqrt(variance + eps) * gamma + beta, over the last axis."""
 
     def __init__(self, size: int, *, eps: float = 1e-5) -> None:
-        self.size = _checks.integer("size", size, 1)
+        self.size = checks.integer("size", size, 1)
         self.eps = checked_eps("eps", eps)
         self._gamma: Array = np.ones(self.size, FLOAT32)
         self._beta: Array = np.zeros(self.size, FLOAT32)
@@ -48,7 +49,7 @@ class LayerNorm(Module):
 
 
 def checked_eps(name: str, value: object) -> float:
-    eps = _checks.finite(name, value)
+    eps = checks.finite(name, value)
     if eps < 0:
         raise ValueError(f"{name} must not be negative, got {value}")
     return eps

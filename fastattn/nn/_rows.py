@@ -8,9 +8,9 @@ from typing import TypeGuard
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _checks
-from fastattn._checks import FLOAT32, Array
-from fastattn._output import Output, narrowed
+from fastattn._core import checks
+from fastattn._core.checks import FLOAT32, Array
+from fastattn._core.output import Output, narrowed
 
 
 def is_plain(value: object) -> TypeGuard[Array]:
@@ -20,10 +20,10 @@ def is_plain(value: object) -> TypeGuard[Array]:
 
 def activations(name: str, value: ArrayLike, width: int) -> Array:
     """An argument of shape (..., width), in float32."""
-    array = _checks.floats(name, value)
+    array = checks.floats(name, value)
     if array.shape[-1:] != (width,):
         raise ValueError(f"{name} must have a last axis of {width}, got shape {array.shape}")
-    return _checks.readable(narrowed(array, FLOAT32) if array.itemsize > 4 else array, FLOAT32)
+    return checks.readable(narrowed(array, FLOAT32) if array.itemsize > 4 else array, FLOAT32)
 
 
 def as_rows(array: Array) -> Array:

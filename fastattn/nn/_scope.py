@@ -8,17 +8,20 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _checks, _kernels
-from fastattn._attention_problem import Window, by_head, window_sides
-from fastattn._checks import FLOAT32, Array
+from fastattn import _kernels
+from fastattn._core import checks, splits
+from fastattn._core.checks import FLOAT32, Array
 from fastattn.cache import KVCache
 from fastattn.fused import attention
+from fastattn.fused._operands import RaggedOperands
+from fastattn.fused._passes import forward
+from fastattn.fused._scoring import Scoring
+from fastattn.fused._visibility import Visibility, Window
 from fastattn.nn._rows import activations, as_rows
 
 Present = tuple[Array, Array]
 
 _HIDING_BIAS = np.float32(-10000)  # MindSpore's
-_FIRST_KEY = np.zeros(1, np.int64)  # where the first query stands, as in padded input
 
 
 @dataclass(slots=True)
@@ -38,8 +41,8 @@ class Tokens:
         is_ragged = lengths is not None or offsets is not None
         if array.ndim != (2 if is_ragged else 3):
             packed = f"(tokens, {width}) with {prefix}lengths or {prefix}offsets"
-            raise _checks.wrong_shape(name, array, f"(batch, length, {width}), or {packed}")
-        split = _checks.split_rows(len(array), lengths, offsets, prefix) if is_ragged else None
+            raise checks.wrong_shape(name, array, f"(batch, length, {width}), or {packed}")
+        split = splits.split_rows(len(array), lengths, offsets, prefix) if is_ragged else None
         return cls(name, as_rows(array), array.shape, split)
 
     @property
@@ -86,7 +89,7 @@ class RaggedScope:
 
     queries: _kernels.Split
     keys: _kernels.Split
-    sides: tuple[int, int]
+    visibility: Visibility
     turns: Array | None = None
 
     def attend(self, q: Array, kv: Array | None, cache: KVCache | None, out: Array) -> Present:
@@ -95,10 +98,8 @@ class RaggedScope:
         if self.turns is not None:
             _kernels.rotate(self.queries, self.turns, q)
             _kernels.rotate(self.keys, self.turns, k)
-        scale = q.shape[2] ** -0.5
-        problem = _kernels.AttentionProblem(4, by_head(q), by_head(k), by_head(v), scale, 0, 0, 0)
-        problem.set_entries(self.queries, self.keys, _FIRST_KEY, *self.sides)
-        _kernels.attention_forward(problem, by_head(out), None)
+        operands = RaggedOperands(q, k, v, queries=self.queries, keys=self.keys)
+        forward(operands, Scoring(scale=q.shape[2] ** -0.5), self.visibility, out=out)
         return k, v
 
 
@@ -113,7 +114,7 @@ def scope_of(
     cache: KVCache | None = None,
 ) -> Scope:
     """Check how `queries` attend to what `cache` holds and to `keys`, before any write."""
-    sides = window_sides(window, causal)
+    visibility = Visibility(causal=causal, window=window, q_offset=0)
     if keys is not None and (keys.count, keys.split is None) != (
         queries.count,
         queries.split is None,
@@ -127,7 +128,7 @@ def scope_of(
         if mask is not None or cache is not None or keys is None or keys.split is None:
             name = "cache" if mask is None else mask_name
             raise ValueError(f"{name} must be None for packed input, which takes causal and window")
-        return RaggedScope(queries.split, keys.split, sides)
+        return RaggedScope(queries.split, keys.split, visibility)
 
     batch, length = queries.shape[:2]
     new_keys = 0 if keys is None else keys.shape[1]
@@ -139,14 +140,14 @@ def scope_of(
 
 
 def _mask_options(name: str, value: ArrayLike, scores: tuple[int, ...]) -> dict[str, Array]:
-    mask = _checks.as_array(name, value)
-    if mask.dtype.kind not in "biu" and not _checks.is_float(mask.dtype):
+    mask = checks.as_array(name, value)
+    if mask.dtype.kind not in "biu" and not checks.is_float(mask.dtype):
         raise TypeError(f"{name} must hold booleans or numbers, got {mask.dtype.name}")
     full = mask[:, None] if mask.ndim == 3 else mask[None, None] if mask.ndim == 2 else mask
     if full.ndim != 4 or any(n not in (1, m) for n, m in zip(full.shape, scores, strict=True)):
         form = f"(batch, 1, queries, keys), that is {(scores[0], 1, *scores[2:])}"
-        raise _checks.wrong_shape(name, mask, f"{form}, with any axis of size 1")
+        raise checks.wrong_shape(name, mask, f"{form}, with any axis of size 1")
     if mask.dtype == np.bool_:
         return {"mask": full}
-    bias = (1 - _checks.without_repeats(full).astype(FLOAT32)) * _HIDING_BIAS
+    bias = (1 - checks.without_repeats(full).astype(FLOAT32)) * _HIDING_BIAS
     return {"bias": bias} if bias.any() else {}

@@ -8,10 +8,10 @@ from typing import Any, Generic, TypeVar
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastattn import _checks
-from fastattn._attention_problem import Window
-from fastattn._checks import Array
+from fastattn._core import checks
+from fastattn._core.checks import Array
 from fastattn.cache import KVCache
+from fastattn.fused._visibility import Window
 from fastattn.nn._calls import DecoderCache, decode, encode
 from fastattn.nn._layers import TransformerDecoderLayer, TransformerEncoderLayer
 from fastattn.nn._module import Module, Shapes, Source, shapes_of
@@ -26,7 +26,7 @@ class _Stack(Module, Generic[Block]):
     """Layers in a row. A norm follows if the parameters last loaded had one, as torch's do."""
 
     def _build(self, num_layers: int, new_block: Callable[[], Block]) -> None:
-        count = _checks.integer("num_layers", num_layers, 1)
+        count = checks.integer("num_layers", num_layers, 1)
         self.blocks: tuple[Block, ...] = tuple(new_block() for _ in range(count))
         self._final_norm: LayerNorm | None = None
 
@@ -79,7 +79,7 @@ class TransformerEncoder(_Stack[TransformerEncoderLayer]):
         layer_norm_eps: float = 1e-5,
         norm_first: bool = True,
     ) -> None:
-        sizes = hidden_size, ffn_hidden_size, _checks.integer("num_heads", num_heads), seq_length
+        sizes = hidden_size, ffn_hidden_size, checks.integer("num_heads", num_heads), seq_length
         options = attention_dropout_rate, hidden_dropout_rate, post_layernorm_residual, hidden_act
         new_block = partial(TransformerEncoderLayer, *sizes, *options)
         self._build(
@@ -134,7 +134,7 @@ class TransformerDecoder(_Stack[TransformerDecoderLayer]):
         layer_norm_eps: float = 1e-5,
         norm_first: bool = True,
     ) -> None:
-        sizes = hidden_size, ffn_hidden_size, _checks.integer("num_heads", num_heads), seq_length
+        sizes = hidden_size, ffn_hidden_size, checks.integer("num_heads", num_heads), seq_length
         options = attention_dropout_rate, hidden_dropout_rate, post_layernorm_residual, hidden_act
         new_block = partial(TransformerDecoderLayer, *sizes, *options)
         self._build(
@@ -209,9 +209,9 @@ class Transformer(Module):
             "norm_first": norm_first,
         }
         self.encoder = TransformerEncoder(
-            _checks.integer("encoder_layers", encoder_layers, 1), **shared
+            checks.integer("encoder_layers", encoder_layers, 1), **shared
         )
-        has_decoder = _checks.integer("decoder_layers", decoder_layers, 0) > 0
+        has_decoder = checks.integer("decoder_layers", decoder_layers, 0) > 0
         self.decoder = TransformerDecoder(decoder_layers, **shared) if has_decoder else None
 
     def __call__(

@@ -1,30 +1,21 @@
-"""Fused attention, dense and ragged: no score matrix is stored, and hidden keys cost nothing."""
+"""The forward calls. Each names its options, and hands them to the two records."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, overload
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _checks, _kernels
-from fastattn._attention_problem import (
-    DenseProblem,
-    Problem,
-    QueryOffset,
-    RaggedProblem,
-    Window,
-    dense_operand,
-)
-from fastattn._checks import Array
-from fastattn._output import Output
+from fastattn._core.checks import Array
+from fastattn.fused import _passes
+from fastattn.fused._operands import dense_operand, dense_operands, ragged_operands
+from fastattn.fused._scoring import Scoring
+from fastattn.fused._visibility import QueryOffset, Visibility, Window
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from fastattn._options import DenseOptions, RaggedOptions
-
-__all__ = ["attention", "attention_weights", "ragged_attention"]
+    from fastattn.fused._options import DenseOptions, RaggedOptions
 
 
 @overload
@@ -88,9 +79,15 @@ def attention(
         return_lse: Also return the log-sum-exp of each query's logits, for the backward pass.
         out: Where to write the output.
     """
-    options = causal, window, scale, softcap, dropout, seed
-    problem = DenseProblem(q, k, v, mask, bias, q_offset, kv_lengths, *options)
-    return _forward(problem, return_lse, out)
+    return _passes.forward(
+        dense_operands(q, k, v),
+        Scoring(scale=scale, softcap=softcap, bias=bias, dropout=dropout, seed=seed),
+        Visibility(
+            causal=causal, window=window, q_offset=q_offset, kv_lengths=kv_lengths, mask=mask
+        ),
+        return_lse=return_lse,
+        out=out,
+    )
 
 
 @overload
@@ -139,9 +136,15 @@ def ragged_attention(
     `kv_offsets` does. A sequence's last query sits at its last key. The other options are those of
     `attention`.
     """
-    options = causal, window, scale, softcap, dropout, seed
-    problem = RaggedProblem(q, k, v, lengths, offsets, kv_lengths, kv_offsets, *options)
-    return _forward(problem, return_lse, out)
+    return _passes.forward(
+        ragged_operands(
+            q, k, v, lengths=lengths, offsets=offsets, kv_lengths=kv_lengths, kv_offsets=kv_offsets
+        ),
+        Scoring(scale=scale, softcap=softcap, dropout=dropout, seed=seed),
+        Visibility(causal=causal, window=window, q_offset="end"),
+        return_lse=return_lse,
+        out=out,
+    )
 
 
 def attention_weights(
@@ -162,18 +165,11 @@ def attention_weights(
 ) -> Array:
     """Return the (..., heads, queries, keys) weights that `attention` applies, for inspection."""
     k = dense_operand("k", k)
-    options = causal, window, scale, softcap, dropout, seed
-    problem = DenseProblem(q, k, k[..., :0], mask, bias, q_offset, kv_lengths, *options)
-    shape = (*problem.output_shape[:-1], k.shape[-2])
-    weights = Output(out, shape, problem.dtype, problem.inputs)
-    _kernels.attention_weights(problem.for_kernels(), weights.buffer)
-    return weights.finish()
-
-
-def _forward(problem: Problem, return_lse: bool, out: Array | None) -> Array | tuple[Array, Array]:
-    return_lse = _checks.flag("return_lse", return_lse)
-    output = Output(out, problem.output_shape, problem.dtype, problem.inputs, writes_16_bits=True)
-    lse = np.empty((*problem.output_shape[:-1], 1), problem.compute) if return_lse else None
-    buffers = problem.by_head(output.buffer), None if lse is None else problem.by_head(lse)
-    _kernels.attention_forward(problem.for_kernels(), *buffers)
-    return output.finish() if lse is None else (output.finish(), lse[..., 0])
+    return _passes.weights(
+        dense_operands(q, k, k[..., :0]),
+        Scoring(scale=scale, softcap=softcap, bias=bias, dropout=dropout, seed=seed),
+        Visibility(
+            causal=causal, window=window, q_offset=q_offset, kv_lengths=kv_lengths, mask=mask
+        ),
+        out=out,
+    )

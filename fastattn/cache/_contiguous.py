@@ -1,4 +1,4 @@
-"""Keys and values kept between decoding steps."""
+"""A cache whose entries each keep their rows side by side, padded to a common capacity."""
 
 from __future__ import annotations
 
@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastattn import _checks
-from fastattn._checks import INT64, Array, DType
-from fastattn._output import narrowed
-
-__all__ = ["KVCache"]
+from fastattn._core import checks
+from fastattn._core.checks import INT64, Array, DType
+from fastattn._core.output import narrowed
 
 _ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 _PICKLE_FORMAT = 1
@@ -44,11 +42,11 @@ class KVCache:
         dtype: DTypeLike = "float32",
         capacity: int = 0,
     ) -> None:
-        batch = _checks.integer("batch", batch, 0)
-        kv_heads = _checks.integer("kv_heads", kv_heads, 1)
-        dim = _checks.integer("dim", dim, 0)
-        value_dim = dim if value_dim is None else _checks.integer("value_dim", value_dim, 0)
-        rows = (batch, kv_heads, _checks.integer("capacity", capacity, 0))
+        batch = checks.integer("batch", batch, 0)
+        kv_heads = checks.integer("kv_heads", kv_heads, 1)
+        dim = checks.integer("dim", dim, 0)
+        value_dim = dim if value_dim is None else checks.integer("value_dim", value_dim, 0)
+        rows = (batch, kv_heads, checks.integer("capacity", capacity, 0))
         self._memory, self._keys, self._values = _allocate(rows, dim, value_dim, _stored(dtype))
         self._lengths = [0] * batch
         self._longest = 0
@@ -77,15 +75,15 @@ class KVCache:
         Entry b adds its first `lengths[b]` rows, by default all. Returns the lengths before,
         which are the `q_offset` of the matching queries.
         """
-        keys, values = _checks.floats("k", k), _checks.floats("v", v)
+        keys, values = checks.floats("k", k), checks.floats("v", v)
         batch, heads, capacity, dim = self._keys.shape
         if keys.ndim != 4:
-            raise _checks.wrong_shape("k", keys, "(batch, kv_heads, rows, dim)")
+            raise checks.wrong_shape("k", keys, "(batch, kv_heads, rows, dim)")
         rows = keys.shape[2]
         key_shape = (batch, heads, rows, dim)
-        _checks.expect_shape("k", keys, key_shape, "the cache's batch, heads and dim")
+        checks.expect_shape("k", keys, key_shape, "the cache's batch, heads and dim")
         value_shape = (batch, heads, rows, self._values.shape[3])
-        _checks.expect_shape("v", values, value_shape, "the rows of k, and the cache's value_dim")
+        checks.expect_shape("v", values, value_shape, "the rows of k, and the cache's value_dim")
         before = self._lengths
         added = [rows] * batch if lengths is None else _counts(lengths, [rows] * batch, "given")
         after = [start + count for start, count in zip(before, added, strict=True)]
@@ -169,7 +167,7 @@ def _stored(dtype: Any) -> DType:
         stored: DType = np.dtype(dtype)
     except (TypeError, ValueError):
         raise TypeError(message) from None
-    if dtype is None or not _checks.is_float(stored):  # NumPy reads None as float64.
+    if dtype is None or not checks.is_float(stored):  # NumPy reads None as float64.
         raise TypeError(message)
     return stored if stored.isnative else stored.newbyteorder()
 
@@ -189,9 +187,9 @@ def _allocate(
 
 def _counts(lengths: object, limits: list[int], source: str) -> list[int]:
     """A `lengths` argument as a row count for each entry, from 0 to that entry's limit."""
-    array = _checks.integers("lengths", lengths)
+    array = checks.integers("lengths", lengths)
     if array.ndim:
-        _checks.expect_shape("lengths", array, (len(limits),), "one per batch entry")
+        checks.expect_shape("lengths", array, (len(limits),), "one per batch entry")
     counts: list[int] = array.tolist() if array.ndim else [int(array)] * len(limits)
     for b, (count, limit) in enumerate(zip(counts, limits, strict=True)):
         if not 0 <= count <= limit:

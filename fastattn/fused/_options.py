@@ -4,8 +4,8 @@ from typing import TypedDict
 
 from numpy.typing import ArrayLike
 
-from fastattn._attention_problem import QueryOffset, Window
-from fastattn._checks import Array
+from fastattn._core.checks import Array
+from fastattn.fused._visibility import QueryOffset, Window
 
 
 class _SharedOptions(TypedDict, total=False):

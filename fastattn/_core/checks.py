@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fastattn._kernels import Split
+from fastattn._core.devices import as_gpu_array, is_on_gpu
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = "np.dtype[Any]"
@@ -19,15 +19,6 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 INT64: DType = np.dtype(np.int64)
 _INT64_MAX = 2**63 - 1
-_DLPACK_CUDA = 2, 13  # device memory and managed memory
-
-
-def is_on_gpu(value: Any) -> bool:
-    """Whether this is an array in CUDA memory."""
-    try:
-        return value.__dlpack_device__()[0] in _DLPACK_CUDA
-    except (AttributeError, TypeError, ValueError, RuntimeError, BufferError):
-        return False
 
 
 def as_array(name: str, value: object, gpu: bool = False) -> Array:
@@ -39,8 +30,6 @@ def as_array(name: str, value: object, gpu: bool = False) -> Array:
     if hasattr(value, "__dlpack_device__") and is_on_gpu(value):
         if not gpu:
             raise TypeError(f"{name} is on a GPU, but must be on the host: it has no GPU path here")
-        from fastattn.cuda._call import as_gpu_array
-
         array: Array = as_gpu_array(name, value)
         return array
     if hasattr(value, "__cuda_array_interface__"):
@@ -198,52 +187,3 @@ def integers(name: str, value: object) -> Array:
     if array.dtype.kind == "u" and array.size and int(array.max()) > _INT64_MAX:
         raise ValueError(f"{name} must be below 2**63, got {array.max()}")
     return array.astype(INT64, order="C")
-
-
-def split_by(name: str, value: object, *, are_lengths: bool) -> Split:
-    """Validate lengths or offsets. Of a nested LoD, a list of levels, the last level is taken."""
-    if isinstance(value, (list, tuple)) and value and _is_level(value[-1]):
-        value = value[-1]
-    array = integers(name, value)
-    if array.ndim != 1:
-        raise wrong_shape(name, array, "a vector, or a list of vectors for a nested LoD")
-    return Split(name, array, are_lengths)
-
-
-def _is_level(item: object) -> bool:
-    return isinstance(item, (list, tuple, range)) or getattr(item, "ndim", 0) > 0
-
-
-def split_rows(rows: int, lengths: object, offsets: object, prefix: str = "") -> Split:
-    """Divide `rows` by exactly one of the arguments `{prefix}lengths` and `{prefix}offsets`."""
-    if (lengths is None) == (offsets is None):
-        given = "neither" if lengths is None else "both"
-        raise ValueError(
-            f"exactly one of {prefix}lengths and {prefix}offsets is needed, got {given}"
-        )
-    if offsets is None:
-        name, rule = prefix + "lengths", "sum to"
-        split = split_by(name, lengths, are_lengths=True)
-    else:
-        name, rule = prefix + "offsets", "end at"
-        split = split_by(name, offsets, are_lengths=False)
-    if split.rows != rows:
-        raise ValueError(f"{name} must {rule} the number of rows, {rows}, got {split.rows}")
-    return split
-
-
-def entry_lengths(name: str, value: object, entries: int, limit: int) -> Split:
-    """The real length of each entry of a batch that is padded to `limit`."""
-    split = split_by(name, value, are_lengths=True)
-    if split.count != entries:
-        raise ValueError(f"{name} must have one length per entry, {entries}, got {split.count}")
-    if split.longest > limit:
-        raise ValueError(f"{name} must be at most the padded length, {limit}, got {split.longest}")
-    return split
-
-
-def lengths_of(split: Split) -> Array:
-    """The length of each sequence."""
-    offsets = np.frombuffer(split.buffer, INT64)
-    lengths: Array = offsets[1:] - offsets[:-1]
-    return lengths

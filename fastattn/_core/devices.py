@@ -1,0 +1,35 @@
+"""Telling GPU arrays from the host's. CuPy is imported only for the first of them."""
+
+from typing import Any
+
+_DLPACK_CUDA = 2, 13  # device memory and managed memory
+
+
+def is_on_gpu(value: Any) -> bool:
+    """Whether this is an array in CUDA memory."""
+    try:
+        return value.__dlpack_device__()[0] in _DLPACK_CUDA
+    except (AttributeError, TypeError, ValueError, RuntimeError, BufferError):
+        return False
+
+
+def as_gpu_array(name: str, value: Any) -> Any:
+    """View a CUDA tensor. DLPack makes the current stream wait for the producer's."""
+    cupy = import_cupy()
+    if isinstance(value, cupy.ndarray):
+        return value
+    try:
+        with cupy.cuda.Device(value.__dlpack_device__()[1]):
+            return cupy.from_dlpack(value)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise TypeError(f"{name} cannot be read as an array: {error}") from error
+
+
+def import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise ImportError(
+            "GPU arrays need CuPy; run `pip install '.[cuda]'` in fastattn's checkout"
+        ) from error
+    return cupy

@@ -1,0 +1,135 @@
+"""q, k and v, checked and laid out as the kernels take them."""
+
+from __future__ import annotations
+
+from numpy.typing import ArrayLike
+
+from fastattn._core import checks, splits
+from fastattn._core.checks import FLOAT32, Array
+from fastattn._kernels import Arithmetic, Split
+
+
+class Operands:
+    """A dense batch: arrays are (..., heads, length, dim).
+
+    `inputs` gathers every array that the kernel will read, which no result may overwrite.
+    """
+
+    head_axis = -3
+    queries: Split | None = None
+    keys: Split | None = None
+
+    def __init__(self, q: Array, k: Array, v: Array, *other_data: Array) -> None:
+        checks.expect_shape("k", k, (*k.shape[:-1], q.shape[-1]), "the dim of q")
+        checks.expect_shape("v", v, (*k.shape[:-1], v.shape[-1]), "one per key")
+        heads, key_heads = q.shape[self.head_axis], k.shape[self.head_axis]
+        if heads % key_heads if key_heads else heads:
+            raise ValueError(f"q must have a multiple of the {key_heads} heads of k, got {heads}")
+        self.dtype = checks.result_type(q, k, v, *other_data)
+        self.compute = checks.compute_type(self.dtype)
+        self.arithmetic = Arithmetic.FLOAT32 if self.compute is FLOAT32 else Arithmetic.FLOAT64
+        self.q, self.k, self.v = self.readable(q), self.readable(k), self.readable(v)
+        self.inputs = [self.q, self.k, self.v]
+        self.output_shape = (*q.shape[:-1], v.shape[-1])
+
+    @property
+    def scores_shape(self) -> tuple[int, ...]:
+        return (*self.q.shape[:-1], self.k.shape[-2])
+
+    def readable(self, array: Array) -> Array:
+        """The array as the kernels can read it: in the compute type or, for float32, in 16 bits."""
+        if array.itemsize == 2 and self.compute is FLOAT32:
+            return checks.readable(array, checks.result_type(array))
+        return checks.readable(array, self.compute)
+
+    def by_head(self, array: Array) -> Array:
+        """View an array with the axes of q as the kernels' (..., head, position, dim)."""
+        return array
+
+    def per_score(self, name: str, array: Array) -> Array:
+        """A mask or bias with the axes of the scores, every broadcast one cut to size 1."""
+        full = self.scores_shape
+        if array.ndim not in (2, len(full)):
+            form = f"(queries, keys) or have the {len(full)} axes of q"
+            hint = (
+                "that would line up with the wrong axes, so insert axes of size 1, as in "
+                f"{name}[:, None, None, :] for one row of keys per batch entry"
+            )
+            raise checks.wrong_shape(name, array, form, hint)
+        shape = (1,) * (len(full) - array.ndim) + array.shape
+        if any(size not in (1, needed) for size, needed in zip(shape, full, strict=True)):
+            raise ValueError(f"{name} must have axes of size 1 or as in {full}, got {array.shape}")
+        return checks.without_repeats(array)[(None,) * (len(full) - array.ndim)]
+
+    def per_entry(self, name: str, value: ArrayLike) -> Array:
+        """An integer for each batch entry, as a vector."""
+        array, batch = checks.integers(name, value), self.q.shape[:-3]
+        if array.shape != (batch or (1,)):
+            checks.expect_shape(name, array, batch, "one per batch entry")
+        return array.flatten()  # a copy, so that it stays as it was checked
+
+
+class RaggedOperands(Operands):
+    """A packed batch: arrays are (tokens, heads, dim), and two splits divide their tokens."""
+
+    head_axis = 1
+
+    def __init__(
+        self, q: Array, k: Array, v: Array, *other_data: Array, queries: Split, keys: Split
+    ) -> None:
+        super().__init__(q, k, v, *other_data)
+        if (queries.rows, keys.rows, keys.count) != (len(q), len(k), queries.count):
+            raise ValueError("the splits must divide q and k into the same number of sequences")
+        self.queries, self.keys = queries, keys
+
+    def by_head(self, array: Array) -> Array:
+        return array.swapaxes(0, 1)
+
+
+def dense_operands(q: ArrayLike, k: ArrayLike, v: ArrayLike, *other_data: Array) -> Operands:
+    q, k, v = dense_operand("q", q), dense_operand("k", k), dense_operand("v", v)
+    checks.expect_shape("k", k, (*q.shape[:-3], *k.shape[-3:]), "the leading axes of q")
+    return Operands(q, k, v, *other_data)
+
+
+def ragged_operands(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *other_data: Array,
+    lengths: ArrayLike | None,
+    offsets: ArrayLike | None,
+    kv_lengths: ArrayLike | None,
+    kv_offsets: ArrayLike | None,
+) -> RaggedOperands:
+    q, k, v = _ragged_operand("q", q), _ragged_operand("k", k), _ragged_operand("v", v)
+    queries = keys = splits.split_rows(len(q), lengths, offsets)
+    if kv_lengths is not None or kv_offsets is not None:
+        keys = splits.split_rows(len(k), kv_lengths, kv_offsets, "kv_")
+    elif len(k) != len(q):
+        raise ValueError(
+            f"k must have the {len(q)} tokens of q, unless kv_lengths or kv_offsets divides "
+            f"it, got {len(k)}"
+        )
+    if keys.count != queries.count:
+        name = "kv_offsets" if kv_lengths is None else "kv_lengths"
+        raise ValueError(
+            f"{name} must make the {queries.count} sequences that the queries have, "
+            f"got {keys.count}"
+        )
+    return RaggedOperands(q, k, v, *other_data, queries=queries, keys=keys)
+
+
+def dense_operand(name: str, value: ArrayLike) -> Array:
+    array = checks.floats(name, value)
+    if array.ndim < 3:
+        hint = f"for a single head, pass {name}[None]"
+        raise checks.wrong_shape(name, array, "(..., heads, length, dim)", hint)
+    return array
+
+
+def _ragged_operand(name: str, value: ArrayLike) -> Array:
+    array = checks.floats(name, value)
+    if array.ndim != 3:
+        raise checks.wrong_shape(name, array, "(tokens, heads, dim)")
+    return array

@@ -1,0 +1,81 @@
+"""The three passes of the kernel, through which every entry point and layer goes."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastattn import _kernels
+from fastattn._core import checks
+from fastattn._core.checks import Array
+from fastattn._core.output import Output, gradient_outputs
+from fastattn.fused._operands import Operands
+from fastattn.fused._scoring import Scoring
+from fastattn.fused._visibility import Visibility
+
+
+def forward(
+    operands: Operands,
+    scoring: Scoring,
+    visibility: Visibility,
+    *,
+    return_lse: bool = False,
+    out: Array | None = None,
+) -> Array | tuple[Array, Array]:
+    problem, shape = _problem(operands, scoring, visibility), operands.output_shape
+    output = Output(out, shape, operands.dtype, operands.inputs, writes_16_bits=True)
+    if not checks.flag("return_lse", return_lse):
+        _kernels.attention_forward(problem, operands.by_head(output.buffer), None)
+        return output.finish()
+    lse = np.empty((*shape[:-1], 1), operands.compute)
+    _kernels.attention_forward(problem, operands.by_head(output.buffer), operands.by_head(lse))
+    return output.finish(), lse[..., 0]
+
+
+def weights(
+    operands: Operands, scoring: Scoring, visibility: Visibility, *, out: Array | None
+) -> Array:
+    """The operands are dense, and their values have no columns."""
+    problem = _problem(operands, scoring, visibility)
+    output = Output(out, operands.scores_shape, operands.dtype, operands.inputs)
+    _kernels.attention_weights(problem, output.buffer)
+    return output.finish()
+
+
+def backward(
+    operands: Operands,
+    scoring: Scoring,
+    visibility: Visibility,
+    *,
+    grad: Array,
+    output: ArrayLike,
+    lse: ArrayLike,
+    out: tuple[Array, Array, Array] | None,
+) -> tuple[Array, Array, Array]:
+    problem, shape = _problem(operands, scoring, visibility), operands.output_shape
+    output, lse = checks.floats("output", output), checks.floats("lse", lse)
+    checks.expect_shape("grad", grad, shape, "the output's")
+    checks.expect_shape("output", output, shape, "as the forward call returned it")
+    checks.expect_shape("lse", lse, shape[:-1], "one per query and head")
+    saved = [
+        operands.readable(grad),
+        operands.readable(output),
+        checks.readable(lse[..., None], operands.compute),
+    ]
+    like = operands.q, operands.k, operands.v
+    dq, dk, dv = gradient_outputs(out, like, operands.dtype, operands.inputs + saved)
+    arrays = map(operands.by_head, (*saved, dq.buffer, dk.buffer, dv.buffer))
+    _kernels.attention_backward(problem, *arrays)
+    return dq.finish(), dk.finish(), dv.finish()
+
+
+def _problem(
+    operands: Operands, scoring: Scoring, visibility: Visibility
+) -> _kernels.AttentionProblem:
+    by_head = operands.by_head
+    problem = _kernels.AttentionProblem(
+        operands.arithmetic, by_head(operands.q), by_head(operands.k), by_head(operands.v)
+    )
+    scoring.bind(operands, problem)
+    visibility.bind(operands, problem)
+    return problem

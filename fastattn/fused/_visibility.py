@@ -1,0 +1,108 @@
+"""Which keys a query sees. _loops/attention/visibility.pxi makes a range of it for each row."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastattn._core import checks, splits
+from fastattn._core.checks import Array
+from fastattn._kernels import AttentionProblem
+from fastattn.fused._operands import Operands
+
+Window: TypeAlias = "tuple[int | None, int | None] | None"
+QueryOffset: TypeAlias = "ArrayLike | Literal['end'] | None"
+
+_AT_START = np.zeros(1, np.int64)
+
+
+class Visibility:
+    """A query sees the valid keys that are in the window around its position, and in the mask.
+
+    Values are checked here and shapes in `bind`, so one record can serve many calls. A ragged
+    batch takes no `mask` or `kv_lengths`.
+    """
+
+    __slots__ = ("kv_lengths", "left", "mask", "q_offset", "right")
+
+    def __init__(
+        self,
+        *,
+        causal: bool = False,
+        window: Window = None,
+        q_offset: QueryOffset = None,
+        kv_lengths: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+    ) -> None:
+        # Truth is not enough: in other libraries, a string or a number here names a kind of mask.
+        if checks.flag("causal", causal) != causal:
+            raise TypeError(f"causal must be True or False, got {causal!r}")
+        self.left, right = (None, None) if window is None else _checked_window(window)
+        self.right = 0 if causal else right
+        self.q_offset = None if q_offset is None else _checked_offset(q_offset)
+        self.kv_lengths = kv_lengths
+        self.mask = None if mask is None else _checked_mask(mask)
+
+    def bind(self, operands: Operands, problem: AttentionProblem) -> None:
+        keys, mask = operands.keys, self.mask
+        if self.kv_lengths is not None:
+            lengths = operands.per_entry("kv_lengths", self.kv_lengths)
+            keys = splits.entry_lengths("kv_lengths", lengths, lengths.size, operands.k.shape[-2])
+        if mask is not None:
+            mask = checks.readable(operands.per_score("mask", mask), mask.dtype)
+            operands.inputs.append(mask)
+        problem.set_visibility(
+            queries=operands.queries,
+            keys=keys,
+            offsets=self._offsets(operands),
+            left=self.left,
+            right=self.right,
+            mask=mask,
+        )
+
+    def _offsets(self, operands: Operands) -> Array | None:
+        """Where each entry's first query stands, or None to put its last at the last key."""
+        offset = self.q_offset
+        if isinstance(offset, str):
+            return None
+        if offset is not None:
+            return operands.per_entry("q_offset", offset) if offset.ndim else offset.reshape(1)
+        if self.left is not None or self.right is not None:
+            queries, keys = operands.scores_shape[-2:]
+            if queries != keys:
+                raise ValueError(
+                    f"q_offset must be given for causal or windowed attention of {queries} queries "
+                    f"on {keys} keys: 0 aligns the first query with the first key, as PyTorch "
+                    "does, and 'end' the last with the last, as a cache needs"
+                )
+        return _AT_START
+
+
+def _checked_window(window: object) -> tuple[int | None, int | None]:
+    hint = "window must be (left, right), the keys seen on each side, with None for no limit"
+    if not isinstance(window, (tuple, list)):
+        raise TypeError(f"{hint}, got {window!r}")
+    sides = [None if side is None else checks.integer("window", side) for side in window]
+    if len(sides) != 2 or any(side is not None and side < 0 for side in sides):
+        raise ValueError(f"{hint}, got {window!r}")
+    return sides[0], sides[1]
+
+
+def _checked_offset(value: ArrayLike) -> Array | Literal["end"]:
+    if not isinstance(value, str):
+        return checks.integers("q_offset", value)
+    if value != "end":
+        raise ValueError(f"q_offset must be integers or 'end', got {value!r}")
+    return "end"
+
+
+def _checked_mask(value: ArrayLike) -> Array:
+    mask = checks.as_array("mask", value)
+    if mask.dtype != np.bool_:
+        raise TypeError(
+            f"mask must be boolean, with True to attend, got {mask.dtype.name}; "
+            "pass mask != 0, or pass numbers to add to the scores as bias"
+        )
+    return mask
