@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -24,11 +25,8 @@ KERNELS = PACKAGE / "_kernels.pyx"
 
 # No contraction: every fma is explicit, so full and tail tiles round alike.
 COMMON_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", f"-I{CSRC}"]
-AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
-X86_TARGETS = {
-    "avx2": AVX2_FLAGS,
-    "avx512": [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],
-}
+# On the command line, so that they reach the inline functions of .pxd files too.
+DIRECTIVES = "boundscheck=False,wraparound=False,cdivision=True,auto_pickle=False"
 
 # Inherited flags to drop, by prefix. Fast math loses NaN and turns on flush-to-zero for the whole
 # process; link-time optimisation could move AVX code into a baseline caller.
@@ -36,12 +34,6 @@ UNSAFE_FLAGS = ("-Ofast", "-ffast-math", "-ffinite-math-only", "-funsafe-math", 
 # CPython's wrapping integers keep the compiler from simplifying the tiles' loop counters.
 WRAPPING_FLAGS = ("-fwrapv", "-fno-strict-overflow")
 
-X86_PROBE = """
-#ifndef __x86_64__
-#error another architecture
-#endif
-int main() {}
-"""
 # The pause call is OpenMP 5. Without it a forked child would hang, so older run times do not count.
 OPENMP_PROBE = """
 #include <omp.h>
@@ -65,6 +57,14 @@ def accepts(command: Sequence[str], program: str) -> bool:
         source.write_text(program)
         arguments = [*command, str(source), "-o", str(source.with_suffix(""))]
         return subprocess.run(arguments, capture_output=True, check=False).returncode == 0
+
+
+def registered_targets(compiler: Sequence[str]) -> dict[str, list[str]]:
+    """The flags of each target that the registry lists for the compiler's architecture."""
+    command = [*compiler, "-E", "-P", "-x", "c++", str(CSRC / "targets.def")]
+    registry = subprocess.check_output(command, text=True)
+    entries = re.findall(r'FASTATTN_TARGET\((\w+),\s*"(.*?)"', registry)
+    return {name: flags.split() for name, flags in entries}
 
 
 def make(
@@ -102,26 +102,26 @@ class BuildKernels(build_ext):
             for stamp in temp.glob("*.recipe"):
                 stamp.unlink()
 
-        targets = {"baseline": [], **(X86_TARGETS if accepts(compiler, X86_PROBE) else {})}
+        targets = registered_targets(compiler)
+        headers = [*CSRC.rglob("*.h"), CSRC / "targets.def"]
         openmp = ["-fopenmp"] if accepts([*compiler, "-fopenmp"], OPENMP_PROBE) else []
         if not openmp:
             self.warn("the compiler has no OpenMP 5, so fastattn will run on one thread")
 
-        def compile_object(source: Path, command: list[str], headers: Iterable[Path]) -> Path:
+        def compile_object(name: str, source: Path, command: list[str]) -> Path:
             command = [*command, "-c", str(source)]
-            output = temp / f"{source.stem}.o"
-            return make(output, command, [source, *headers], compiler_version, temp)
+            return make(temp / f"{name}.o", command, [source, *headers], compiler_version, temp)
 
         def compile_target(name: str) -> Path:
-            command = [*without(WRAPPING_FLAGS, compiler), *targets[name]]
-            return compile_object(CSRC / "targets" / f"{name}.cpp", command, CSRC.rglob("*.h"))
+            command = [*without(WRAPPING_FLAGS, compiler), *targets[name], f"-DTARGET={name}"]
+            return compile_object(name, CSRC / "target.cpp", command)
 
         def compile_kernels() -> Path:
-            cython = [sys.executable, "-m", "cython", "-3", "--cplus", str(KERNELS)]
+            cython = [sys.executable, "-m", "cython", "-3", "--cplus", "-X", DIRECTIVES]
             inputs = [KERNELS, *PACKAGE.rglob("*.px[di]")]
-            source = make(temp / "_kernels.cpp", cython, inputs, version("Cython"), temp)
+            source = make(temp / "_kernels.cpp", [*cython, str(KERNELS)], inputs, version("Cython"), temp)
             includes = [f"-I{folder}" for folder in (PACKAGE, *self.compiler.include_dirs)]
-            return compile_object(source, [*compiler, *openmp, *includes], CSRC.glob("*.h"))
+            return compile_object("_kernels", source, [*compiler, *openmp, *includes])
 
         with ThreadPoolExecutor(self.parallel or os.cpu_count()) as pool:
             jobs = [

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 
 from fastattn._core import checks, splits
 from fastattn._core.checks import FLOAT32, Array
-from fastattn._kernels import Arithmetic, Split
+from fastattn._kernels import Split
 
 
 class Operands:
@@ -27,7 +27,6 @@ class Operands:
             raise ValueError(f"q must have a multiple of the {key_heads} heads of k, got {heads}")
         self.dtype = checks.result_type(q, k, v, *other_data)
         self.compute = checks.compute_type(self.dtype)
-        self.arithmetic = Arithmetic.FLOAT32 if self.compute is FLOAT32 else Arithmetic.FLOAT64
         self.q, self.k, self.v = self.readable(q), self.readable(k), self.readable(v)
         self.inputs = [self.q, self.k, self.v]
         self.output_shape = (*q.shape[:-1], v.shape[-1])

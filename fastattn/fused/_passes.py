@@ -74,7 +74,7 @@ def _problem(
 ) -> _kernels.AttentionProblem:
     by_head = operands.by_head
     problem = _kernels.AttentionProblem(
-        operands.arithmetic, by_head(operands.q), by_head(operands.k), by_head(operands.v)
+        operands.compute, by_head(operands.q), by_head(operands.k), by_head(operands.v)
     )
     scoring.bind(operands, problem)
     visibility.bind(operands, problem)

@@ -1,4 +1,4 @@
-"""Which keys a query sees. _loops/attention/visibility.pxi makes a range of it for each row."""
+"""Which keys a query sees. _loops/attention/visibility.pxd makes a range of it for each row."""
 
 from __future__ import annotations
 

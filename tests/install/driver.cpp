@@ -2,7 +2,8 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "platform.h"
+#include "core/float_mode.h"
+#include "dispatch.h"
 
 using namespace fastattn;
 
@@ -36,7 +37,7 @@ bool is_right(const Tiles& tiles, double tolerance) {
 }
 
 int main() {
-  const Target& target = *find_target("baseline");
+  const Tiles* tiles = candidates()->target->tiles;
   swap_float_mode(kTileFloatMode);
-  return is_right<float>(target.f32, 1e-5) && is_right<double>(target.f64, 1e-13) ? 0 : 1;
+  return is_right<float>(tiles[kFloat32], 1e-5) && is_right<double>(tiles[kFloat64], 1e-13) ? 0 : 1;
 }

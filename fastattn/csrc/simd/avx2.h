@@ -3,11 +3,14 @@
 
 #include <immintrin.h>
 
-#define FASTATTN_AVX2
-
 namespace fastattn {
 constexpr int kVectorBytes = 32;
-constexpr int kRegisters = 16;
+
+// For 16 registers.
+constexpr int kProductRows = 6;
+constexpr int kFloatDecodeRows = 4, kDoubleDecodeRows = 4, kDecodeVectors = 2;
+constexpr int kBandVectors = 2;
+constexpr int kStripVectors = 2, kFloatLinearRows = 6, kInt8LinearRows = 4;
 }  // namespace fastattn
 
 #include "simd/types.h"
@@ -50,6 +53,25 @@ struct Part {
     if (words & 1) _mm_store_ss(at, rest);
   }
 };
+
+FASTATTN_INLINE F32 from_float16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
+FASTATTN_INLINE Halves to_float16(F32 x) { return Halves(_mm256_cvtps_ph(x, 0)); }
+
+constexpr int kByteOffset = 0;
+
+// maddubs adds two products in 16 bits, with saturation. Moving a's sign to w keeps the unsigned
+// factor under 128, and 2 * 127 * 127 fits.
+FASTATTN_INLINE I32 dot_bytes(I32 a, I32 w, I32 sum) {
+  const __m256i pairs =
+      _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(a)), _mm256_sign_epi8(__m256i(w), __m256i(a)));
+  return in_register(sum + I32(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+}
+
+FASTATTN_INLINE void store_bytes(char* to, I32 v) {
+  const I32 halves = I32(_mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi32(0x0c080400)));
+  const int32_t words[] = {halves[0], halves[4]};
+  __builtin_memcpy(to, words, sizeof(words));
+}
 
 }  // namespace
 }  // namespace fastattn

@@ -1,13 +1,16 @@
-// AVX-512 F, BW, DQ and VL. baseline.h describes the names.
+// AVX-512 F, BW, DQ and VL, and VNNI for integers. baseline.h describes the names.
 #pragma once
 
 #include <immintrin.h>
 
-#define FASTATTN_AVX512
-
 namespace fastattn {
 constexpr int kVectorBytes = 64;
-constexpr int kRegisters = 32;
+
+// For 32 registers.
+constexpr int kProductRows = 8;
+constexpr int kFloatDecodeRows = 8, kDoubleDecodeRows = 4, kDecodeVectors = 4;
+constexpr int kBandVectors = 6;
+constexpr int kStripVectors = 4, kFloatLinearRows = 6, kInt8LinearRows = 6;
 }  // namespace fastattn
 
 #include "simd/types.h"
@@ -32,6 +35,35 @@ struct Part {
 
   FASTATTN_INLINE void store(T* to, Vec<T> v) const { _mm512_mask_storeu_ps(to, words, __m512(v)); }
 };
+
+// Two instructions split t = x log2(e) into floor and fraction and apply the floor, with infinities
+// handled, and the tiles' floating-point mode flushes what is subnormal. The fit is on [0, 1].
+template <>
+FASTATTN_INLINE F32 exp<float>(F32 x) {
+  constexpr float kTerms[] = {
+      1, 0.693151295f, 0.240164444f, 0.0557999127f, 0.00901702978f, 0.00186713052f};
+  const F32 t = x * 1.44269504f;
+  const F32 f = _mm512_maskz_reduce_ps(0xffff, t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  F32 series = splat(kTerms[5]);
+  FASTATTN_UNROLL
+  for (int k = 4; k >= 0; --k) series = fma(series, f, splat(kTerms[k]));
+  return _mm512_maskz_scalef_ps(0xffff, series, t);
+}
+
+FASTATTN_INLINE F32 from_float16(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(h)); }
+FASTATTN_INLINE Halves to_float16(F32 x) { return Halves(_mm512_maskz_cvtps_ph(0xffff, x, 0)); }
+
+constexpr int kByteOffset = 128;  // VNNI's first factor is unsigned
+
+// In assembly, so that the rest of this target still runs on CPUs without VNNI.
+FASTATTN_INLINE I32 dot_bytes(I32 a, I32 w, I32 sum) {
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(w));
+  return sum;
+}
+
+FASTATTN_INLINE void store_bytes(char* to, I32 v) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(v)));
+}
 
 }  // namespace
 }  // namespace fastattn

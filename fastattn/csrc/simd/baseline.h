@@ -1,11 +1,22 @@
 // The portable target: 128-bit vectors, which the compiler maps to SSE2 or NEON.
 //
-// Each target header defines the same few names:
-//   kVectorBytes, kRegisters
-//   fma(a, b, c)     a * b + c, rounded once where the hardware can
-//   max(a, b)        a > b ? a : b, so a NaN passes only in b
-//   Part<T>(n)       loads and stores of the first n lanes, which touch no memory past them;
-//                    the other lanes load as 0
+// Each target's header defines the same names. The sizes of its register tiles:
+//   kProductRows        attention's products, which are two vectors wide
+//   k*DecodeRows        the most rows for which decoding beats a panel
+//   kDecodeVectors      of values, against four rows of weights
+//   kBandVectors        a band's weighted sums, which are kBandSteps tall
+//   kStripVectors       a linear map's width, by k*LinearRows
+// and its operations:
+//   fma(a, b, c)        a * b + c, rounded once where the hardware can
+//   max(a, b)           a > b ? a : b, so a NaN passes only in b
+//   Part<T>(n)          loads and stores of the first n lanes, which touch no memory past them;
+//                       the other lanes load as 0
+//   from_float16(h)     and to_float16(x), which rounds to nearest even
+//   dot_bytes(a, w, s)  adds to each 32-bit lane the dot product of its four bytes of a and w. Both
+//                       lie in -127..127, so no intermediate sum can saturate
+//   kByteOffset         what dot_bytes needs added to each byte of a
+//   store_bytes(to, v)  stores the low byte of each lane
+// It may also specialise exp<T>.
 #pragma once
 
 #if defined(__aarch64__)
@@ -16,10 +27,14 @@
 
 namespace fastattn {
 constexpr int kVectorBytes = 16;
-#if defined(__aarch64__)
-constexpr int kRegisters = 32;
+
+constexpr int kFloatDecodeRows = 4, kDoubleDecodeRows = 2, kFloatLinearRows = 6;
+#if defined(__aarch64__)  // 32 registers
+constexpr int kProductRows = 8, kDecodeVectors = 4, kBandVectors = 6;
+constexpr int kStripVectors = 4, kInt8LinearRows = 6;
 #else
-constexpr int kRegisters = 16;
+constexpr int kProductRows = 6, kDecodeVectors = 2, kBandVectors = 2;
+constexpr int kStripVectors = 2, kInt8LinearRows = 4;
 #endif
 }  // namespace fastattn
 
@@ -68,6 +83,38 @@ struct Part {
     }
   }
 };
+
+constexpr uint32_t kExponentGap = (127 - 15) << 23;
+
+FASTATTN_INLINE F32 from_float16(Halves h) {
+  const Bits wide = __builtin_convertvector(h, Bits), size = wide & 0x7fff;
+  const Bits normal = (size << 13) + kExponentGap;
+  const Bits subnormal = Bits(__builtin_convertvector(Ints<float>(size), F32) * 0x1p-24f);
+  const Bits magnitude = size < 0x0400 ? subnormal : size < 0x7c00 ? normal : normal + kExponentGap;
+  return F32(magnitude | (wide & 0x8000) << 16);
+}
+
+FASTATTN_INLINE Halves to_float16(F32 x) {
+  const Bits size = Bits(x) & 0x7fffffff;
+  const Bits normal = (size - kExponentGap + 0xfff + (size >> 13 & 1)) >> 13;
+  const Bits subnormal = Bits(F32(size) + 0.5f) & 0x7ff;  // 0.5 has an ulp of 2^-24
+  const Bits beyond = 0x7c00 | (Bits(x != x) & 0x0200);
+  const Bits magnitude = F32(size) < 0x1p-14f ? subnormal : F32(size) < 0x1p16f ? normal : beyond;
+  return __builtin_convertvector(magnitude | (Bits(x) >> 16 & 0x8000), Halves);
+}
+
+constexpr int kByteOffset = 0;
+
+FASTATTN_INLINE I32 dot_bytes(I32 a, I32 w, I32 sum) {
+  using I16 = Vec<int16_t>;
+  const auto low = [](I32 x) FASTATTN_LAMBDA { return I16(Vec<uint16_t>(x) << 8) >> 8; };
+  const I32 pairs = I32(low(a) * low(w) + (I16(a) >> 8) * (I16(w) >> 8));
+  return sum + (I32(Vec<uint32_t>(pairs) << 16) >> 16) + (pairs >> 16);
+}
+
+FASTATTN_INLINE void store_bytes(char* to, I32 v) {
+  for (int i = 0; i < kLanes<float>; ++i) to[i] = char(v[i]);
+}
 
 }  // namespace
 }  // namespace fastattn

@@ -60,22 +60,6 @@ FASTATTN_INLINE Vec<T> exp(Vec<T> x) {
   return x < Exp<T>::kFloor ? Vec<T>{} : fma(e.series, e.f, splat(T(1))) * e.power;
 }
 
-#if defined(FASTATTN_AVX512)
-// Two instructions split t = x log2(e) into floor and fraction and apply the floor, with infinities
-// handled, and the tiles' floating-point mode flushes what is subnormal. The fit is on [0, 1].
-template <>
-FASTATTN_INLINE F32 exp<float>(F32 x) {
-  constexpr float kTerms[] = {
-      1, 0.693151295f, 0.240164444f, 0.0557999127f, 0.00901702978f, 0.00186713052f};
-  const F32 t = x * 1.44269504f;
-  const F32 f = _mm512_maskz_reduce_ps(0xffff, t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  F32 series = splat(kTerms[5]);
-  FASTATTN_UNROLL
-  for (int k = 4; k >= 0; --k) series = fma(series, f, splat(kTerms[k]));
-  return _mm512_maskz_scalef_ps(0xffff, series, t);
-}
-#endif
-
 // tanh |x| = -m / (2 + m), where m = exp(-2 |x|) - 1 is formed without cancellation.
 template <class T>
 FASTATTN_INLINE Vec<T> tanh(Vec<T> x) {

@@ -4,7 +4,7 @@
 // weak symbol, the linker could hand AVX code to a baseline caller.
 #pragma once
 
-#include <stdint.h>
+#include "core/rows.h"
 
 #define FASTATTN_INLINE inline __attribute__((always_inline))
 #define FASTATTN_LAMBDA __attribute__((always_inline))
@@ -23,6 +23,9 @@ template <class T>
 using Vec = typename VectorOf<T>::Type;
 using F32 = Vec<float>;
 using F64 = Vec<double>;
+using I32 = Vec<int32_t>;
+using Bits = Vec<uint32_t>;
+using Halves = VectorOf<uint16_t, kVectorBytes / 2>::Type;  // as many as F32 has lanes
 
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
@@ -32,11 +35,13 @@ struct Traits;
 template <>
 struct Traits<float> {
   using Int = int32_t;
+  static constexpr Arithmetic kArithmetic = kFloat32;
   static constexpr float kLowest = -__FLT_MAX__;
 };
 template <>
 struct Traits<double> {
   using Int = int64_t;
+  static constexpr Arithmetic kArithmetic = kFloat64;
   static constexpr double kLowest = -__DBL_MAX__;
 };
 
@@ -44,6 +49,8 @@ struct Traits<double> {
 template <class T>
 using Ints = Vec<typename Traits<T>::Int>;
 
+template <class T>
+constexpr bool kIsFloat32 = Traits<T>::kArithmetic == kFloat32;
 template <class T>
 constexpr T kLowest = Traits<T>::kLowest;
 template <class T>
@@ -63,6 +70,10 @@ template <class T>
 FASTATTN_INLINE Vec<T> splat(T x) {
   return x - Vec<T>{};
 }
+
+// Defined in exp.h, unless the target has a quicker way.
+template <class T>
+FASTATTN_INLINE Vec<T> exp(Vec<T> x);
 
 // Keeps the compiler from folding one load into each of its several uses.
 template <class V>

@@ -1,0 +1,130 @@
+# Filling a Problem from Python's operands, Scoring and Visibility.
+
+import numpy
+
+cimport cython
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from libc.stdint cimport int64_t, uint64_t
+
+from fastattn._loops.attention.operands cimport Entry, Operand
+from fastattn._loops.attention.problem cimport Problem
+from fastattn._loops.attention.tiles cimport MaskSpan, Scoring
+from fastattn._loops.attention.visibility cimport (
+    MASK_ROWS_PER_TASK, MaskSpanJob, Visibility, mask_span_task, place_window,
+)
+from fastattn._loops.core.arrays cimport Array, storage_of, view
+from fastattn._loops.core.integers cimport ceil_div
+from fastattn._loops.core.rows cimport kAlignment
+from fastattn._loops.target cimport Tiles
+
+
+cdef uint64_t SEED_STEP = 0xD1B54A32D192ED03  # any large odd number: sets nearby seeds far apart
+
+
+cdef Operand view_operand(array, tuple batch, list owners) except *:
+    """View `array`, or None, broadcast over `batch`. `owners` gets what must be kept alive."""
+    cdef Py_buffer buffer
+    cdef Operand result = Operand(NULL, [1, 1, 1], [0, 0, 0], 0, 0, NULL)
+    cdef int axis, leading = len(batch)
+    if array is None:
+        return result
+    owners.append(array)
+    PyObject_GetBuffer(array, &buffer, PyBUF_STRIDES)
+    result.data, result.itemsize = <char*>buffer.buf, buffer.itemsize
+    result.dim = buffer.shape[leading + 2]
+    for axis in range(max(leading - 1, 0), leading + 2):
+        result.shape[axis + 1 - leading] = buffer.shape[axis]
+        result.strides[axis + 1 - leading] = buffer.strides[axis] if buffer.shape[axis] > 1 else 0
+    PyBuffer_Release(&buffer)
+    if leading > 1:
+        strides = numpy.broadcast_to(array, batch + array.shape[leading:]).strides
+        starts = numpy.zeros((), numpy.int64)
+        for size, stride in zip(batch, strides):
+            starts = starts[..., None] + numpy.arange(size) * stride
+        owners.append(starts)
+        result.starts, result.shape[0] = <const int64_t*>view(starts.ravel()).data, starts.size
+    return result
+
+
+@cython.final
+cdef class AttentionProblem:
+    """One call's operands, then its scoring, then its visibility: all three before any pass."""
+
+    cdef Problem problem
+    cdef list owners
+    cdef tuple batch  # the leading axes
+    cdef uint64_t seed
+
+    def __cinit__(self, compute_type, q, k, v):
+        cdef Problem* p = &self.problem
+        cdef const Tiles* tiles = tiles_for(compute_type)
+        self.owners, self.batch = [], q.shape[:q.ndim - 3]
+        p.tiles, p.itemsize, p.q = &tiles.attention, tiles.itemsize, self.operand(q)
+        p.source.tiles, p.source.itemsize = p.tiles, p.itemsize
+        p.source.k, p.source.key_storage = self.operand(k), storage_of(k)
+        p.source.v, p.source.value_storage = self.operand(v), storage_of(v)
+        p.key_heads = p.source.k.shape[1]
+        p.group = p.q.shape[1] // p.key_heads if p.key_heads else 0
+        p.options.dim, p.options.value_dim = p.q.dim, p.source.v.dim
+        p.options.query_storage, p.options.headroom = storage_of(q), 1
+
+    cdef void* allocate(self, int64_t size) except NULL:
+        self.owners.append(PyBytes_FromStringAndSize(NULL, size + kAlignment))
+        return PyBytes_AS_STRING(self.owners[len(self.owners) - 1])
+
+    cdef Operand operand(self, array) except *:
+        return view_operand(array, self.batch, self.owners)
+
+    def set_scoring(self, *, double scale, double softcap, bias, double dropout, uint64_t seed):
+        cdef Scoring* scoring = &self.problem.options.scoring
+        self.problem.bias, self.seed = self.operand(bias), seed
+        scoring.query_scale = 1 if abs(scale) > 1 else scale
+        scoring.score_scale = scale if abs(scale) > 1 else 1
+        scoring.softcap, scoring.dropout = softcap, dropout
+        scoring.bias_storage, scoring.bias_per_key = storage_of(bias), self.problem.bias.dim > 1
+
+    def set_visibility(self, *, Split queries, Split keys, offsets, left, right, mask):
+        """Divide a ragged batch by both splits, or a dense one by at most its valid `keys`.
+
+        `offsets` is the position of the first query: one, one per entry, or None to align the last
+        query with the last key.
+        """
+        cdef Problem* p = &self.problem
+        cdef Array given = view(offsets)
+        cdef int64_t i, offset, last_axis = self.batch[len(self.batch) - 1] if self.batch else 1
+        cdef Entry* entry
+        p.count = p.q.shape[0] if queries is None else queries.count
+        p.entries = <Entry*>self.allocate(p.count * sizeof(Entry))
+        p.first_tasks = <int64_t*>self.allocate(p.count * sizeof(int64_t))
+        for i in range(p.count):
+            entry = &p.entries[i]
+            entry.index, entry.query_start, entry.key_start = i, 0, 0
+            entry.queries = p.q.shape[2] if queries is None else queries.length(i)
+            entry.keys = p.source.k.shape[2] if keys is None else keys.length(i)
+            entry.stored_keys = p.source.k.shape[2]
+            if queries is not None:
+                entry.index, entry.stored_keys = 0, entry.keys
+                entry.query_start, entry.key_start = queries.offsets[i], keys.offsets[i]
+            entry.identity = (
+                (self.seed * SEED_STEP + entry.index // last_axis) * SEED_STEP
+                + <uint64_t>(entry.index % last_axis) * p.q.shape[1] * p.q.shape[2]
+            )
+            offset = entry.keys - entry.queries
+            if given.data:
+                offset = (<const int64_t*>given.data)[min(i, given.dim - 1)]
+            place_window(entry, offset, left, right)
+        if mask is not None:
+            self.set_mask(mask)
+
+    cdef set_mask(self, mask):
+        cdef Visibility* visibility = &self.problem.visibility
+        cdef MaskSpanJob job
+        rows = mask.shape[:mask.ndim - 1]
+        spans = numpy.empty((*rows, sizeof(MaskSpan)), "B")
+        visibility.mask, visibility.spans = self.operand(mask), self.operand(spans)
+        job.tiles = self.problem.tiles
+        job.mask = view_operand(mask, rows[:mask.ndim - 3], self.owners)
+        job.spans, job.rows = <MaskSpan*>visibility.spans.data, spans.size // sizeof(MaskSpan)
+        cdef double work = job.rows * (32 + job.mask.dim / 8.0)
+        run(mask_span_task, &job, ceil_div(job.rows, MASK_ROWS_PER_TASK), work, 0)

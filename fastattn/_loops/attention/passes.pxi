@@ -1,0 +1,125 @@
+# The three passes of fused attention, as Python calls them.
+#
+# Entries go in waves, each of as many as have room for their partial results.
+
+from libc.stdint cimport int64_t
+
+from fastattn._loops.attention.backward cimport (
+    BackwardJob, backward_state_bytes, backward_task, plan_backward, shorter_side, sum_slices_task,
+)
+from fastattn._loops.attention.forward cimport (
+    MERGED_ROWS, TASK_WORK, forward_task, merge_task, plan_forward,
+)
+from fastattn._loops.attention.operands cimport Entry
+from fastattn._loops.attention.problem cimport Problem, head_work, number_tasks, total_work
+from fastattn._loops.attention.tiles cimport kKeyBlock
+from fastattn._loops.attention.weights cimport weights_task
+from fastattn._loops.attention.work_items cimport forward_state_bytes, partial_bytes
+from fastattn._loops.attention.workspace cimport workspace_bytes
+from fastattn._loops.core.arrays cimport storage_of
+from fastattn._loops.core.integers cimport ceil_div
+from fastattn._loops.core.tasks cimport MANY_TASKS, TASKS_PER_THREAD
+from fastattn._loops.core.threads cimport thread_count
+
+
+cdef enum:
+    PARTIAL_BYTES = 1 << 20  # held at once for each thread, unless one entry needs more
+
+ctypedef int (*WaveRunner)(Problem* wave) except -1
+
+
+cdef int run_in_waves(AttentionProblem owner, Problem* wave, WaveRunner run_wave) except -1:
+    """`wave` starts with all entries, whose `partial_bytes` are set."""
+    cdef Entry* end = wave.entries + wave.count
+    cdef Entry* entry
+    cdef int64_t i, used, most = 0, total = 0
+    for i in range(wave.count):
+        most = max(most, wave.entries[i].partial_bytes)
+        total += wave.entries[i].partial_bytes
+    cdef int64_t capacity = max(most, min(total, <int64_t>PARTIAL_BYTES * thread_count))
+    cdef char* partials = <char*>owner.allocate(capacity) if capacity else NULL
+    while wave.entries < end:
+        entry, used = wave.entries, 0
+        while entry < end and used + entry.partial_bytes <= capacity:
+            entry.partials = partials + used
+            entry, used = entry + 1, used + entry.partial_bytes
+        wave.count = entry - wave.entries
+        run_wave(wave)
+        wave.entries = entry
+    return 0
+
+
+cdef int run_forward(Problem* p) except -1:
+    cdef int64_t i, merged = 0
+    cdef Entry* entry
+    run(forward_task, p, number_tasks(p), total_work(p), workspace_bytes(p, forward_state_bytes(p)))
+    for i in range(p.count):
+        entry = &p.entries[i]
+        entry.tasks = ceil_div(entry.partial_bytes, MERGED_ROWS * entry.parts * partial_bytes(p))
+        merged += entry.partial_bytes
+    return run(merge_task, p, number_tasks(p), merged / 4.0, MANY_TASKS * 8) if merged else 0
+
+
+def attention_forward(AttentionProblem problem, output, lse):
+    """`lse` is None, or has a last axis of 1."""
+    cdef Problem p = problem.problem
+    cdef int64_t i
+    if not p.group:
+        return
+    p.output, p.lse = problem.operand(output), problem.operand(lse)
+    p.options.output_storage = storage_of(output)
+    cdef double task_work = min(TASK_WORK, total_work(&p) / (TASKS_PER_THREAD * thread_count))
+    for i in range(p.count):
+        plan_forward(&p, &p.entries[i], task_work)
+    run_in_waves(problem, &p, run_forward)
+
+
+def attention_weights(AttentionProblem problem, weights):
+    """The problem's values have no columns."""
+    cdef Problem p = problem.problem
+    cdef int64_t i
+    p.output = problem.operand(weights)
+    for i in range(p.count):
+        p.entries[i].tasks = p.key_heads * ceil_div(p.q.shape[2] * p.group, p.tiles.panel_width)
+    cdef int64_t scratch_bytes = workspace_bytes(&p, forward_state_bytes(&p))
+    run(weights_task, &p, number_tasks(&p), 4.0 * weights.size, scratch_bytes)
+
+
+cdef int run_backward(Problem* p) except -1:
+    cdef BackwardJob* job = <BackwardJob*>p
+    cdef Entry* entry
+    cdef int64_t i, copied = 0, tasks = 1
+    cdef double work
+    job.round = 0
+    while tasks:
+        work = 0
+        for i in range(p.count):
+            entry = &p.entries[i]
+            entry.tasks = p.key_heads * entry.slices * entry.parts * (job.round < entry.parts)
+            work += 2.5 * p.key_heads * head_work(p, entry) / entry.parts if entry.tasks else 0
+        tasks = number_tasks(p)
+        if tasks:
+            run(backward_task, job, tasks, work, workspace_bytes(p, backward_state_bytes(p)))
+        job.round += 1
+    for i in range(p.count):
+        entry = &p.entries[i]
+        entry.tasks = p.key_heads * ceil_div(shorter_side(p, entry), kKeyBlock) * (entry.slices > 1)
+        copied += entry.partial_bytes
+    return run(sum_slices_task, job, number_tasks(p), copied / 2.0, 0) if copied else 0
+
+
+def attention_backward(AttentionProblem problem, grad, output, lse, dq, dk, dv):
+    """`lse` has a last axis of 1, and it and the three results are in the compute type."""
+    cdef BackwardJob job
+    cdef Problem* p = &job.problem
+    cdef int64_t i
+    job.problem = problem.problem
+    if not p.key_heads:
+        return
+    p.output, p.lse, job.grad = problem.operand(output), problem.operand(lse), problem.operand(grad)
+    p.options.output_storage, p.options.grad_storage = storage_of(output), storage_of(grad)
+    job.query_grad = problem.operand(dq)
+    job.key_grad, job.value_grad = problem.operand(dk), problem.operand(dv)
+    for i in range(p.count):
+        plan_backward(p, &p.entries[i])
+    run_in_waves(problem, p, run_backward)

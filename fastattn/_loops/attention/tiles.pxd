@@ -1,0 +1,86 @@
+# Declarations of csrc/attention/tiles.h, where each is described.
+
+from libc.stdint cimport int64_t, uint64_t
+
+from fastattn._loops.core.lookahead cimport Lookahead
+from fastattn._loops.core.rows cimport Rows, Storage
+
+
+cdef extern from "attention/tiles.h" namespace "fastattn" nogil:
+    const int64_t kKeyBlock
+    const int64_t kFar
+
+    ctypedef struct Scoring:
+        double query_scale
+        double score_scale
+        double softcap
+        Storage bias_storage
+        bint bias_per_key
+        double dropout
+
+    ctypedef struct AttentionOptions:
+        int64_t dim
+        int64_t value_dim
+        Scoring scoring
+        double headroom
+        Storage query_storage
+        Storage output_storage
+        Storage grad_storage
+
+    ctypedef struct Query:
+        char* q
+        char* output
+        char* lse
+        char* bias
+        char* mask
+        int64_t begin
+        int64_t end
+        char* grad
+        char* q_grad
+        uint64_t identity
+
+    ctypedef struct Panel:
+        Query* rows
+        int64_t count
+        int64_t begin
+        int64_t end
+        int64_t shared_begin
+        int64_t shared_end
+        bint has_holes
+        bint is_fresh
+        char* state
+
+    ctypedef struct KeyBlock:
+        Rows keys
+        Rows values
+        int64_t begin
+        int64_t end
+
+    ctypedef struct MaskSpan:
+        int64_t begin
+        int64_t end
+        bint has_holes
+
+    cppclass ForwardTiles:
+        void start(AttentionOptions, Panel) const
+        void attend(AttentionOptions, Panel, KeyBlock, bint, Lookahead, char*) const
+        bint finish(AttentionOptions, Panel, bint) const
+
+    cppclass BackwardTiles:
+        bint start(AttentionOptions, Panel) const
+        void attend(AttentionOptions, Panel, KeyBlock, bint, Rows, Rows, Lookahead, char*) const
+        void finish(AttentionOptions, Panel, bint) const
+        bint are_finite(Rows, int64_t, int64_t) const
+        void drain(int64_t, int64_t, Rows, Rows) const
+
+    cppclass AttentionTiles:
+        int64_t panel_width
+        int64_t decode_width
+        ForwardTiles panel
+        ForwardTiles decode
+        BackwardTiles backward
+        bint attend_single_block(AttentionOptions, Panel, KeyBlock, Lookahead, char*) const
+        void stage(int64_t, int64_t, Storage, Rows, Rows) const
+        void merge(AttentionOptions, Query, Rows, int64_t, char*) const
+        void write_weights(AttentionOptions, Panel, KeyBlock, char*) const
+        MaskSpan mask_span(const char*, int64_t) const

@@ -1,0 +1,56 @@
+# The weights of attention, written out for inspection.
+
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+from fastattn._loops.attention.keys cimport read_block
+from fastattn._loops.attention.operands cimport Entry
+from fastattn._loops.attention.problem cimport Problem, find_entry
+from fastattn._loops.attention.query_blocks cimport QueryBlock, describe_rows, form_panels
+from fastattn._loops.attention.tiles cimport AttentionOptions, KeyBlock, Panel, kKeyBlock
+from fastattn._loops.attention.work_items cimport forward_state_bytes
+from fastattn._loops.attention.workspace cimport Workspace, workspace
+from fastattn._loops.core.integers cimport ceil_div
+from fastattn._loops.core.lookahead cimport Lookahead, forget
+
+
+cdef inline void find_totals(
+    const Problem* p, const Entry* entry, int64_t key_head, Panel panel, const Workspace* space
+) noexcept nogil:
+    """Leave each row's maximum and total in the panel's state: a forward pass without values."""
+    cdef AttentionOptions options = p.options
+    cdef int64_t begin = panel.begin
+    cdef KeyBlock block
+    cdef Lookahead nothing
+    forget(nothing)
+    options.value_dim = 0
+    p.tiles.panel.start(options, panel)
+    while begin < panel.end:
+        block = read_block(
+            &p.source, entry, key_head, begin, min(begin + kKeyBlock, panel.end), False,
+            space.staging,
+        )
+        p.tiles.panel.attend(options, panel, block, False, nothing, space.for_tiles)
+        begin = block.end
+
+
+cdef inline void weights_task(const void* job, int64_t task, char* scratch) noexcept nogil:
+    cdef const Problem* p = <const Problem*>job
+    cdef const Entry* entry = find_entry(p, &task)
+    cdef int64_t width = p.tiles.panel_width, panels = ceil_div(entry.queries * p.group, width)
+    cdef int64_t head = task // panels, first_row = task % panels * width
+    cdef int64_t rows = min(width, entry.queries * p.group - first_row), i, begin, end
+    cdef Workspace space = workspace(p, scratch)
+    cdef QueryBlock* queries = space.queries
+    cdef KeyBlock block
+    describe_rows(p, entry, head, first_row, rows, queries.rows)
+    form_panels(queries, rows, width, space.states, forward_state_bytes(p))
+    for i in range(rows):
+        memset(queries.rows[i].output, 0, p.output.dim * p.itemsize)
+    find_totals(p, entry, head, queries.panels[0], &space)
+    begin = queries.begin
+    while begin < queries.end:
+        end = min(begin + kKeyBlock, queries.end)
+        block = read_block(&p.source, entry, head, begin, end, False, space.staging)
+        p.tiles.write_weights(p.options, queries.panels[0], block, space.for_tiles)
+        begin = block.end

@@ -1,0 +1,171 @@
+# A work item of the forward pass: one query block against every key that it sees, or a part.
+
+from libc.stdint cimport int64_t
+
+from fastattn._loops.attention.keys cimport expect_keys, read_block
+from fastattn._loops.attention.operands cimport Entry
+from fastattn._loops.attention.problem cimport Problem
+from fastattn._loops.attention.query_blocks cimport (
+    BLOCK_ROWS, QueryBlock, describe_rows, expect_queries, form_panels, keys_of_rows, panel_rows,
+)
+from fastattn._loops.attention.tiles cimport ForwardTiles, KeyBlock, Query, kKeyBlock
+from fastattn._loops.attention.workspace cimport Workspace, padded_bytes
+from fastattn._loops.core.integers cimport ceil_div
+from fastattn._loops.core.lookahead cimport Lookahead, forget
+from fastattn._loops.core.rows cimport kNative
+
+
+cdef inline int64_t forward_state_bytes(const Problem* p) noexcept nogil:
+    return p.tiles.panel_width * (
+        2 * p.itemsize + padded_bytes(p, p.options.dim) + padded_bytes(p, p.options.value_dim)
+    )
+
+
+cdef inline int64_t partial_bytes(const Problem* p) noexcept nogil:
+    return padded_bytes(p, 2 + p.options.value_dim)
+
+
+cdef inline char* partial_of(
+    const Problem* p, const Entry* entry, int64_t key_head, int64_t row, int64_t part
+) noexcept nogil:
+    row += key_head * entry.queries * p.group
+    return entry.partials + (row * entry.parts + part) * partial_bytes(p)
+
+
+cdef struct WorkItem:
+    const Entry* entry
+    int64_t head
+    int64_t first_row
+    int64_t rows
+    int64_t part
+    int64_t begin_key
+    int64_t end_key
+
+
+cdef inline int64_t count_items(const Problem* p, const Entry* entry) noexcept nogil:
+    return p.key_heads * ceil_div(entry.queries * p.group, BLOCK_ROWS) * entry.parts
+
+
+cdef inline WorkItem find_item(const Problem* p, const Entry* entry, int64_t number) noexcept nogil:
+    cdef int64_t rows = entry.queries * p.group, query_blocks = ceil_div(rows, BLOCK_ROWS), keys
+    cdef WorkItem item
+    item.entry = entry
+    item.part, number = number % entry.parts, number // entry.parts
+    item.head = number // query_blocks
+    item.first_row = (query_blocks - 1 - number % query_blocks) * BLOCK_ROWS
+    item.rows = min(BLOCK_ROWS, rows - item.first_row)
+    item.begin_key, item.end_key = keys_of_rows(p, entry, item.first_row, item.rows)
+    if entry.parts > 1:
+        keys = ceil_div(max(item.end_key - item.begin_key, 0), entry.parts * kKeyBlock)
+        item.begin_key += item.part * keys * kKeyBlock
+        item.end_key = min(item.begin_key + keys * kKeyBlock, item.end_key)
+    return item
+
+
+cdef inline void expect_after(
+    Lookahead* ahead, const Problem* p, const WorkItem* item, const WorkItem* following
+) noexcept nogil:
+    """Queue what comes after a work item's last block: its output, and the start of the next."""
+    expect_queries(ahead, p, &p.output, item.entry, item.head, item.first_row, item.rows)
+    if following:
+        item = following
+        expect_queries(ahead, p, &p.q, item.entry, item.head, item.first_row, item.rows)
+        expect_keys(ahead, &p.source, item.entry, item.head, item.begin_key, item.end_key)
+
+
+cdef inline bint is_decoded(const Problem* p, const WorkItem* item) noexcept nogil:
+    return item.rows <= p.tiles.decode_width and not p.options.scoring.dropout
+
+
+cdef inline bint attend_item(
+    const Problem* p, const WorkItem* item, const WorkItem* following, bint skip_hidden,
+    const Workspace* space,
+) noexcept nogil:
+    """Attend the query block's panels, and return whether their outputs are finite."""
+    cdef QueryBlock* queries = space.queries
+    cdef const ForwardTiles* tiles = &p.tiles.decode if is_decoded(p, item) else &p.tiles.panel
+    cdef Lookahead ahead
+    cdef KeyBlock block
+    cdef bint finite = True
+    cdef int64_t n
+    for n in range(queries.count):
+        queries.panels[n].is_fresh = True
+        tiles.start(p.options, queries.panels[n])
+    cdef int64_t begin = max(item.begin_key, queries.begin), end = min(item.end_key, queries.end)
+    while begin < end:
+        block = read_block(
+            &p.source, item.entry, item.head, begin, min(begin + kKeyBlock, end), queries.count > 1,
+            space.staging,
+        )
+        begin = block.end
+        forget(ahead)
+        if begin < end:
+            expect_keys(&ahead, &p.source, item.entry, item.head, begin, end)
+        else:
+            expect_after(&ahead, p, item, following)
+        for n in range(queries.count):
+            tiles.attend(p.options, queries.panels[n], block, skip_hidden, ahead, space.for_tiles)
+    for n in range(queries.count):
+        finite &= tiles.finish(p.options, queries.panels[n], item.entry.parts > 1)
+    return finite
+
+
+cdef inline bint is_single_block(
+    const Problem* p, const WorkItem* item, const QueryBlock* queries
+) noexcept nogil:
+    """Whether the single-block tile can take an item. With wider values it would gain nothing."""
+    cdef int64_t lanes = p.tiles.panel_width // 2
+    return (
+        0 < queries.end - queries.begin <= kKeyBlock and item.entry.parts == 1
+        and not is_decoded(p, item) and p.options.output_storage == kNative
+        and p.options.value_dim <= 4 * lanes and p.options.value_dim & (lanes - 1) == 0
+    )
+
+
+cdef inline bint attend_single_block(
+    const Problem* p, const WorkItem* item, const WorkItem* following, const Workspace* space
+) noexcept nogil:
+    cdef QueryBlock* queries = space.queries
+    cdef Lookahead ahead
+    cdef bint finite = True
+    cdef int64_t n
+    cdef KeyBlock block = read_block(
+        &p.source, item.entry, item.head, queries.begin, queries.end, queries.count > 1,
+        space.staging,
+    )
+    forget(ahead)
+    expect_after(&ahead, p, item, following)
+    for n in range(queries.count):
+        finite &= p.tiles.attend_single_block(
+            p.options, queries.panels[n], block, ahead, space.for_tiles
+        )
+    return finite
+
+
+cdef inline void repair_item(
+    const Problem* p, const WorkItem* item, const Workspace* space
+) noexcept nogil:
+    """Rule out the two needless causes of an output that is not finite.
+
+    One is a hidden NaN. The other is a sum that overflows before it is divided by the total.
+    """
+    if attend_item(p, item, NULL, True, space):
+        return
+    cdef Problem shrunk = p[0]
+    while shrunk.options.headroom * item.entry.keys > 0.5:
+        shrunk.options.headroom /= 2
+    attend_item(&shrunk, item, NULL, True, space)
+
+
+cdef inline void form_item(
+    const Problem* p, const WorkItem* item, const Workspace* space
+) noexcept nogil:
+    cdef Query* queries = space.queries.rows
+    cdef int64_t i
+    describe_rows(p, item.entry, item.head, item.first_row, item.rows, queries)
+    for i in range(item.rows if item.entry.parts > 1 else 0):
+        queries[i].lse = partial_of(p, item.entry, item.head, item.first_row + i, item.part)
+        queries[i].output = queries[i].lse + 2 * p.itemsize
+    form_panels(
+        space.queries, item.rows, panel_rows(p, item.entry), space.states, forward_state_bytes(p)
+    )

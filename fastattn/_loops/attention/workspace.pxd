@@ -1,0 +1,45 @@
+# A thread's scratch memory, which every pass of fused attention divides in the same way.
+
+from libc.stdint cimport int64_t
+
+from fastattn._loops.attention.problem cimport Problem
+from fastattn._loops.attention.query_blocks cimport BLOCK_ROWS, QueryBlock, narrowest_panel
+from fastattn._loops.attention.tiles cimport kKeyBlock
+from fastattn._loops.core.integers cimport aligned
+
+
+cdef struct Workspace:
+    QueryBlock* queries
+    char* for_tiles
+    char* staging  # a block of keys, then their values
+    char* block_grads  # the backward pass's, laid out likewise
+    char* states  # one for each panel
+
+
+cdef inline int64_t padded_bytes(const Problem* p, int64_t dim) noexcept nogil:
+    return aligned(dim * p.itemsize)
+
+
+cdef inline int64_t staging_bytes(const Problem* p) noexcept nogil:
+    return kKeyBlock * (padded_bytes(p, p.options.dim) + padded_bytes(p, p.options.value_dim))
+
+
+cdef inline int64_t tile_bytes(const Problem* p) noexcept nogil:
+    return 3 * kKeyBlock * p.tiles.panel_width * p.itemsize
+
+
+cdef inline Workspace workspace(const Problem* p, char* scratch) noexcept nogil:
+    cdef Workspace space
+    space.queries = <QueryBlock*>scratch
+    space.for_tiles = scratch + aligned(sizeof(QueryBlock))
+    space.staging = space.for_tiles + tile_bytes(p)
+    space.block_grads = space.staging + staging_bytes(p)
+    space.states = space.block_grads + staging_bytes(p)
+    return space
+
+
+cdef inline int64_t workspace_bytes(const Problem* p, int64_t state_bytes) noexcept nogil:
+    return (
+        aligned(sizeof(QueryBlock)) + tile_bytes(p) + 2 * staging_bytes(p)
+        + BLOCK_ROWS // narrowest_panel(p) * state_bytes
+    )

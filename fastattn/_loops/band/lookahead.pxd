@@ -1,0 +1,45 @@
+# The rows that a band's next patch will bring from memory, queued for the tiles to prefetch.
+#
+# A chain jumps `dilation` rows at each step, which the hardware does not foresee.
+
+from libc.stdint cimport int64_t
+
+from fastattn._loops.band.problem cimport INPUTS, OUTPUTS, Band, Place
+from fastattn._loops.core.arrays cimport Array, address
+from fastattn._loops.core.lookahead cimport Lookahead, expect
+
+
+cdef inline void expect_steps(
+    const Band* band, const Place* at, const Array* array, int64_t offset, int64_t earlier
+) noexcept nogil:
+    """Queue the patch's steps of `array`, moved by `offset` times, and `earlier` steps before."""
+    cdef Lookahead* ahead = at.patch.ahead
+    cdef char* first = address(array, at.time + offset - earlier * band.dilation, at.entry, at.head)
+    cdef int64_t size = array.dim * band.itemsize, stride = band.dilation * array.strides[0], step
+    cdef int64_t steps = earlier + at.patch.steps, heads = at.patch.heads
+    if heads == 1 or array.strides[2] == size:
+        expect(ahead[0], first, stride, steps, heads * size)
+    else:
+        for step in range(steps):
+            expect(ahead[0], first + step * stride, array.strides[2], heads, size)
+
+
+cdef inline void expect_patch(const Band* band, const Place* at, bint is_first) noexcept nogil:
+    """The first patch of a task needs its whole window, and a later one just the newest rows."""
+    cdef int64_t window = band.taps - 1 if is_first else 0
+    cdef int64_t last_tap = band.origin + (band.taps - 1) * band.dilation
+    cdef int64_t reader = -band.origin if band.times == INPUTS else 0
+    cdef int64_t readers = window if band.times == INPUTS else 0
+    if band.times & INPUTS or not band.query_grad.dim:  # their own gradient does not read them
+        expect_steps(band, at, &band.queries, reader, readers)
+    if band.times & OUTPUTS:
+        expect_steps(band, at, &band.keys, last_tap, window)
+        expect_steps(band, at, &band.values, last_tap, window)
+        expect_steps(band, at, &band.query_grad, 0, 0)
+    else:
+        expect_steps(band, at, &band.logit_grad, reader, readers)
+    expect_steps(band, at, &band.output, reader, readers)
+    expect_steps(band, at, &band.weights, reader, readers)
+    if band.times & INPUTS:
+        expect_steps(band, at, &band.key_grad, 0, 0)
+        expect_steps(band, at, &band.value_grad, 0, 0)

@@ -1,0 +1,89 @@
+# The band's operators, as Python calls them.
+
+cimport cython
+from libc.stdint cimport int64_t
+
+from fastattn._loops.band.primitives cimport logit_bytes, table_bytes
+from fastattn._loops.band.problem cimport BOTH, INPUTS, OUTPUTS, Band, Step, Times
+from fastattn._loops.band.steps cimport (
+    backward_step, dot_products_step, forward_step, input_backward_step, query_backward_step,
+    to_input_step, to_output_step,
+)
+from fastattn._loops.band.tiles cimport kBandSteps
+from fastattn._loops.band.walk cimport band_task, plan_walk, walks_back_once
+from fastattn._loops.core.arrays cimport Array, view
+from fastattn._loops.target cimport Tiles
+
+
+cdef int walk(Band* band, Step step, Times whose) except -1:
+    cdef int64_t tasks = plan_walk(band, step, whose)
+    if not tasks:
+        return 0
+    cdef int64_t scratch = table_bytes(band) + kBandSteps * band.head_block * logit_bytes(band)
+    return run(band_task, band, tasks, band.work, scratch)
+
+
+@cython.final
+cdef class BandLayout:
+    """Which input times each output reads. Its methods are the operators."""
+
+    cdef Band band
+    cdef object owners
+
+    def __cinit__(
+        self, int64_t taps, int64_t dilation, int64_t origin=0, Split lengths=None, zero_frame=None
+    ):
+        self.band.taps, self.band.dilation, self.band.origin = taps, dilation, origin
+        self.band.offsets = lengths.offsets if lengths is not None else NULL
+        self.band.zero_frame = view(zero_frame).data
+        self.owners = lengths, zero_frame
+
+    cdef Band job(self, dtype, Array per_input, Array per_output, double scale, bint accumulate):
+        cdef const Tiles* tiles = tiles_for(dtype)
+        cdef Band band = self.band
+        band.tiles, band.itemsize = &tiles.band, tiles.itemsize
+        band.inputs, band.outputs = per_input.shape[0], per_output.shape[0]
+        band.entries, band.heads = per_output.shape[1], per_output.shape[2]
+        band.scale, band.accumulate = scale, accumulate
+        return band
+
+    def dot_products(self, double alpha, a, b, c):
+        cdef Array queries = view(a), keys = view(b)
+        cdef Band band = self.job(a.dtype, keys, queries, alpha, False)
+        band.queries, band.keys, band.weights = queries, keys, view(c)
+        walk(&band, dot_products_step, OUTPUTS)
+
+    def scales_to_output(self, double alpha, b, c, a, bint accumulate):
+        cdef Array values = view(b), output = view(a)
+        cdef Band band = self.job(a.dtype, values, output, alpha, accumulate)
+        band.values, band.weights, band.output = values, view(c), output
+        walk(&band, to_output_step, OUTPUTS)
+
+    def scales_to_input(self, double alpha, a, c, b, bint accumulate):
+        cdef Array output = view(a), value_grad = view(b)
+        cdef Band band = self.job(a.dtype, value_grad, output, alpha, accumulate)
+        band.output, band.weights, band.value_grad = output, view(c), value_grad
+        walk(&band, to_input_step, INPUTS)
+
+    def forward(self, double scale, queries, keys, values, output, weights, bint accumulate):
+        """`weights` may be None, and so may `values` and `output` together."""
+        cdef Array query_view = view(queries), key_view = view(keys)
+        cdef Band band = self.job(queries.dtype, key_view, query_view, scale, accumulate)
+        band.queries, band.keys, band.values = query_view, key_view, view(values)
+        band.output, band.weights = view(output), view(weights)
+        walk(&band, forward_step, OUTPUTS)
+
+    def backward(self, double scale, inputs, logit_grad, gradients, bint accumulate):
+        """`logit_grad` is the bias columns of the queries' gradient, or to accumulate, a spare."""
+        grad, queries, keys, values, weights = inputs
+        cdef Array query_view = view(queries), key_view = view(keys)
+        cdef Band band = self.job(queries.dtype, key_view, query_view, scale, accumulate)
+        band.queries, band.keys, band.values = query_view, key_view, view(values)
+        band.output, band.weights, band.logit_grad = view(grad), view(weights), view(logit_grad)
+        band.query_grad, band.key_grad = view(gradients[0]), view(gradients[1])
+        band.value_grad = view(gradients[2])
+        if walks_back_once(&band):
+            walk(&band, backward_step, BOTH)
+        else:
+            walk(&band, query_backward_step, OUTPUTS)
+            walk(&band, input_backward_step, INPUTS)

@@ -1,0 +1,150 @@
+# Kaldi's three primitives on one patch of a band: finding the rows, and calling the tiles.
+
+from libc.stdint cimport int64_t
+
+from fastattn._loops.band.problem cimport Band, Place
+from fastattn._loops.band.tiles cimport Grid, Patch, Scales, Window, kBandSteps
+from fastattn._loops.core.arrays cimport Array, address
+from fastattn._loops.core.integers cimport aligned
+
+
+cdef inline Grid grid(
+    const Band* band, const Place* at, const Array* array, int64_t column
+) noexcept nogil:
+    return Grid(
+        address(array, at.time, at.entry, at.head) + column * band.itemsize,
+        band.dilation * array.strides[0], array.strides[2],
+    )
+
+
+# Scratch is a table of row pointers, and a row of logits per step and head.
+
+cdef inline int64_t table_bytes(const Band* band) noexcept nogil:
+    return aligned((band.taps + kBandSteps) * sizeof(char*))
+
+
+cdef inline int64_t logit_bytes(const Band* band) noexcept nogil:
+    """With room for what the transposed dot products spill, from this row and from the next."""
+    return aligned((band.taps + kBandSteps - 1) * band.itemsize)
+
+
+cdef inline Grid scratch_logits(const Band* band, const Place* at, char* scratch) noexcept nogil:
+    cdef int64_t pitch = logit_bytes(band)
+    return Grid(scratch + table_bytes(band), at.patch.heads * pitch, pitch)
+
+
+cdef inline Window empty_window(
+    const Band* band, const Place* at, const Array* array, char* table
+) noexcept nogil:
+    return Window(<char**>table, 0, band.taps + at.patch.steps - 1, array.strides[2])
+
+
+cdef inline Window input_window(
+    const Band* band, const Place* at, const Array* array, char* scratch
+) noexcept nogil:
+    cdef Window rows = empty_window(band, at, array, scratch)
+    cdef int64_t u, time
+    for u in range(rows.end):
+        time = band.origin + at.time + u * band.dilation
+        if band.zero_frame and not 0 <= time < at.inputs:
+            rows.at[u] = band.zero_frame
+        else:
+            rows.at[u] = address(array, min(max(time, 0), at.inputs - 1), at.entry, at.head)
+    return rows
+
+
+cdef inline void dot_taps(
+    const Band* band, const Place* at, double alpha, const Array* a, const Array* b, char* scratch
+) noexcept nogil:
+    """Scratch logits = alpha * dot(a, taps of b), plus the per-tap columns of `a` if it has any."""
+    cdef Grid logits = scratch_logits(band, at, scratch)
+    band.tiles.dot_products(
+        at.patch, b.dim, alpha, grid(band, at, a, 0), input_window(band, at, b, scratch), logits
+    )
+    if a.dim > b.dim:
+        band.tiles.copy(at.patch, grid(band, at, a, b.dim), logits, True)
+
+
+cdef inline void sum_taps(
+    const Band* band, const Place* at, double alpha, Grid scales, const Array* b, const Array* out,
+    char* scratch,
+) noexcept nogil:
+    """out = alpha * sum_j scales[j] * (tap j of b)."""
+    cdef Window rows = input_window(band, at, b, scratch)
+    # Step s finds position u at its tap u - s.
+    cdef Scales factors = Scales(
+        scales.data, scales.step - band.itemsize, scales.head, band.itemsize
+    )
+    band.tiles.weighted_sum(
+        at.patch, b.dim, alpha, factors, rows, grid(band, at, out, 0), band.accumulate
+    )
+
+
+cdef inline void sum_readers(
+    const Band* band, const Place* at, double alpha, const Array* scales, const Array* a,
+    const Array* out, char* scratch,
+) noexcept nogil:
+    """out = alpha * sum of scales[t, j] * a[t] over the (t, j) that read this input time."""
+    cdef Window rows = empty_window(band, at, a, scratch)
+    cdef int64_t u, time, earliest = at.time - band.origin - (band.taps - 1) * band.dilation
+    for u in range(band.taps + at.patch.steps - 1):
+        time = earliest + u * band.dilation
+        if time < 0:
+            rows.begin = u + 1
+        elif time >= at.outputs:
+            rows.end = u
+            break
+        else:
+            rows.at[u] = address(a, time, at.entry, at.head)
+    # The earliest reader sees step 0 at its last tap. A later step is one tap on, and a later
+    # reader one tap back.
+    cdef Scales factors = Scales(
+        address(scales, earliest, at.entry, at.head) + (band.taps - 1) * band.itemsize,
+        band.itemsize, scales.strides[2], band.dilation * scales.strides[0] - band.itemsize,
+    )
+    if rows.begin >= rows.end:
+        alpha = 0  # an empty sum is 0, even times infinity
+    band.tiles.weighted_sum(
+        at.patch, out.dim, alpha, factors, rows, grid(band, at, out, 0), band.accumulate
+    )
+    if band.zero_frame or band.inputs != band.outputs:
+        return
+    if at.time == 0:
+        add_edge_readers(band, at, False, alpha, scales, a, out, scratch)
+    if at.time + (at.patch.steps - 1) * band.dilation == at.inputs - 1:
+        add_edge_readers(band, at, True, alpha, scales, a, out, scratch)
+
+
+cdef inline void add_edge_readers(
+    const Band* band, const Place* at, bint is_last, double alpha, const Array* scales,
+    const Array* a, const Array* out, char* scratch,
+) noexcept nogil:
+    """A repeated first or last frame is also read by every tap that falls beyond it."""
+    cdef Window rows = empty_window(band, at, a, scratch)
+    cdef Scales factors = Scales(NULL, 0, scales.strides[2], band.itemsize)
+    cdef Patch one_step = Patch(1, at.patch.heads, band.taps, at.patch.ahead)
+    cdef Grid frame = grid(band, at, out, 0)
+    cdef int64_t near = min((band.taps - 1) * band.dilation, at.outputs), time, tap, read
+    cdef int64_t first = at.outputs - near if is_last else 0
+    frame.data = address(out, at.inputs - 1 if is_last else 0, at.entry, at.head)
+    for time in range(first, first + near):
+        rows.begin, rows.end = band.taps, 0
+        for tap in range(band.taps):
+            read = band.origin + time + tap * band.dilation
+            if (read >= at.inputs) if is_last else (read < 0):
+                rows.at[tap] = address(a, time, at.entry, at.head)
+                rows.begin, rows.end = min(rows.begin, tap), tap + 1
+        factors.data = address(scales, time, at.entry, at.head)
+        if rows.end:
+            band.tiles.weighted_sum(one_step, out.dim, alpha, factors, rows, frame, True)
+
+
+cdef inline void keep_logits(
+    const Band* band, const Place* at, const Array* array, int64_t column, bint accumulate,
+    char* scratch,
+) noexcept nogil:
+    """Copy the scratch logits to the columns of `array` after `column`, if it has any."""
+    if array.dim > column:
+        band.tiles.copy(
+            at.patch, scratch_logits(band, at, scratch), grid(band, at, array, column), accumulate
+        )

@@ -1,0 +1,26 @@
+# Declarations of csrc/core/rows.h, where each is described.
+
+from libc.stdint cimport int64_t
+
+
+cdef extern from "core/rows.h" namespace "fastattn" nogil:
+    const int64_t kAlignment
+
+    ctypedef enum Arithmetic:
+        kFloat32
+        kFloat64
+        kInt8
+        kArithmetics
+
+    ctypedef enum Storage:
+        kNative
+        kFloat16
+        kBFloat16
+
+    ctypedef struct Rows:
+        char* data
+        int64_t stride
+
+
+cdef inline Rows rows_at(Rows rows, int64_t first) noexcept nogil:
+    return Rows(rows.data + first * rows.stride, rows.stride)

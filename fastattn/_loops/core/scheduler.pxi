@@ -1,0 +1,157 @@
+# Running an operator: on which threads, with what scratch memory, and for how long at a time.
+
+import threading
+
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.pythread cimport (
+    NOWAIT_LOCK, WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock,
+    PyThread_get_thread_ident, PyThread_release_lock, PyThread_type_lock,
+)
+from libc.stdint cimport int64_t
+from libc.stdlib cimport free, malloc
+
+from fastattn._loops.core.integers cimport aligned
+from fastattn._loops.core.rows cimport kAlignment
+from fastattn._loops.core.stalls cimport Account, new_account, settle
+from fastattn._loops.core.tasks cimport LONG_WORK, PARALLEL_WORK, Task
+from fastattn._loops.core.team cimport (
+    Team, deal_tasks, work_alone, work_together, work_with_new_threads,
+)
+from fastattn._loops.core.threads cimport (
+    dismiss_workers, kHasOpenmp, openmp_came_first, openmp_threads, thread_count, wall_time,
+)
+
+
+cdef enum:
+    NEW_THREAD_WORK = 300_000  # repays starting one thread
+    SLICE = 100_000_000  # nanoseconds between looks at signals
+    PREFETCH_GAP = 128  # bytes between threads' memory, since CPUs fetch lines in pairs
+
+cdef PyThread_type_lock team_lock = PyThread_allocate_lock()
+cdef Account account = new_account()  # under team_lock, but for being started afresh
+cdef bint pool_is_stale = False  # OpenMP may believe in workers that a fork has left behind
+cdef unsigned long main_thread = threading.main_thread().ident
+cdef int latest_team_size = 1
+cdef list task_log = None
+
+
+cdef void run_slice(Team* team, bint is_long) noexcept nogil:
+    """Work for one slice: with the team, unless another call has it or it is resting."""
+    global latest_team_size
+    cdef int64_t start = wall_time() if is_long or team.threads > 1 else 0, end
+    team.deadline, team.busy = start + SLICE if is_long else 0, 0
+    if (
+        team.threads == 1 or start < account.rest_end
+        or not PyThread_acquire_lock(team_lock, NOWAIT_LOCK)
+    ):
+        latest_team_size = 1
+        work_alone(team)
+        return
+    latest_team_size = team.threads
+    if pool_is_stale:
+        work_with_new_threads(team)
+    else:
+        work_together(team)
+    end = wall_time()
+    settle(&account, end, team.busy - (end - start), team.threads)
+    PyThread_release_lock(team_lock)
+
+
+cdef int run(Task do, const void* job, int64_t tasks, double work, int64_t scratch_bytes) except -1:
+    """Do every task, without the GIL, giving each thread aligned scratch of its own.
+
+    The team is whole or unused, since libgomp respawns its workers when the size changes. Signal
+    handlers run between slices, outside the region and the lock, so they may raise, call or fork.
+    """
+    cdef Team team
+    cdef double worthwhile = NEW_THREAD_WORK * thread_count if pool_is_stale else PARALLEL_WORK
+    cdef bint handles_signals = <unsigned long>PyThread_get_thread_ident() == main_thread
+    team.do, team.job, team.tasks = do, job, tasks
+    team.pitch = kAlignment + aligned(scratch_bytes + PREFETCH_GAP)
+    team.threads = thread_count if kHasOpenmp and tasks > 1 and work >= worthwhile else 1
+    if task_log is not None:
+        task_log.append(tasks)
+    cdef int64_t size = team.threads * team.pitch
+    cdef char* memory = <char*>malloc(size + kAlignment)
+    if not memory:
+        raise MemoryError(f"cannot allocate {size} bytes of scratch memory")
+    team.memory = memory + (-<size_t>memory) % kAlignment
+    deal_tasks(&team)
+    try:
+        while team.done < tasks:
+            with nogil:
+                run_slice(&team, work >= LONG_WORK)
+                while team.done < tasks and not handles_signals:
+                    run_slice(&team, True)
+            PyErr_CheckSignals()
+    finally:
+        free(memory)
+    return 0
+
+
+def set_num_threads(int count):
+    global thread_count, account
+    thread_count, account = count, new_account()
+
+
+def get_num_threads():
+    return thread_count
+
+
+def usable_threads():
+    """As OpenMP sees it, or 0 without OpenMP."""
+    return openmp_threads()
+
+
+def last_team_size():
+    return latest_team_size
+
+
+def count_tasks(call):
+    """For tests: the number of tasks in each of a call's runs."""
+    global task_log
+    task_log = log = []
+    try:
+        call()
+    finally:
+        task_log = None
+    return log
+
+
+def rests_after(gains, int64_t threads):
+    """For tests: how long a new team rests after each of some regions."""
+    cdef Account account = new_account()
+    rests = []
+    for gain in gains:
+        account.rest_end = 0
+        settle(&account, 0, gain, threads)
+        rests.append(account.rest_end)
+    return rests
+
+
+def has_openmp():
+    return kHasOpenmp
+
+
+def before_fork():
+    """Wait for the team and end its workers: a child would wait for ever on their absence."""
+    with nogil:
+        PyThread_acquire_lock(team_lock, WAIT_LOCK)
+        if not pool_is_stale:
+            dismiss_workers()
+
+
+def after_fork_in_parent():
+    PyThread_release_lock(team_lock)
+
+
+def after_fork_in_child():
+    global account, main_thread
+    account, main_thread = new_account(), PyThread_get_thread_ident()
+    PyThread_release_lock(team_lock)
+
+
+def after_unseen_fork():
+    """The process was forked before the import, so `before_fork` did not run."""
+    global pool_is_stale
+    pool_is_stale = openmp_came_first()

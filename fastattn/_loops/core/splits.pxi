@@ -1,0 +1,70 @@
+# The division of rows into sequences.
+
+cimport cython
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy
+
+from fastattn._loops.core.arrays cimport Array, view
+
+
+@cython.final
+cdef class Split:
+    """Offsets that are known to run from 0 to `rows` without falling.
+
+    They are a private copy, so no other thread can spoil them while a kernel runs.
+    """
+
+    def __cinit__(self, str name, values, bint are_lengths):
+        """`values` is a contiguous int64 vector, and `name` the argument that it came from."""
+        cdef Array given = view(values)
+        cdef int64_t i, count = given.dim if are_lengths else given.dim - 1
+        self.buffer = PyBytes_FromStringAndSize(NULL, (count + 1) * sizeof(int64_t))
+        cdef uint64_t* ends = <uint64_t*>PyBytes_AS_STRING(self.buffer)
+        cdef uint64_t end = 0, end_bits = 0, length_bits = 0
+        if are_lengths:
+            ends[0] = 0
+            for i in range(count):
+                end += (<const uint64_t*>given.data)[i]
+                ends[i + 1] = end
+        elif count >= 0:
+            memcpy(ends, given.data, (count + 1) * sizeof(int64_t))
+        if count < 0 or ends[0] != 0:
+            raise ValueError(f"{name} must start at 0, got {values[:4].tolist()}")
+        for i in range(count):
+            end_bits |= ends[i + 1]
+            length_bits |= ends[i + 1] - ends[i]
+        self.offsets, self.count, self.rows = <int64_t*>ends, count, ends[count]
+        self.length_bits = length_bits
+        if <int64_t>(end_bits | length_bits) < 0:
+            raise ValueError(self.describe_fall(name, are_lengths))
+
+    @property
+    def shortest(self):
+        cdef int64_t i, shortest = self.rows
+        for i in range(self.count):
+            shortest = min(shortest, self.length(i))
+        return shortest
+
+    @property
+    def longest(self):
+        cdef int64_t i, longest = 0
+        for i in range(self.count):
+            longest = max(longest, self.length(i))
+        return longest
+
+    cdef int64_t length(self, int64_t i) noexcept:
+        return self.offsets[i + 1] - self.offsets[i]
+
+    cdef str describe_fall(self, str name, bint are_lengths):
+        """A negative length, a falling offset and a sum that overflows all show as a fall."""
+        cdef int64_t i = 0
+        while self.offsets[i] <= self.offsets[i + 1]:
+            i += 1
+        cdef int64_t start = self.offsets[i], end = self.offsets[i + 1]
+        cdef int64_t length = <int64_t>(<uint64_t>end - <uint64_t>start)
+        if not are_lengths:
+            return f"{name} must never fall, got {end} after {start} at index {i + 1}"
+        if length < 0:
+            return f"{name} must not be negative, got {length} at index {i}"
+        return f"{name} must have a sum below 2**63, got {length} at index {i} on top of {start}"

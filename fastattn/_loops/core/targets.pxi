@@ -1,0 +1,57 @@
+# The choice of instruction set.
+
+from libc.stdint cimport int64_t
+
+from fastattn._loops.core.arrays cimport arithmetic_of
+from fastattn._loops.core.tasks cimport PARALLEL_WORK
+from fastattn._loops.core.threads cimport thread_count
+from fastattn._loops.target cimport Candidate, Tiles, candidates, find_tiles
+
+
+cdef const Candidate* chosen
+
+
+def available_isas():
+    """The targets that this CPU can run, from slowest to fastest."""
+    return list(runnable_targets())
+
+
+cdef dict runnable_targets():
+    """Each one's place in the registry, by name."""
+    cdef const Candidate* registry = candidates()
+    cdef int i = 0
+    places = {}
+    while registry[i].name:
+        if registry[i].runs_floats:
+            places[registry[i].name.decode()] = i
+        i += 1
+    return places
+
+
+def select_isa(str name):
+    global chosen
+    if name not in available_isas():
+        raise ValueError(f"instruction set {name!r} is not one of {available_isas()}")
+    chosen = candidates() + <int>runnable_targets()[name]
+
+
+def current_isa():
+    return chosen.name.decode()
+
+
+cdef const Tiles* tiles_for(dtype) except NULL:
+    """The tiles that compute in a NumPy type."""
+    return find_tiles(chosen, arithmetic_of(dtype))
+
+
+cdef void burst_task(const void* rounds, int64_t task, char* scratch) noexcept nogil:
+    chosen.target.fma_burst((<const int64_t*>rounds)[0])
+
+
+def fma_burst(int64_t rounds):
+    """The benchmarks' limit: keep every multiply-add unit full, and return the flops done."""
+    run(burst_task, &rounds, thread_count, PARALLEL_WORK, 0)
+    return chosen.target.fma_burst(1) * rounds * thread_count
+
+
+select_isa(available_isas().pop())

@@ -1,0 +1,24 @@
+# What an operator gives the scheduler.
+#
+# An operator is a job (a struct of its operands) and a function that does one numbered task of it.
+# Tasks write disjoint memory, and no result depends on which thread ran which.
+
+from libc.stdint cimport int64_t
+
+from fastattn._loops.core.threads cimport thread_count
+
+
+ctypedef void (*Task)(const void* job, int64_t task, char* scratch) noexcept nogil
+
+# Work is counted in elements streamed, about 0.3 ns each.
+cdef enum:
+    PARALLEL_WORK = 100_000  # less is done before a sleeping worker would have woken
+    LONG_WORK = 50_000_000  # the most that a task should be, since a signal waits for it
+    TASKS_PER_THREAD = 8  # for level threads
+    MANY_TASKS = 64  # what a large call offers, where the cuts change bits and so must be fixed
+
+
+cdef inline int64_t tasks_wanted(double work) noexcept nogil:
+    """For an operator whose bits do not depend on how it is cut."""
+    cdef int64_t level = thread_count * TASKS_PER_THREAD if thread_count > 1 else 1
+    return max(level, <int64_t>(work / LONG_WORK))

@@ -1,0 +1,24 @@
+# Declarations of csrc/core/threads.h and float_mode.h, where each is described.
+
+from libc.stdint cimport int64_t, uint64_t
+
+
+cdef extern from "core/threads.h" nogil:
+    int thread_count "fastattn_thread_count"
+
+cdef extern from "core/float_mode.h" namespace "fastattn" nogil:
+    const uint64_t kTileFloatMode
+    uint64_t swap_float_mode(uint64_t mode)
+
+cdef extern from "core/threads.h" namespace "fastattn" nogil:
+    const bint kHasOpenmp
+    const int64_t kStall
+    void count_up(int64_t* counter, int64_t amount)
+    bint claim(int64_t* counter, int64_t end, int64_t* claimed)
+    void spin_wait(const int64_t* counter, int64_t goal)
+    int64_t wall_time()
+    int64_t start_stopwatch()
+    int64_t time_on_core(int64_t start)
+    int openmp_threads()
+    bint openmp_came_first()
+    void dismiss_workers()

@@ -1,0 +1,131 @@
+# Linear layers. A task is a block of rows by a run of strips, walked a strip at a time.
+
+cimport cython
+from libc.stdint cimport int32_t, int64_t
+
+from fastattn._loops.core.arrays cimport Array, address, arithmetic_of, rows_from, view
+from fastattn._loops.core.integers cimport aligned, ceil_div
+from fastattn._loops.core.rows cimport Arithmetic, Rows, kInt8
+from fastattn._loops.core.tasks cimport tasks_wanted
+from fastattn._loops.layers.packing cimport PackJob, pack_task
+from fastattn._loops.layers.tiles cimport (
+    ROWS_PER_TASK, Activation, LinearOperands, LinearTiles, kElu, kFastGelu, kGeluErf, kGeluTanh,
+    kHardSigmoid, kHardSwish, kIdentity, kLeakyRelu, kRelu, kRelu6, kSigmoid, kSilu, kTanh,
+)
+
+
+ACTIVATIONS = {
+    "identity": kIdentity,
+    "relu": kRelu,
+    "relu6": kRelu6,
+    "leakyrelu": kLeakyRelu,
+    "elu": kElu,
+    "gelu_tanh": kGeluTanh,
+    "gelu_erf": kGeluErf,
+    "fast_gelu": kFastGelu,
+    "silu": kSilu,
+    "sigmoid": kSigmoid,
+    "tanh": kTanh,
+    "hsigmoid": kHardSigmoid,
+    "hswish": kHardSwish,
+}
+
+cdef enum:
+    LINEAR_ROWS = 96  # that share one trip of the weights from memory
+
+
+cdef struct LinearJob:
+    const LinearTiles* tiles
+    LinearOperands operands
+    Array unquantized
+    int64_t rows
+    int64_t row_blocks
+    int64_t strips
+    int64_t runs
+
+
+cdef void linear_task(const void* given, int64_t task, char* scratch) noexcept nogil:
+    cdef const LinearJob* job = <const LinearJob*>given
+    cdef int64_t block = task // job.runs, part = task % job.runs, strip
+    cdef int64_t begin = block * job.rows // job.row_blocks
+    cdef int64_t end = (block + 1) * job.rows // job.row_blocks
+    for strip in range(part * job.strips // job.runs, (part + 1) * job.strips // job.runs):
+        job.tiles.strip(job.operands, strip, begin, end, scratch)
+
+
+cdef void quantize_task(const void* given, int64_t task, char* scratch) noexcept nogil:
+    cdef const LinearJob* job = <const LinearJob*>given
+    cdef int64_t i
+    for i in range(task * ROWS_PER_TASK, min((task + 1) * ROWS_PER_TASK, job.rows)):
+        job.tiles.quantize(
+            job.unquantized.dim, <const float*>address(&job.unquantized, i, 0, 0),
+            job.operands.x.data + i * job.operands.x.stride, <float*>job.operands.ranges + 2 * i,
+        )
+
+
+@cython.final
+cdef class PackedMatrix:
+    """A (channels, depth) matrix in the layout of the target that was current when it was made.
+
+    It is float32, or int8 with a depth that is a multiple of 4, and then comes with each channel's
+    float32 scale and int32 sum. A gated matrix has two channels per output: first halves first.
+    """
+
+    cdef LinearJob job
+    cdef Arithmetic arithmetic
+    cdef object packed, scales, sums
+
+    def __cinit__(self, matrix, bint gated, scales=None, sums=None):
+        cdef LinearOperands* operands = &self.job.operands
+        self.arithmetic, self.scales, self.sums = arithmetic_of(matrix.dtype), scales, sums
+        self.job.tiles = &tiles_for(matrix.dtype).linear
+        operands.channel_scales = <const float*>view(scales).data
+        operands.channel_sums = <const int32_t*>view(sums).data
+        operands.gated, operands.columns = gated, len(matrix) // (1 + gated)
+        operands.depth = matrix.shape[1] * matrix.itemsize // 4  # in words
+        self.job.strips = ceil_div(len(matrix), self.job.tiles.strip_width)
+        cdef int64_t channels = self.job.strips * self.job.tiles.strip_width
+        self.packed = aligned_bytes(channels * operands.depth * 4)
+        operands.weights = view(self.packed).data
+        self.transfer(matrix, False)
+
+    def unpack(self, out):
+        self.transfer(out, True)
+
+    cdef int transfer(self, matrix, bint unpacking) except -1:
+        cdef PackJob job
+        job.matrix, job.packed = view(matrix), <int32_t*>self.job.operands.weights
+        job.depth, job.width = self.job.operands.depth, self.job.tiles.strip_width
+        job.halves, job.unpacking = 1 + self.job.operands.gated, unpacking
+        return run(pack_task, &job, self.job.strips, len(self.packed), 0)
+
+    def apply(self, x, bias, Activation activation, residual, out, int64_t first):
+        """out = activation(x matrix^T + bias) + residual. `out` may be `residual`, but not `x`.
+
+        Unless gated, `out` may take only some columns, from a `first` that begins a strip.
+        """
+        cdef LinearJob job = self.job
+        cdef Array x_view = view(x), residual_view = view(residual), out_view = view(out)
+        job.operands.x, job.operands.out = rows_from(&x_view, 0), rows_from(&out_view, 0)
+        job.operands.residual = rows_from(&residual_view, 0)
+        job.operands.bias, job.operands.activation = <const float*>view(bias).data, activation
+        job.rows = x_view.shape[0]
+        if not job.rows:
+            return
+        cdef int64_t pitch = aligned(4 * job.operands.depth), width = job.tiles.strip_width
+        job.operands.weights += first * job.operands.depth * 4
+        job.operands.bias += first if job.operands.bias else 0
+        job.operands.columns = out_view.dim
+        job.strips = ceil_div(out_view.dim * (1 + job.operands.gated), width)
+        if self.arithmetic == kInt8:
+            job.operands.channel_scales += first
+            job.operands.channel_sums += first
+            quantized = temporary_bytes(job.rows * (pitch + 2 * sizeof(float)))
+            job.unquantized, job.operands.x = x_view, Rows(view(quantized).data, pitch)
+            job.operands.ranges = <const float*>(job.operands.x.data + job.rows * pitch)
+            run(quantize_task, &job, ceil_div(job.rows, ROWS_PER_TASK), 2.0 * x.size, 0)
+
+        job.row_blocks = ceil_div(job.rows, LINEAR_ROWS)
+        cdef double work = (job.rows + 12.0) * job.strips * width * job.operands.depth / 16
+        job.runs = min(ceil_div(tasks_wanted(work), job.row_blocks), job.strips)
+        run(linear_task, &job, job.row_blocks * job.runs, work, LINEAR_ROWS * width * 4)

@@ -1,0 +1,69 @@
+# Memory for the activations between layers.
+#
+# malloc gives large freed blocks back to the system, and faulting them in again for every layer
+# costs a tenth of a small model's time. So the latest few are kept. The GIL guards the list.
+
+import numpy
+
+cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
+from libc.stdint cimport int64_t
+
+from fastattn._loops.core.arrays cimport view
+from fastattn._loops.core.integers cimport aligned
+from fastattn._loops.core.rows cimport kAlignment
+
+
+cdef enum:
+    MOST_KEPT_BLOCKS = 32
+    MOST_KEPT_BYTES = 64 << 20
+
+cdef list spare_blocks = []
+cdef int64_t spare_bytes = 0
+
+
+cdef object aligned_bytes(size):
+    memory = numpy.empty(size + kAlignment, "B")  # NumPy asks for huge pages
+    cdef int64_t skip = (-<size_t>view(memory).data) % kAlignment
+    return memory[skip:skip + size]
+
+
+@cython.final
+@cython.no_gc
+cdef class Loan:
+    """A buffer that goes back to the spares when its last view is gone."""
+
+    cdef object block
+
+    def __cinit__(self, int64_t size):
+        global spare_bytes
+        cdef Py_ssize_t i
+        for i in range(len(spare_blocks) - 1, -1, -1):  # the latest is likeliest to be in cache
+            if size <= len(spare_blocks[i]) <= size + size // 2:
+                self.block = spare_blocks.pop(i)
+                spare_bytes -= len(self.block)
+                return
+        self.block = aligned_bytes(size + size // 8)  # to fit the next batch, if a little longer
+
+    def __getbuffer__(self, Py_buffer* buffer, int flags):
+        PyBuffer_FillInfo(buffer, self, view(self.block).data, len(self.block), False, flags)
+
+    def __dealloc__(self):
+        global spare_bytes
+        if self.block is not None and spare_blocks is not None:
+            spare_blocks.append(self.block)
+            spare_bytes += len(self.block)
+            while spare_bytes > MOST_KEPT_BYTES or len(spare_blocks) > MOST_KEPT_BLOCKS:
+                oldest = spare_blocks.pop(0)
+                spare_bytes -= len(oldest)
+
+
+cdef object temporary_bytes(size):
+    return Loan(size) if size <= MOST_KEPT_BYTES // 2 else aligned_bytes(size)
+
+
+def new_rows(int64_t rows, int64_t columns):
+    """An empty float32 matrix whose rows are aligned, and spread over the sets of the cache."""
+    cdef int64_t pitch = aligned(4 * columns)
+    pitch += 0 if pitch % 1024 else kAlignment
+    return numpy.ndarray((rows, columns), "f", temporary_bytes(<object>rows * pitch), 0, (pitch, 4))

@@ -1,0 +1,49 @@
+# Declarations of csrc/layers/tiles.h, where each is described.
+
+from libc.stdint cimport int32_t, int64_t
+
+from fastattn._loops.core.rows cimport Rows
+
+
+cdef extern from "layers/tiles.h" namespace "fastattn" nogil:
+    ctypedef enum Activation:
+        kIdentity
+        kRelu
+        kRelu6
+        kLeakyRelu
+        kElu
+        kGeluTanh
+        kGeluErf
+        kFastGelu
+        kSilu
+        kSigmoid
+        kTanh
+        kHardSigmoid
+        kHardSwish
+
+    ctypedef struct LinearOperands:
+        Rows x
+        Rows residual
+        Rows out
+        int64_t depth
+        int64_t columns
+        const char* weights
+        const float* bias
+        Activation activation
+        bint gated
+        const float* channel_scales
+        const int32_t* channel_sums
+        const float* ranges
+
+    cppclass LinearTiles:
+        int64_t strip_width
+        void strip(LinearOperands, int64_t, int64_t, int64_t, char*) const
+        void quantize(int64_t, const float*, char*, float*) const
+
+    cppclass RowTiles:
+        void layer_norm(int64_t, int64_t, double, Rows, const float*, const float*, Rows) const
+        void rotate(int64_t, int64_t, const float*, Rows) const
+
+
+cdef enum:
+    ROWS_PER_TASK = 16  # of a step that takes each row alone: 1,024 tokens are then MANY_TASKS

@@ -1,0 +1,116 @@
+// The interface of the fused attention tiles. core/rows.h has the conventions.
+//
+// A panel of query rows meets the keys a block at a time, keeping a running maximum, total and
+// output for each row (the online softmax), so no score outlives its block.
+#pragma once
+
+#include "core/lookahead.h"
+#include "core/rows.h"
+
+namespace fastattn {
+
+constexpr int64_t kKeyBlock = 128;
+constexpr int64_t kFar = int64_t(1) << 61;  // beyond any key, and safe to add a position to
+
+// logit.h applies these, and dropout.h the last.
+struct Scoring {
+  double query_scale;  // the scale if that cannot make a query overflow, and otherwise 1
+  double score_scale;  // the rest of it
+  double softcap;      // 0 for none
+  Storage bias_storage;
+  bool bias_per_key;  // or one for the whole row
+  double dropout;
+};
+
+struct AttentionOptions {
+  int64_t dim;
+  int64_t value_dim;
+  Scoring scoring;
+  double headroom;  // 1, or a power of two that keeps sums of huge values finite
+  Storage query_storage;
+  Storage output_storage;
+  Storage grad_storage;
+};
+
+// One query of one head.
+struct Query {
+  char* q;
+  char* output;
+  char* lse;            // may be null
+  char* bias;           // may be null; at key 0
+  char* mask;           // null unless it hides keys inside begin..end; at key 0
+  int64_t begin, end;  // no key outside begin..end is visible
+  char* grad;           // of the output; for the backward pass only
+  char* q_grad;         // likewise
+  uint64_t identity;    // the seed and this row's position, for dropout
+};
+
+struct Panel {
+  Query* rows;
+  int64_t count;
+  int64_t begin, end;                // every key that some row may see
+  int64_t shared_begin, shared_end;  // keys inside the range of every row
+  bool has_holes;
+  bool is_fresh;  // has met no key yet
+  char* state;    // scratch, laid out as ForwardState or BackwardState
+};
+
+// Keys begin..end in the compute type; row 0 is key `begin`.
+struct KeyBlock {
+  Rows keys;
+  Rows values;
+  int64_t begin, end;
+};
+
+// A weight of 0 does not keep a hidden NaN value out of a product. So finish() reports whether the
+// result was finite, and if not the caller starts again with `skip_hidden`: slower, and the
+// same bits.
+struct ForwardTiles {
+  void (*start)(const AttentionOptions&, const Panel&);
+  // `scratch` holds 2 * kKeyBlock * panel_width elements.
+  void (*attend)(const AttentionOptions&, Panel&, const KeyBlock&, bool skip_hidden, Lookahead&,
+                 char* scratch);
+  // A `partial` output is in the compute type, with the row's maximum and total in place of lse.
+  bool (*finish)(const AttentionOptions&, const Panel&, bool partial);
+};
+
+// Gradients are in the compute type. `scratch` holds 3 * kKeyBlock * panel_width elements.
+struct BackwardTiles {
+  // False if a row's lse is so large that its total was lost to rounding. The caller then runs the
+  // panel through the forward tiles, without values, which finds the maximum and the total again.
+  bool (*start)(const AttentionOptions&, const Panel&);
+  // Adds to the block's gradients, which are scratch.
+  void (*attend)(const AttentionOptions&, Panel&, const KeyBlock&, bool keys_are_finite,
+                 Rows key_grads, Rows value_grads, Lookahead&, char* scratch);
+  void (*finish)(const AttentionOptions&, const Panel&, bool accumulate);
+  bool (*are_finite)(Rows, int64_t count, int64_t dim);
+  // Adds scratch rows to `to`, and zeroes them.
+  void (*drain)(int64_t count, int64_t dim, Rows from, Rows to);
+};
+
+// Where a row of a boolean mask is true.
+struct MaskSpan {
+  int64_t begin, end;
+  bool has_holes;
+};
+
+struct AttentionTiles {
+  int64_t panel_width;   // the most rows in a panel
+  int64_t decode_width;  // the most rows that `decode` takes
+  ForwardTiles panel;    // queries in the lanes
+  ForwardTiles decode;   // the head dimension in the lanes; no dropout
+  BackwardTiles backward;
+  // All three steps of `panel`, with the same bits, when the block holds every key that it sees.
+  // The output must be in the compute type, and a whole number of vectors wide.
+  bool (*attend_single_block)(const AttentionOptions&, const Panel&, const KeyBlock&, Lookahead&,
+                         char* scratch);
+  // Converts rows to the compute type, and pads each with zeros to a whole vector.
+  void (*stage)(int64_t count, int64_t dim, Storage, Rows from, Rows to);
+  // Joins the partial outputs of one query, each of them [maximum, total, output...].
+  void (*merge)(const AttentionOptions&, const Query&, Rows partials, int64_t count, char* scratch);
+  // After a panel has attended every block, writes the weights of one to its output rows.
+  void (*write_weights)(const AttentionOptions&, const Panel&, const KeyBlock&, char* scratch);
+  MaskSpan (*mask_span)(const char* mask, int64_t keys);
+};
+
+}  // namespace fastattn

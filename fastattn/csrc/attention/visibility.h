@@ -1,0 +1,64 @@
+// Which keys of a block a query sees.
+#pragma once
+
+#include "attention/tiles.h"
+#include "simd/exp.h"
+#include "simd/walk.h"
+
+namespace fastattn {
+namespace {
+
+// Any byte but 0 is true. Whole chunks are tested at once, in loops that the compiler vectorises.
+MaskSpan mask_span(const char* mask, int64_t keys) {
+  constexpr int kChunk = 64;
+  const auto all_false = [&](int64_t from) FASTATTN_LAMBDA {
+    char any = 0;
+    for (int j = 0; j < kChunk; ++j) any |= mask[from + j];
+    return any == 0;
+  };
+  int64_t begin = 0, end = keys;
+  while (begin + kChunk <= end && all_false(begin)) begin += kChunk;
+  while (begin < end && !mask[begin]) ++begin;
+  while (begin + kChunk <= end && all_false(end - kChunk)) end -= kChunk;
+  while (begin < end && !mask[end - 1]) --end;
+  return {begin, end, begin < end && __builtin_memchr(mask + begin, 0, end - begin)};
+}
+
+// The part of a block from the first key that a row of the panel sees to the last. May be empty.
+FASTATTN_INLINE KeyBlock visible_part(const Panel& panel, KeyBlock block) {
+  int64_t begin = least(most(block.begin, panel.begin), block.end);
+  int64_t end = least(block.end, panel.end);
+  if (panel.has_holes && begin < end) {
+    char seen[kKeyBlock] = {};
+    for (int64_t i = 0; i < panel.count; ++i) {
+      const char* const mask = panel.rows[i].mask;
+      const int64_t row_end = least(end, panel.rows[i].end);
+      for (int64_t j = most(begin, panel.rows[i].begin); j < row_end; ++j) {
+        seen[j - begin] |= mask ? mask[j] : 1;
+      }
+    }
+    const MaskSpan span = mask_span(seen, end - begin);
+    end = begin + span.end;
+    begin += span.begin;
+  }
+  block.keys.data += (begin - block.begin) * block.keys.stride;
+  block.values.data += (begin - block.begin) * block.values.stride;
+  return {block.keys, block.values, begin, end};
+}
+
+// A key's position in a block, for comparing in lanes as narrow as T's.
+template <class T>
+FASTATTN_INLINE typename Traits<T>::Int position_in(const KeyBlock& block, int64_t key) {
+  return most(0, least(key - block.begin, kKeyBlock));
+}
+
+// exp(score - peak). With `skip_hidden`, a hidden pair's is the -0 that the product skips.
+template <class T>
+FASTATTN_INLINE Vec<T> weight_of(Vec<T> score, Vec<T> peak, bool skip_hidden) {
+  const Vec<T> weight = exp<T>(score - peak);
+  if (!skip_hidden) return weight;
+  return score == -kInfinity<T> ? splat(T(-0.0)) : weight;
+}
+
+}  // namespace
+}  // namespace fastattn

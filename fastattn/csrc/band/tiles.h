@@ -1,0 +1,60 @@
+// The interface of the tiles of row-shifted attention. core/rows.h has the conventions.
+#pragma once
+
+#include "core/lookahead.h"
+#include "core/rows.h"
+
+namespace fastattn {
+
+// A band tile takes several heads over a few consecutive steps of a chain. Neighbouring steps share
+// all taps but one, so each row that is loaded serves them all.
+constexpr int64_t kBandSteps = 4;
+
+struct Patch {
+  int64_t steps;
+  int64_t heads;
+  int64_t taps;
+  Lookahead* ahead;  // the next patch's rows
+};
+
+// The row for step s and head h starts at data + s * step + h * head.
+struct Grid {
+  char* data;
+  int64_t step;
+  int64_t head;
+};
+
+// For step s and head h, tap j starts at at[s + j] + h * head. Only at[begin..end) exist.
+struct Window {
+  char** at;
+  int64_t begin;
+  int64_t end;
+  int64_t head;
+};
+
+// Step s and head h multiply at[u] of a window by the element at
+// data + s * step + h * head + u * position.
+struct Scales {
+  char* data;
+  int64_t step;
+  int64_t head;
+  int64_t position;
+};
+
+// Formulas are for each step and head. Scratch rows are one head apart throughout, and padded from
+// taps + kBandSteps - 1 elements to whole vectors.
+struct BandTiles {
+  // out[j] = alpha * dot(a, b[j]), where `out` is scratch.
+  void (*dot_products)(Patch, int64_t dim, double alpha, Grid a, Window b, Grid out);
+  // out = alpha * sum_j scales[j] * b[j], or out += that.
+  void (*weighted_sum)(Patch, int64_t dim, double alpha, Scales, Window b, Grid out,
+                       bool accumulate);
+  // x = softmax(x), where `x` is scratch.
+  void (*softmax)(Patch, Grid x);
+  // grad = y * (grad - dot(grad, y)), where `grad` is scratch.
+  void (*softmax_backward)(Patch, Grid y, Grid grad);
+  // to[j] = from[j], or to[j] += from[j].
+  void (*copy)(Patch, Grid from, Grid to, bool accumulate);
+};
+
+}  // namespace fastattn

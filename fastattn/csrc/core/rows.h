@@ -1,0 +1,27 @@
+// What every tile's interface is made of.
+//
+// Tiles are single-threaded and never allocate. Element types are erased in their interfaces, so one
+// loop serves every arithmetic: pointers are char*, strides are in bytes, and scalars are double.
+// A range runs from `begin` up to, but not including, `end`.
+#pragma once
+
+#include <stdint.h>
+
+namespace fastattn {
+
+// Scratch rows are padded to this many bytes, the widest vector of any target.
+constexpr int64_t kAlignment = 64;
+
+// What the products multiply. Around int8 products, everything is float32.
+enum Arithmetic { kFloat32, kFloat64, kInt8, kArithmetics };
+
+// How an operand lies in memory: in the arithmetic's float type or, for float32, in 16 bits.
+enum Storage { kNative, kFloat16, kBFloat16 };
+
+// Row i starts at data + i * stride, and its elements are adjacent.
+struct Rows {
+  char* data;
+  int64_t stride;
+};
+
+}  // namespace fastattn

@@ -1,0 +1,50 @@
+// Which of the registry's targets this CPU runs. Compiled for the baseline.
+#pragma once
+
+#include "target.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace fastattn {
+
+#if defined(__x86_64__)
+// __builtin_cpu_supports also checks that the operating system saves the wide registers.
+inline bool has_avx2() {
+  unsigned eax, ebx, ecx, edx;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+inline bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+#endif
+
+struct Candidate {
+  const char* name;
+  const Target* target;
+  bool runs_floats, runs_integers;
+};
+
+// The registry, ending in a null name.
+inline const Candidate* candidates() {
+  static const Candidate all[] = {
+#define FASTATTN_TARGET(name, flags, floats, integers) \
+  {#name, &name##_target, floats, (floats) && (integers)},
+#include "targets.def"
+#undef FASTATTN_TARGET
+      {}};
+  return all;
+}
+
+// The chosen target's tiles or, if this CPU cannot run them, those of the next fastest that it can.
+inline const Tiles* find_tiles(const Candidate* chosen, Arithmetic arithmetic) {
+  const bool is_float = arithmetic == kFloat32 || arithmetic == kFloat64;
+  while (!(is_float ? chosen->runs_floats : chosen->runs_integers)) --chosen;
+  return &chosen->target->tiles[arithmetic];
+}
+
+}  // namespace fastattn

@@ -1,0 +1,65 @@
+// The interface of the tiles under the transformer layers, which are float32. core/rows.h has
+// the conventions.
+#pragma once
+
+#include "core/rows.h"
+
+namespace fastattn {
+
+enum Activation {
+  kIdentity,
+  kRelu,
+  kRelu6,
+  kLeakyRelu,
+  kElu,
+  kGeluTanh,
+  kGeluErf,
+  kFastGelu,
+  kSilu,
+  kSigmoid,
+  kTanh,
+  kHardSigmoid,
+  kHardSwish,
+};
+
+// out = activation(x W^T + bias) + residual. When gated, W has two channels per column, and the
+// activation of the first is multiplied by the second.
+//
+// The depth is counted in words: a float, or four int8. W is packed in strips of `strip_width`
+// channels, as [strip][word][channel]; a gated strip holds its first channels, then their seconds.
+struct LinearOperands {
+  Rows x;
+  Rows residual;  // may be null, or `out`
+  Rows out;
+  int64_t depth;
+  int64_t columns;
+  const char* weights;
+  const float* bias;  // per channel; may be null
+  Activation activation;
+  bool gated;
+
+  // For int8, W[c] = channel_scales[c] * words, and x[i] = ranges[i][0] * words + ranges[i][1].
+  const float* channel_scales;
+  const int32_t* channel_sums;  // of the int8 weights
+  const float* ranges;
+};
+
+struct LinearTiles {
+  int64_t strip_width;
+  // Rows begin..end of one strip. `scratch` has strip_width words for each.
+  void (*strip)(const LinearOperands&, int64_t strip, int64_t begin, int64_t end, char* scratch);
+  // Rounds a row to 255 levels between its extremes, as `strip` reads them. `words` has room for a
+  // whole vector more. Null for floats, which are read where they lie.
+  void (*quantize)(int64_t dim, const float* x, char* words, float* range);
+};
+
+struct RowTiles {
+  // out = (x - mean) / sqrt(variance + eps) * gamma + beta. `out` may be `x`, and `beta` null.
+  void (*layer_norm)(int64_t rows, int64_t dim, double eps, Rows x, const float* gamma,
+                     const float* beta, Rows out);
+  // Turns elements k and k + half of each row by an angle, given as a row of the rope table:
+  // table[k] = cos, table[half + k] = sin.
+  void (*rotate)(int64_t rows, int64_t half, const float* table, Rows x);
+};
+
+}  // namespace fastattn

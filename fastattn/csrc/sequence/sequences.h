@@ -1,0 +1,239 @@
+// Softmax, its gradient and the sum, down the rows of ragged sequences.
+//
+// Each operator is a reduction of a sequence to Stats and a pass that applies them. It is written
+// twice: for one column, with the sequence along the lanes (Flat), and for a vector of columns,
+// with a column in each lane (Columns).
+#pragma once
+
+#include "sequence/tiles.h"
+#include "simd/softmax.h"
+
+namespace fastattn {
+namespace {
+
+template <class T>
+struct Stats {
+  Vec<T> total;
+  Vec<T> peak;
+};
+
+// Rows begin..end of a lone contiguous column.
+template <class T>
+struct Flat {
+  const SequenceOperands& operands;
+  int64_t begin, end;
+
+  FASTATTN_INLINE T* of(const Rows& rows) const { return reinterpret_cast<T*>(rows.data) + begin; }
+};
+
+// Rows begin..end of one vector of columns.
+template <class T, class Lanes>
+struct Columns {
+  const SequenceOperands& operands;
+  int64_t begin, end, column;
+  Lanes lanes;
+
+  FASTATTN_INLINE Vec<T> get(const Rows& rows, int64_t i) const {
+    return lanes.load(row<T>(rows, i) + column);
+  }
+  FASTATTN_INLINE void put(int64_t i, Vec<T> v) const {
+    lanes.store(row<T>(operands.out, i) + column, v);
+  }
+};
+
+// reduce() leaves exp(x - peak) in `out`, and finish() scales that.
+template <class T>
+struct SequenceSoftmax {
+  static FASTATTN_INLINE Stats<T> reduce(const Flat<T>& s) {
+    const T* x = s.of(s.operands.x);
+    const Vec<T> peak = row_max(x, s.end - s.begin);
+    return {row_exp(x, s.end - s.begin, peak, s.of(s.operands.out)), peak};
+  }
+  static FASTATTN_INLINE void finish(const Flat<T>& s, Vec<T> factor) {
+    row_scale(s.of(s.operands.out), s.end - s.begin, factor);
+  }
+
+  template <class Lanes>
+  static FASTATTN_INLINE Stats<T> reduce(const Columns<T, Lanes>& s) {
+    Vec<T> total{}, peak = splat(kLowest<T>);
+    for (int64_t i = s.begin; i < s.end; ++i) peak = max(s.get(s.operands.x, i), peak);
+    for (int64_t i = s.begin; i < s.end; ++i) {
+      const Vec<T> e = exp<T>(s.get(s.operands.x, i) - peak);
+      s.put(i, e);
+      total += e;
+    }
+    return {total, peak};
+  }
+  template <class Lanes>
+  static FASTATTN_INLINE void finish(const Columns<T, Lanes>& s, Vec<T> factor) {
+    for (int64_t i = s.begin; i < s.end; ++i) s.put(i, s.get(s.operands.out, i) * factor);
+  }
+
+  template <class Span>
+  static FASTATTN_INLINE void whole(const Span& s, int64_t) {
+    finish(s, normalizer<T>(reduce(s).total));
+  }
+};
+
+// out = y * (x - sum(x * y)), where x is the gradient of y.
+template <class T>
+struct SequenceSoftmaxBackward {
+  static FASTATTN_INLINE Stats<T> reduce(const Flat<T>& s) {
+    return {row_dot(s.of(s.operands.x), s.of(s.operands.y), s.end - s.begin), Vec<T>{}};
+  }
+  static FASTATTN_INLINE void finish(const Flat<T>& s, Vec<T> mean) {
+    row_softmax_gradient(s.of(s.operands.x), s.of(s.operands.y), s.end - s.begin, mean,
+                         s.of(s.operands.out));
+  }
+
+  template <class Lanes>
+  static FASTATTN_INLINE Stats<T> reduce(const Columns<T, Lanes>& s) {
+    Vec<T> total{};
+    for (int64_t i = s.begin; i < s.end; ++i) {
+      total = fma(s.get(s.operands.x, i), s.get(s.operands.y, i), total);
+    }
+    return {total, Vec<T>{}};
+  }
+  template <class Lanes>
+  static FASTATTN_INLINE void finish(const Columns<T, Lanes>& s, Vec<T> mean) {
+    for (int64_t i = s.begin; i < s.end; ++i) {
+      s.put(i, s.get(s.operands.y, i) * (s.get(s.operands.x, i) - mean));
+    }
+  }
+
+  template <class Span>
+  static FASTATTN_INLINE void whole(const Span& s, int64_t) {
+    finish(s, reduce(s).total);
+  }
+};
+
+// `out` has a row per sequence, so finish() is given that one row as its span.
+template <class T>
+struct SequenceSum {
+  static FASTATTN_INLINE Stats<T> reduce(const Flat<T>& s) {
+    const T* x = s.of(s.operands.x);
+    Vec<T> total{};
+    for_each_vector<T>(s.end - s.begin,
+                       [&](int64_t k, auto lanes) FASTATTN_LAMBDA { total += lanes.load(x + k); });
+    return {fastattn::reduce<Sum>(total), Vec<T>{}};
+  }
+  static FASTATTN_INLINE void finish(const Flat<T>& s, Vec<T> total) {
+    *s.of(s.operands.out) = total[0];
+  }
+
+  template <class Lanes>
+  static FASTATTN_INLINE Stats<T> reduce(const Columns<T, Lanes>& s) {
+    Vec<T> total{};
+    for (int64_t i = s.begin; i < s.end; ++i) total += s.get(s.operands.x, i);
+    return {total, Vec<T>{}};
+  }
+  template <class Lanes>
+  static FASTATTN_INLINE void finish(const Columns<T, Lanes>& s, Vec<T> total) {
+    s.put(s.begin, total);
+  }
+
+  template <class Span>
+  static FASTATTN_INLINE void whole(Span s, int64_t sequence) {
+    const Vec<T> total = reduce(s).total;
+    s.begin = sequence;
+    finish(s, total);
+  }
+};
+
+// Calls visit(span, first column) for the spans that cover rows begin..end.
+template <class T, class Visit>
+FASTATTN_INLINE void for_each_span(const SequenceOperands& operands, int64_t begin, int64_t end,
+                                   Visit visit) {
+  if (operands.columns == 1) return visit(Flat<T>{operands, begin, end}, 0);
+  for_each_vector<T>(operands.columns, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+    visit(Columns<T, decltype(lanes)>{operands, begin, end, k, lanes}, k);
+  });
+}
+
+template <class T, class Op>
+void whole_sequences(const SequenceOperands& given, const int64_t* offsets, int64_t first,
+                     int64_t end) {
+  const SequenceOperands operands = given;
+  for (int64_t i = first; i < end; ++i) {
+    for_each_span<T>(operands, offsets[i], offsets[i + 1],
+                     [&](const auto& span, int64_t) FASTATTN_LAMBDA { Op::whole(span, i); });
+  }
+}
+
+template <class T, class Op>
+void reduce_piece(const SequenceOperands& given, int64_t begin, int64_t end, double* stats) {
+  const SequenceOperands operands = given;
+  for_each_span<T>(operands, begin, end, [&](const auto& span, int64_t column) FASTATTN_LAMBDA {
+    const Stats<T> found = Op::reduce(span);
+    for (int64_t k = 0; k < least(kLanes<T>, operands.columns - column); ++k) {
+      stats[column + k] = found.total[k];
+      stats[operands.columns + column + k] = found.peak[k];
+    }
+  });
+}
+
+template <class T, class Op>
+void finish_piece(const SequenceOperands& given, int64_t begin, int64_t end, const double* stats) {
+  const SequenceOperands operands = given;
+  for_each_span<T>(operands, begin, end, [&](const auto& span, int64_t column) FASTATTN_LAMBDA {
+    T merged[kLanes<T>];  // a lone column fills every lane
+    for (int k = 0; k < kLanes<T>; ++k)
+      merged[k] = T(stats[least(column + k, operands.columns - 1)]);
+    Op::finish(span, load(merged));
+  });
+}
+
+// Up to this length, branches and horizontal reductions cost a sequence more than its arithmetic.
+constexpr int kShortSequence = 32;
+
+// Softmax of kLanes short sequences, without a branch: each is read and written as if it had
+// kShortSequence elements. Later sequences overwrite the excess, and what the last one spills
+// over is put back.
+template <class T>
+FASTATTN_INLINE void softmax_short_sequences(const T* x, T* out, const int64_t* offsets) {
+  constexpr int kVectors = kShortSequence / kLanes<T>;
+  constexpr int kAhead = kShortSequence * kVectorBytes;  // the most that one call can span
+  alignas(kVectorBytes) T exponentials[kLanes<T>][kShortSequence];
+  Vec<T> spilled_over[kVectors];
+  T* const end = out + offsets[kLanes<T>];
+  for (int v = 0; v < kVectors; ++v) spilled_over[v] = load(end + v * kLanes<T>);
+  typename Traits<T>::Int lengths[kLanes<T>];
+  for (int i = 0; i < kLanes<T>; ++i) lengths[i] = offsets[i + 1] - offsets[i];
+  softmax_short_rows<T>(
+      kLanes<T>, kVectors,
+      [&](int64_t i, int64_t v) FASTATTN_LAMBDA {
+        const Ints<T> positions = kLaneNumbers<T> + int(v * kLanes<T>);
+        return positions < lengths[i] ? load(x + offsets[i] + v * kLanes<T>) : splat(-kInfinity<T>);
+      },
+      [&](int64_t i, int64_t v) FASTATTN_LAMBDA { return exponentials[i] + v * kLanes<T>; },
+      [&](int64_t i, int64_t v, Vec<T> y) FASTATTN_LAMBDA {
+        if (v == 0) {
+          prefetch<kL1>(x + offsets[i], kAhead, kShortSequence * sizeof(T));
+          prefetch<kL1>(out + offsets[i], kAhead, kShortSequence * sizeof(T));
+        }
+        store(out + offsets[i] + v * kLanes<T>, y);
+      });
+  for (int v = 0; v < kVectors; ++v) store(end + v * kLanes<T>, spilled_over[v]);
+}
+
+// Both paths add in the same order, so a sequence's bits do not depend on its neighbours.
+template <class T>
+void softmax_sequences(const SequenceOperands& operands, const int64_t* offsets, int64_t first,
+                       int64_t end) {
+  constexpr auto one_by_one = whole_sequences<T, SequenceSoftmax<T>>;
+  for (; operands.columns == 1 && first + kLanes<T> <= end; first += kLanes<T>) {
+    int64_t longest = 0;
+    for (int i = 0; i < kLanes<T>; ++i) {
+      longest = most(longest, offsets[first + i + 1] - offsets[first + i]);
+    }
+    if (longest <= kShortSequence && offsets[first + kLanes<T>] + kShortSequence <= offsets[end]) {
+      softmax_short_sequences(row<T>(operands.x, 0), row<T>(operands.out, 0), offsets + first);
+    } else {
+      one_by_one(operands, offsets, first, first + kLanes<T>);
+    }
+  }
+  one_by_one(operands, offsets, first, end);
+}
+
+}  // namespace
+}  // namespace fastattn

@@ -1,0 +1,67 @@
+// Reading and writing rows that may be stored in 16 bits.
+#pragma once
+
+#include "simd/walk.h"
+
+namespace fastattn {
+namespace {
+
+FASTATTN_INLINE F32 from_bfloat16(Halves h) { return F32(__builtin_convertvector(h, Bits) << 16); }
+
+// Rounds to nearest even.
+FASTATTN_INLINE Halves to_bfloat16(F32 x) {
+  const Bits rounded = Bits(x) + 0x7fff + (Bits(x) >> 16 & 1);
+  return __builtin_convertvector((x == x ? rounded : Bits(x) | 0x00400000) >> 16, Halves);
+}
+
+template <class T>
+FASTATTN_INLINE int64_t stored_bytes(Storage storage) {
+  return storage == kNative ? sizeof(T) : sizeof(uint16_t);
+}
+
+// Elements k... of a row, as many as `lanes` (a Whole or a Tail) has.
+template <class T, class Lanes>
+FASTATTN_INLINE Vec<T> load_stored(const char* row, int64_t k, const Lanes& lanes,
+                                   Storage storage) {
+  if constexpr (kIsFloat32<T>) {
+    if (storage != kNative) {
+      Halves h{};
+      __builtin_memcpy(&h, row + 2 * k, 2 * lanes.size);
+      return storage == kFloat16 ? from_float16(h) : from_bfloat16(h);
+    }
+  }
+  return lanes.load(reinterpret_cast<const T*>(row) + k);
+}
+
+template <class T, class Lanes>
+FASTATTN_INLINE void store_stored(char* row, int64_t k, const Lanes& lanes, Storage storage,
+                                  Vec<T> v) {
+  if constexpr (kIsFloat32<T>) {
+    if (storage != kNative) {
+      const Halves h = storage == kFloat16 ? to_float16(v) : to_bfloat16(v);
+      __builtin_memcpy(row + 2 * k, &h, 2 * lanes.size);
+      return;
+    }
+  }
+  lanes.store(reinterpret_cast<T*>(row) + k, v);
+}
+
+// to = from * factor, padded with zeros to a whole vector.
+template <class T>
+FASTATTN_INLINE void widen_row(const char* from, int64_t n, Storage storage, T factor, T* to) {
+  for_each_vector<T>(n, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+    store(to + k, load_stored<T>(from, k, lanes, storage) * factor);
+  });
+}
+
+template <class T>
+void stage_rows(int64_t count, int64_t dim, Storage storage, Rows from, Rows to) {
+  constexpr int kRowsAhead = 8;
+  for (int64_t i = 0; i < count; ++i) {
+    prefetch(row<char>(from, i), kRowsAhead * from.stride, dim * stored_bytes<T>(storage));
+    widen_row(row<char>(from, i), dim, storage, T(1), row<T>(to, i));
+  }
+}
+
+}  // namespace
+}  // namespace fastattn

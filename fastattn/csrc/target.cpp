@@ -1,0 +1,86 @@
+// Every tile, for one target. Compiled once for each, with TARGET set to its name in targets.def.
+
+#define QUOTED(text) #text
+// clang-format off
+#define HEADER_OF(name) QUOTED(simd/name.h)
+// clang-format on
+#include HEADER_OF(TARGET)
+// The vocabulary comes first: the tiles are written against it.
+#include "attention/backward.h"
+#include "attention/decode.h"
+#include "attention/single_block.h"
+#include "attention/weights.h"
+#include "band/dots.h"
+#include "band/sums.h"
+#include "layers/layer_norm.h"
+#include "layers/linear.h"
+#include "layers/quantize.h"
+#include "layers/rope.h"
+#include "sequence/mask.h"
+#include "sequence/sequences.h"
+#include "simd/peak.h"
+#include "target.h"
+
+namespace fastattn {
+namespace {
+
+template <class T, class Op>
+constexpr SequenceTiles sequence_tiles(
+    decltype(SequenceTiles::whole) whole = whole_sequences<T, Op>) {
+  return {whole, reduce_piece<T, Op>, finish_piece<T, Op>};
+}
+
+template <class T>
+constexpr AttentionTiles attention_tiles() {
+  return {
+      kWidth<T>,
+      kDecodeWidth<T>,
+      {start_panel<T>, attend_panel<T>, finish_panel<T>},
+      {start_decode<T>, attend_decode<T>, finish_decode<T>},
+      {start_backward<T>, attend_backward<T>, finish_backward<T>, are_finite<T>, drain_rows<T>},
+      attend_single_block<T>,
+      stage_rows<T>,
+      merge_partials<T>,
+      write_weights<T>,
+      mask_span,
+  };
+}
+
+template <class T>
+constexpr Tiles float_tiles(LinearTiles linear = {}, RowTiles rows = {}) {
+  return {
+      sizeof(T),
+      attention_tiles<T>(),
+      {dot_products<T>, weighted_sum<T>, band_softmax<T>, band_softmax_backward<T>, copy_taps<T>},
+      sequence_tiles<T, SequenceSoftmax<T>>(softmax_sequences<T>),
+      sequence_tiles<T, SequenceSoftmaxBackward<T>>(),
+      sequence_tiles<T, SequenceSum<T>>(),
+      mask_rows<T>,
+      linear,
+      rows,
+  };
+}
+
+constexpr Tiles int8_tiles() {
+  Tiles tiles{sizeof(float)};
+  tiles.linear = {kStripWidth, linear_strip<Int8Words>, quantize_row};
+  return tiles;
+}
+
+constexpr Target make_target() {
+  Target target{};
+  target.tiles[kFloat32] =
+      float_tiles<float>({kStripWidth, linear_strip<FloatWords>}, {layer_norm, rotate});
+  target.tiles[kFloat64] = float_tiles<double>();
+  target.tiles[kInt8] = int8_tiles();
+  target.fma_burst = fma_burst;
+  return target;
+}
+
+}  // namespace
+
+#define JOINED(name, suffix) name##suffix
+#define TABLE_OF(name) JOINED(name, _target)
+const Target TABLE_OF(TARGET) = make_target();
+
+}  // namespace fastattn
