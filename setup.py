@@ -119,7 +119,9 @@ class BuildKernels(build_ext):
         def compile_kernels() -> Path:
             cython = [sys.executable, "-m", "cython", "-3", "--cplus", "-X", DIRECTIVES]
             inputs = [KERNELS, *PACKAGE.rglob("*.px[di]")]
-            source = make(temp / "_kernels.cpp", [*cython, str(KERNELS)], inputs, version("Cython"), temp)
+            source = make(
+                temp / "_kernels.cpp", [*cython, str(KERNELS)], inputs, version("Cython"), temp
+            )
             includes = [f"-I{folder}" for folder in (PACKAGE, *self.compiler.include_dirs)]
             return compile_object("_kernels", source, [*compiler, *openmp, *includes])
 

@@ -30,6 +30,8 @@ def open_output(path: Path | None) -> AbstractContextManager[BinaryIO]:
     if not path.exists():
         return _replacing(path)
     if (descriptor := _descriptor_writing_to(path)) is not None:
+        if not _names_a_descriptor(path) and _would_overwrite(descriptor):
+            raise ValueError(f"{path} is already open in this command; choose another --output")
         stream = os.fdopen(os.dup(descriptor), "wb")
     elif not path.is_file():
         stream = path.open("wb")
@@ -59,6 +61,13 @@ def _descriptor_writing_to(path: Path) -> int | None:
     }
     writers = (descriptor for descriptor in flags if flags[descriptor] & (os.O_WRONLY | os.O_RDWR))
     return max(writers, key=lambda descriptor: flags[descriptor] & os.O_APPEND, default=None)
+
+
+def _would_overwrite(descriptor: int) -> bool:
+    status = os.fstat(descriptor)
+    size = status.st_size if stat.S_ISREG(status.st_mode) else 0
+    appends = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND
+    return size > 0 and not appends and os.lseek(descriptor, 0, os.SEEK_CUR) < size
 
 
 def _names_a_descriptor(path: Path) -> bool:

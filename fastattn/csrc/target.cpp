@@ -6,6 +6,8 @@
 // clang-format on
 #include HEADER_OF(TARGET)
 // The vocabulary comes first: the tiles are written against it.
+#include "target.h"
+
 #include "attention/backward.h"
 #include "attention/decode.h"
 #include "attention/single_block.h"
@@ -19,7 +21,6 @@
 #include "sequence/mask.h"
 #include "sequence/sequences.h"
 #include "simd/peak.h"
-#include "target.h"
 
 namespace fastattn {
 namespace {
@@ -37,7 +38,8 @@ constexpr AttentionTiles attention_tiles() {
       kDecodeWidth<T>,
       {start_panel<T>, attend_panel<T>, finish_panel<T>},
       {start_decode<T>, attend_decode<T>, finish_decode<T>},
-      {start_backward<T>, attend_backward<T>, finish_backward<T>, are_finite<T>, drain_rows<T>},
+      {trusts_lse<T>, start_backward<T>, attend_backward<T>, finish_backward<T>, are_finite<T>,
+       drain_rows<T>},
       attend_single_block<T>,
       stage_rows<T>,
       merge_partials<T>,

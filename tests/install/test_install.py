@@ -230,7 +230,16 @@ def aarch64_driver(tmp_path_factory):
     compiler = program("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
     folder, csrc = tmp_path_factory.mktemp("aarch64"), CHECKOUT / "fastattn/csrc"
     flags = "-std=c++17", "-O3", "-ffp-contract=off", "-static", f"-I{csrc}"
-    run(compiler, *flags, "-DTARGET=baseline", csrc / "target.cpp", DRIVER, "-o", "driver", cwd=folder)
+    run(
+        compiler,
+        *flags,
+        "-DTARGET=baseline",
+        csrc / "target.cpp",
+        DRIVER,
+        "-o",
+        "driver",
+        cwd=folder,
+    )
     return folder / "driver"
 
 

@@ -1,37 +1,22 @@
-# The backward pass of fused attention.
-#
-# A task is one key head of one entry, and owns all of its dq, dk and dv. A long head has its
-# query blocks of rows dealt out into parts, and likewise its blocks of keys. In round r, one task takes
-# the rows of part i with the keys of part i + r: no two tasks of a round write the same row, sums
-# are added in a fixed order, and no partial result is stored.
-#
-# That gives no more tasks than the shorter side has parts. So a much longer side is first dealt
-# into slices. Each slice after the first adds to its own copy of the shorter side's gradients, and
-# the copies are summed at the end.
+# The tasks of the backward pass of fused attention. backward_plan.pxd says how they are cut.
 
-from libc.math cimport ceil, sqrt
 from libc.stdint cimport int64_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
+from fastattn._loops.attention.backward_plan cimport (
+    copy_bytes, first_block, saved_panels, saved_totals, shorter_side, slices_keys,
+)
 from fastattn._loops.attention.keys cimport key_rows, read_block
 from fastattn._loops.attention.operands cimport Entry, Operand, row_of
-from fastattn._loops.attention.problem cimport Problem, find_entry, head_work
+from fastattn._loops.attention.problem cimport Problem, find_entry
 from fastattn._loops.attention.query_blocks cimport (
     BLOCK_ROWS, QueryBlock, describe_rows, expect_queries, form_panels, keys_of_rows, panel_rows,
 )
-from fastattn._loops.attention.tiles cimport KeyBlock, kKeyBlock
-from fastattn._loops.attention.visibility cimport keys_in_window
-from fastattn._loops.attention.weights cimport find_totals
+from fastattn._loops.attention.tiles cimport KeyBlock, Panel, kKeyBlock
+from fastattn._loops.attention.totals cimport find_totals, totals_bytes
 from fastattn._loops.attention.workspace cimport Workspace, padded_bytes, staging_bytes, workspace
-from fastattn._loops.core.integers cimport ceil_div
 from fastattn._loops.core.lookahead cimport Lookahead, forget
 from fastattn._loops.core.rows cimport Rows, rows_at
-from fastattn._loops.core.tasks cimport LONG_WORK, MANY_TASKS
-
-
-cdef enum:
-    PART_LENGTH = 512  # keys, at least: a query block starts afresh on each part
-    SLICE_LENGTH = 1024  # at least, to repay a copy
 
 
 cdef struct BackwardJob:
@@ -45,28 +30,9 @@ cdef struct BackwardJob:
 
 cdef inline int64_t backward_state_bytes(const Problem* p) noexcept nogil:
     return p.tiles.panel_width * (
-        4 * p.itemsize + 3 * padded_bytes(p, p.options.dim) + 2 * padded_bytes(p, p.options.value_dim)
+        4 * p.itemsize + 3 * padded_bytes(p, p.options.dim)
+        + 2 * padded_bytes(p, p.options.value_dim)
     )
-
-
-cdef inline bint slices_keys(const Problem* p, const Entry* entry) noexcept nogil:
-    return entry.keys > entry.queries * p.group
-
-
-cdef inline int64_t shorter_side(const Problem* p, const Entry* entry) noexcept nogil:
-    return min(entry.keys, entry.queries * p.group)
-
-
-cdef inline int64_t first_block(int64_t key, int64_t part, int64_t parts) noexcept nogil:
-    """The first block of a part that does not end before `key`."""
-    return key // kKeyBlock + (part + parts - key // kKeyBlock % parts) % parts
-
-
-cdef inline int64_t copy_bytes(const Problem* p, const Entry* entry) noexcept nogil:
-    """Of one slice's gradients, for one key head."""
-    if slices_keys(p, entry):
-        return entry.queries * p.group * padded_bytes(p, p.options.dim)
-    return entry.keys * (padded_bytes(p, p.options.dim) + padded_bytes(p, p.options.value_dim))
 
 
 # Where a task's gradients go.
@@ -109,6 +75,30 @@ cdef inline void clear_key_part(
         begin += parts * kKeyBlock
 
 
+cdef inline void save_totals_task(const void* job, int64_t task, char* scratch) noexcept nogil:
+    cdef const Problem* p = <const Problem*>job
+    cdef const Entry* entry = find_entry(p, &task)
+    cdef Workspace space = workspace(p, scratch)
+    cdef int64_t width = panel_rows(p, entry), head = task % p.key_heads
+    cdef int64_t first_row = task // p.key_heads * width
+    cdef int64_t rows = min(width, entry.queries * p.group - first_row)
+    describe_rows(p, entry, head, first_row, rows, space.queries.rows)
+    form_panels(space.queries, rows, width, space.states, 0)
+    if not p.tiles.backward.trusts_lse(space.queries.panels[0]):
+        find_totals(p, entry, head, space.queries.panels[0], &space)
+        memcpy(saved_totals(p, entry, task), space.states, totals_bytes(p))
+
+
+cdef inline void restore_totals(
+    const Problem* p, const Entry* entry, int64_t head, int64_t number, Panel panel,
+    const Workspace* space,
+) noexcept nogil:
+    if saved_panels(p, entry):
+        memcpy(panel.state, saved_totals(p, entry, number * p.key_heads + head), totals_bytes(p))
+    else:
+        find_totals(p, entry, head, panel, space)
+
+
 cdef inline void start_gradients(
     const BackwardJob* job, const Entry* entry, int64_t head, int64_t first_row, int64_t rows,
     const Gradients* to, const Workspace* space,
@@ -116,7 +106,7 @@ cdef inline void start_gradients(
     cdef const Problem* p = &job.problem
     cdef QueryBlock* queries = space.queries
     cdef int64_t position = entry.query_start + first_row // p.group, member = first_row % p.group
-    cdef int64_t i
+    cdef int64_t width = panel_rows(p, entry), i
     describe_rows(p, entry, head, first_row, rows, queries.rows)
     for i in range(rows):
         queries.rows[i].grad = row_of(&job.grad, entry.index, head * p.group + member, position)
@@ -128,10 +118,11 @@ cdef inline void start_gradients(
         member += 1
         if member == p.group:
             position, member = position + 1, 0
-    form_panels(queries, rows, panel_rows(p, entry), space.states, backward_state_bytes(p))
+    form_panels(queries, rows, width, space.states, backward_state_bytes(p))
     for i in range(queries.count):
-        if not p.tiles.backward.start(p.options, queries.panels[i]):
-            find_totals(p, entry, head, queries.panels[i], space)
+        p.tiles.backward.start(p.options, queries.panels[i])
+        if not p.tiles.backward.trusts_lse(queries.panels[i]):
+            restore_totals(p, entry, head, first_row // width + i, queries.panels[i], space)
 
 
 cdef inline void add_gradients(
@@ -185,7 +176,7 @@ cdef inline void backward_task(const void* given, int64_t task, char* scratch) n
     cdef Lookahead ahead
     if job.round == 0:
         clear_key_part(to.keys, p.options.dim * p.itemsize, to.key_count, key_part, key_parts)
-        clear_key_part(to.values, p.options.value_dim * p.itemsize, to.key_count, key_part, key_parts)
+        clear_key_part(to.values, p.output.dim * p.itemsize, to.key_count, key_part, key_parts)
     memset(space.block_grads, 0, staging_bytes(p))
     while following < entry.queries * p.group:
         first_row, following = following, following + row_parts * BLOCK_ROWS
@@ -222,7 +213,7 @@ cdef inline void sum_slices_task(const void* given, int64_t task, char* scratch)
                 count, p.options.dim, rows_at(copy.keys, first), rows_at(total.keys, first)
             )
             p.tiles.backward.drain(
-                count, p.options.value_dim, rows_at(copy.values, first), rows_at(total.values, first)
+                count, p.output.dim, rows_at(copy.values, first), rows_at(total.values, first)
             )
             continue
         for i in range(first, first + count):
@@ -231,17 +222,3 @@ cdef inline void sum_slices_task(const void* given, int64_t task, char* scratch)
                 entry.query_start + i // p.group,
             )
             p.tiles.backward.drain(1, p.options.dim, rows_at(copy.queries, i), Rows(dq, 0))
-
-
-cdef inline void plan_backward(const Problem* p, Entry* entry) noexcept nogil:
-    """Cut each head into enough tasks for the cores, and finely enough that none is long."""
-    cdef int64_t rows = entry.queries * p.group, shorter = shorter_side(p, entry)
-    cdef int64_t row_cuts = rows // BLOCK_ROWS, key_cuts = entry.keys // PART_LENGTH
-    cdef int64_t wanted = ceil_div(MANY_TASKS, p.key_heads)  # in a round
-    cdef double pieces = 2.5 * head_work(p, entry) / LONG_WORK  # in all rounds
-    entry.parts = max(min(row_cuts, key_cuts, max(wanted, <int64_t>ceil(sqrt(pieces)))), 1)
-    wanted = max(ceil_div(wanted, entry.parts), <int64_t>ceil(pieces / entry.parts / entry.parts))
-    cdef int64_t cuts = key_cuts if slices_keys(p, entry) else row_cuts
-    cdef double longer = <double>rows * keys_in_window(entry) / (shorter or 1)
-    entry.slices = max(min(wanted, cuts // entry.parts, <int64_t>(longer / SLICE_LENGTH)), 1)
-    entry.partial_bytes = p.key_heads * (entry.slices - 1) * copy_bytes(p, entry)

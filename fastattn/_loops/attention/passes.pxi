@@ -5,7 +5,10 @@
 from libc.stdint cimport int64_t
 
 from fastattn._loops.attention.backward cimport (
-    BackwardJob, backward_state_bytes, backward_task, plan_backward, shorter_side, sum_slices_task,
+    BackwardJob, backward_state_bytes, backward_task, save_totals_task, sum_slices_task,
+)
+from fastattn._loops.attention.backward_plan cimport (
+    copies_bytes, plan_backward, saved_panels, shorter_side,
 )
 from fastattn._loops.attention.forward cimport (
     MERGED_ROWS, TASK_WORK, forward_task, merge_task, plan_forward,
@@ -89,7 +92,12 @@ cdef int run_backward(Problem* p) except -1:
     cdef BackwardJob* job = <BackwardJob*>p
     cdef Entry* entry
     cdef int64_t i, copied = 0, tasks = 1
+    cdef int64_t scratch_bytes = workspace_bytes(p, backward_state_bytes(p))
     cdef double work
+    for i in range(p.count):
+        p.entries[i].tasks = saved_panels(p, &p.entries[i])
+    if number_tasks(p):
+        run(save_totals_task, p, number_tasks(p), total_work(p) / 2, scratch_bytes)
     job.round = 0
     while tasks:
         work = 0
@@ -99,12 +107,12 @@ cdef int run_backward(Problem* p) except -1:
             work += 2.5 * p.key_heads * head_work(p, entry) / entry.parts if entry.tasks else 0
         tasks = number_tasks(p)
         if tasks:
-            run(backward_task, job, tasks, work, workspace_bytes(p, backward_state_bytes(p)))
+            run(backward_task, job, tasks, work, scratch_bytes)
         job.round += 1
     for i in range(p.count):
         entry = &p.entries[i]
         entry.tasks = p.key_heads * ceil_div(shorter_side(p, entry), kKeyBlock) * (entry.slices > 1)
-        copied += entry.partial_bytes
+        copied += copies_bytes(p, entry)
     return run(sum_slices_task, job, number_tasks(p), copied / 2.0, 0) if copied else 0
 
 

@@ -67,7 +67,8 @@ cdef extern from "attention/tiles.h" namespace "fastattn" nogil:
         bint finish(AttentionOptions, Panel, bint) const
 
     cppclass BackwardTiles:
-        bint start(AttentionOptions, Panel) const
+        bint trusts_lse(Panel) const
+        void start(AttentionOptions, Panel) const
         void attend(AttentionOptions, Panel, KeyBlock, bint, Rows, Rows, Lookahead, char*) const
         void finish(AttentionOptions, Panel, bint) const
         bint are_finite(Rows, int64_t, int64_t) const

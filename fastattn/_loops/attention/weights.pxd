@@ -7,31 +7,11 @@ from fastattn._loops.attention.keys cimport read_block
 from fastattn._loops.attention.operands cimport Entry
 from fastattn._loops.attention.problem cimport Problem, find_entry
 from fastattn._loops.attention.query_blocks cimport QueryBlock, describe_rows, form_panels
-from fastattn._loops.attention.tiles cimport AttentionOptions, KeyBlock, Panel, kKeyBlock
+from fastattn._loops.attention.tiles cimport KeyBlock, kKeyBlock
+from fastattn._loops.attention.totals cimport find_totals
 from fastattn._loops.attention.work_items cimport forward_state_bytes
 from fastattn._loops.attention.workspace cimport Workspace, workspace
 from fastattn._loops.core.integers cimport ceil_div
-from fastattn._loops.core.lookahead cimport Lookahead, forget
-
-
-cdef inline void find_totals(
-    const Problem* p, const Entry* entry, int64_t key_head, Panel panel, const Workspace* space
-) noexcept nogil:
-    """Leave each row's maximum and total in the panel's state: a forward pass without values."""
-    cdef AttentionOptions options = p.options
-    cdef int64_t begin = panel.begin
-    cdef KeyBlock block
-    cdef Lookahead nothing
-    forget(nothing)
-    options.value_dim = 0
-    p.tiles.panel.start(options, panel)
-    while begin < panel.end:
-        block = read_block(
-            &p.source, entry, key_head, begin, min(begin + kKeyBlock, panel.end), False,
-            space.staging,
-        )
-        p.tiles.panel.attend(options, panel, block, False, nothing, space.for_tiles)
-        begin = block.end
 
 
 cdef inline void weights_task(const void* job, int64_t task, char* scratch) noexcept nogil:

@@ -1,11 +1,9 @@
 # Running an operator: on which threads, with what scratch memory, and for how long at a time.
 
-import threading
-
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport (
-    NOWAIT_LOCK, WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock,
-    PyThread_get_thread_ident, PyThread_release_lock, PyThread_type_lock,
+    NOWAIT_LOCK, WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_release_lock,
+    PyThread_type_lock,
 )
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
@@ -18,7 +16,8 @@ from fastattn._loops.core.team cimport (
     Team, deal_tasks, work_alone, work_together, work_with_new_threads,
 )
 from fastattn._loops.core.threads cimport (
-    dismiss_workers, kHasOpenmp, openmp_came_first, openmp_threads, thread_count, wall_time,
+    dismiss_workers, is_main_thread, kHasOpenmp, openmp_came_first, openmp_threads, thread_count,
+    wall_time,
 )
 
 
@@ -30,7 +29,6 @@ cdef enum:
 cdef PyThread_type_lock team_lock = PyThread_allocate_lock()
 cdef Account account = new_account()  # under team_lock, but for being started afresh
 cdef bint pool_is_stale = False  # OpenMP may believe in workers that a fork has left behind
-cdef unsigned long main_thread = threading.main_thread().ident
 cdef int latest_team_size = 1
 cdef list task_log = None
 
@@ -65,7 +63,6 @@ cdef int run(Task do, const void* job, int64_t tasks, double work, int64_t scrat
     """
     cdef Team team
     cdef double worthwhile = NEW_THREAD_WORK * thread_count if pool_is_stale else PARALLEL_WORK
-    cdef bint handles_signals = <unsigned long>PyThread_get_thread_ident() == main_thread
     team.do, team.job, team.tasks = do, job, tasks
     team.pitch = kAlignment + aligned(scratch_bytes + PREFETCH_GAP)
     team.threads = thread_count if kHasOpenmp and tasks > 1 and work >= worthwhile else 1
@@ -81,7 +78,7 @@ cdef int run(Task do, const void* job, int64_t tasks, double work, int64_t scrat
         while team.done < tasks:
             with nogil:
                 run_slice(&team, work >= LONG_WORK)
-                while team.done < tasks and not handles_signals:
+                while team.done < tasks and not is_main_thread():
                     run_slice(&team, True)
             PyErr_CheckSignals()
     finally:
@@ -146,8 +143,8 @@ def after_fork_in_parent():
 
 
 def after_fork_in_child():
-    global account, main_thread
-    account, main_thread = new_account(), PyThread_get_thread_ident()
+    global account
+    account = new_account()
     PyThread_release_lock(team_lock)
 
 

@@ -16,6 +16,7 @@ cdef extern from "core/threads.h" namespace "fastattn" nogil:
     void count_up(int64_t* counter, int64_t amount)
     bint claim(int64_t* counter, int64_t end, int64_t* claimed)
     void spin_wait(const int64_t* counter, int64_t goal)
+    bint is_main_thread()
     int64_t wall_time()
     int64_t start_stopwatch()
     int64_t time_on_core(int64_t start)

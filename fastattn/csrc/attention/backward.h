@@ -43,14 +43,22 @@ bool are_finite(Rows rows, int64_t count, int64_t dim) {
 }
 
 template <class T>
-bool start_backward(const AttentionOptions& options, const Panel& panel) {
+bool trusts_lse(const Panel& panel) {
+  for (int64_t i = 0; i < panel.count; ++i) {
+    const T lse = *reinterpret_cast<const T*>(panel.rows[i].lse);
+    if (lse > kLargestTrustedLse || (lse < -kLargestTrustedLse && lse >= kLowest<T>)) return false;
+  }
+  return true;
+}
+
+template <class T>
+void start_backward(const AttentionOptions& options, const Panel& panel) {
   const BackwardState<T> state(options, panel);
   const int64_t dim = padded<T>(options.dim), value_dim = padded<T>(options.value_dim);
-  rows_to_columns<T>(panel, &Query::q, options.dim, options.query_storage, options.scoring.query_scale,
-                     state.queries);
+  rows_to_columns<T>(panel, &Query::q, options.dim, options.query_storage,
+                     options.scoring.query_scale, state.queries);
   rows_to_columns<T>(panel, &Query::grad, options.value_dim, options.grad_storage, 1, state.grads);
   Poison<T> poison;
-  bool trusted = true;
   for (int64_t i = 0; i < panel.count; ++i) {
     const Query& query = panel.rows[i];
     T *const q = state.query_rows + i * dim, *const grad = state.grad_rows + i * value_dim;
@@ -63,24 +71,21 @@ bool start_backward(const AttentionOptions& options, const Panel& panel) {
       poison.watch(load(grad + k));
     });
     for (int64_t k = 0; k < options.dim; k += kLanes<T>) poison.watch(load(q + k));
-    const T lse = *reinterpret_cast<const T*>(query.lse);
     state.means[i] = reduce<Sum>(mean)[0];
-    state.peak[i] = lse;
+    state.peak[i] = *reinterpret_cast<const T*>(query.lse);
     state.total[i] = 1;
-    trusted &= !(lse > kLargestTrustedLse || (lse < -kLargestTrustedLse && lse >= kLowest<T>));
   }
   for (int64_t i = panel.count; i < kWidth<T>; ++i)
     state.means[i] = state.peak[i] = state.total[i] = 0;
   *state.poison = poison.value();
-  return trusted;
 }
 
 // Turns scores into the weights that were applied, and `grads` from dP into dS. Hidden pairs
 // become -0 in both, by select.
 template <class T, bool kPlain>
 FASTATTN_INLINE void softmax_backward(const AttentionOptions& options, const Panel& panel,
-                                     const KeyBlock& block, const BackwardState<T>& state, T* scores,
-                                     T* grads, const T* slopes) {
+                                      const KeyBlock& block, const BackwardState<T>& state,
+                                      T* scores, T* grads, const T* slopes) {
   const T survivor_scale = 1 / (1 - options.scoring.dropout);
   const Logit<T> logit(options.scoring);
   const bool drops = !kPlain && options.scoring.dropout;

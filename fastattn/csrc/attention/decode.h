@@ -51,7 +51,8 @@ template <class T>
 T weigh_row(const AttentionOptions& options, const Query& query, const KeyBlock& block,
             bool skip_hidden, T* scores, T* spare, T& running_peak, T& running_total) {
   const int64_t count = block.end - block.begin;
-  const T* const bias = query.bias || query.mask ? bias_row(options.scoring, query, block, spare) : nullptr;
+  const T* const bias =
+      query.bias || query.mask ? bias_row(options.scoring, query, block, spare) : nullptr;
   const auto begin = position_in<T>(block, query.begin);
   const auto end = position_in<T>(block, least(query.end, block.end));
   const Logit<T, kKeysInLanes> logit(options.scoring);
@@ -95,7 +96,8 @@ void sum_values(const AttentionOptions& options, const KeyBlock& given, const T*
         const Vec<T> value = in_register(lanes.load(row<T>(block.values, j) + k));
         FASTATTN_UNROLL
         for (int i = 0; i < kRows; ++i) {
-          sums[i][v] = add_term<T, kSkipHidden>(splat(weights[i * kKeyBlock + j]), value, sums[i][v]);
+          sums[i][v] =
+              add_term<T, kSkipHidden>(splat(weights[i * kKeyBlock + j]), value, sums[i][v]);
         }
       }
     }
@@ -149,9 +151,9 @@ void attend_decode(const AttentionOptions& options, Panel& panel, const KeyBlock
                            ahead);
       T decays[kRows];
       for (int i = 0; i < kRows; ++i) {
-        decays[i] = weigh_row(options, panel.rows[done + i], block, skip_hidden, scores + i * kKeyBlock,
-                              scores + kKeyBlock * kWidth<T>, running.peak[done + i],
-                              running.total[done + i]);
+        decays[i] = weigh_row(options, panel.rows[done + i], block, skip_hidden,
+                              scores + i * kKeyBlock, scores + kKeyBlock * kWidth<T>,
+                              running.peak[done + i], running.total[done + i]);
       }
       T* const outputs = running.outputs + done * width;
       if (!skip_hidden) sum_values<T, kRows, false>(options, block, scores, decays, outputs, ahead);

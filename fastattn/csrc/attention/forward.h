@@ -82,8 +82,8 @@ template <class T>
 void start_panel(const AttentionOptions& options, const Panel& panel) {
   const ForwardState<T> running(options, panel);
   running.reset();
-  rows_to_columns<T>(panel, &Query::q, options.dim, options.query_storage, options.scoring.query_scale,
-                     running.queries);
+  rows_to_columns<T>(panel, &Query::q, options.dim, options.query_storage,
+                     options.scoring.query_scale, running.queries);
 }
 
 template <class T, int kVectors>
@@ -99,14 +99,15 @@ FASTATTN_INLINE void scale_columns(T* columns, int64_t count, T factor) {
 // Leaves the weights of a block in `scratch`, as columns, ready to multiply its values.
 template <class T, int kVectors>
 FASTATTN_INLINE void weigh_block(const AttentionOptions& options, const Panel& panel,
-                                 const KeyBlock& block, bool skip_hidden, Lookahead& ahead, T* scratch,
-                                 T* decay) {
+                                 const KeyBlock& block, bool skip_hidden, Lookahead& ahead,
+                                 T* scratch, T* decay) {
   const int64_t count = block.end - block.begin;
   const ForwardState<T> running(options, panel);
   score_panel<T, kVectors>(options, panel, block, running.queries, scratch,
                            scratch + kKeyBlock * kWidth<T>, &ahead);
-  skip_hidden ? weigh_scores<T, kVectors, true>(count, scratch, running.peak, running.total, decay)
-          : weigh_scores<T, kVectors, false>(count, scratch, running.peak, running.total, decay);
+  skip_hidden
+      ? weigh_scores<T, kVectors, true>(count, scratch, running.peak, running.total, decay)
+      : weigh_scores<T, kVectors, false>(count, scratch, running.peak, running.total, decay);
   for (int v = 0; v < kVectors && options.scoring.dropout; ++v) {
     const Dropout<T> dropout(options, panel, v * kLanes<T>);
     for (int64_t j = 0; j < count; ++j) {

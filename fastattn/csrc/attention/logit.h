@@ -19,7 +19,9 @@ struct Logit {
   T scale, cap, inverse_cap;
 
   FASTATTN_INLINE explicit Logit(const Scoring& scoring)
-      : scale(scoring.score_scale), cap(scoring.softcap), inverse_cap(cap ? 1 / scoring.softcap : 0) {}
+      : scale(scoring.score_scale),
+        cap(scoring.softcap),
+        inverse_cap(cap ? 1 / scoring.softcap : 0) {}
 
   FASTATTN_INLINE bool is_dot_product() const { return scale == 1 && !cap; }
 
@@ -42,8 +44,8 @@ struct Logit {
 // A query's bias for a block of keys, with -inf in the mask's holes. That is either the bias where
 // it lies, or `spare`, which has room for a block.
 template <class T>
-FASTATTN_INLINE const T* bias_row(const Scoring& scoring, const Query& query,
-                                  const KeyBlock& block, T* spare) {
+FASTATTN_INLINE const T* bias_row(const Scoring& scoring, const Query& query, const KeyBlock& block,
+                                  T* spare) {
   const int64_t count = block.end - block.begin;
   const Storage storage = scoring.bias_storage;
   if (query.bias && scoring.bias_per_key) {

@@ -81,8 +81,8 @@ FASTATTN_INLINE bool columns_to_rows(const Panel& panel, int64_t dim, const T* f
 
 // Adds the bias and hides the mask's holes. `spare` has room for kLanes rows of a block.
 template <class T>
-void bias_scores(const Scoring& scoring, const Panel& panel, const KeyBlock& block,
-                 T* scores, T* spare) {
+void bias_scores(const Scoring& scoring, const Panel& panel, const KeyBlock& block, T* scores,
+                 T* spare) {
   for (int64_t first = 0; first < panel.count; first += kLanes<T>) {
     const T* rows[kLanes<T>];
     for (int i = 0; i < kLanes<T>; ++i) {
@@ -146,7 +146,8 @@ FASTATTN_INLINE void score_panel(const AttentionOptions& options, const Panel& p
       store(scores + at, logit.of(load(scores + at), slopes ? slopes + at : nullptr));
     }
   }
-  if (panel.has_holes || panel.rows[0].bias) bias_scores(options.scoring, panel, block, scores, spare);
+  if (panel.has_holes || panel.rows[0].bias)
+    bias_scores(options.scoring, panel, block, scores, spare);
   clip_scores(panel, block, scores);
 }
 

@@ -98,7 +98,8 @@ __attribute__((noinline)) void product_rows(const P& given, int64_t rows) {
   };
   if constexpr (kMarks == kUnmarked) {
     // Two tiles of 4 rows beat one of 6 and one of 2, which cannot hide the FMA's latency.
-    while (rows - i >= kProductRows && (kProductRows == 8 || rows - i != 8)) tile(Constant<kProductRows>{});
+    while (rows - i >= kProductRows && (kProductRows == 8 || rows - i != 8))
+      tile(Constant<kProductRows>{});
     while (rows - i >= 4) tile(Constant<4>{});
   }
   while (rows - i >= 2) tile(Constant<2>{});

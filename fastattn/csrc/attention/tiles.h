@@ -36,13 +36,13 @@ struct AttentionOptions {
 struct Query {
   char* q;
   char* output;
-  char* lse;            // may be null
-  char* bias;           // may be null; at key 0
-  char* mask;           // null unless it hides keys inside begin..end; at key 0
+  char* lse;           // may be null
+  char* bias;          // may be null; at key 0
+  char* mask;          // null unless it hides keys inside begin..end; at key 0
   int64_t begin, end;  // no key outside begin..end is visible
-  char* grad;           // of the output; for the backward pass only
-  char* q_grad;         // likewise
-  uint64_t identity;    // the seed and this row's position, for dropout
+  char* grad;          // of the output; for the backward pass only
+  char* q_grad;        // likewise
+  uint64_t identity;   // the seed and this row's position, for dropout
 };
 
 struct Panel {
@@ -78,7 +78,8 @@ struct ForwardTiles {
 struct BackwardTiles {
   // False if a row's lse is so large that its total was lost to rounding. The caller then runs the
   // panel through the forward tiles, without values, which finds the maximum and the total again.
-  bool (*start)(const AttentionOptions&, const Panel&);
+  bool (*trusts_lse)(const Panel&);
+  void (*start)(const AttentionOptions&, const Panel&);
   // Adds to the block's gradients, which are scratch.
   void (*attend)(const AttentionOptions&, Panel&, const KeyBlock&, bool keys_are_finite,
                  Rows key_grads, Rows value_grads, Lookahead&, char* scratch);
@@ -103,7 +104,7 @@ struct AttentionTiles {
   // All three steps of `panel`, with the same bits, when the block holds every key that it sees.
   // The output must be in the compute type, and a whole number of vectors wide.
   bool (*attend_single_block)(const AttentionOptions&, const Panel&, const KeyBlock&, Lookahead&,
-                         char* scratch);
+                              char* scratch);
   // Converts rows to the compute type, and pads each with zeros to a whole vector.
   void (*stage)(int64_t count, int64_t dim, Storage, Rows from, Rows to);
   // Joins the partial outputs of one query, each of them [maximum, total, output...].

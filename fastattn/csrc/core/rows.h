@@ -1,8 +1,8 @@
 // What every tile's interface is made of.
 //
-// Tiles are single-threaded and never allocate. Element types are erased in their interfaces, so one
-// loop serves every arithmetic: pointers are char*, strides are in bytes, and scalars are double.
-// A range runs from `begin` up to, but not including, `end`.
+// Tiles are single-threaded and never allocate. Element types are erased in their interfaces, so
+// one loop serves every arithmetic: pointers are char*, strides are in bytes, and scalars are
+// double. A range runs from `begin` up to, but not including, `end`.
 #pragma once
 
 #include <stdint.h>

@@ -1,8 +1,10 @@
 // What the scheduler needs of OpenMP, atomics and clocks. Compiled for the baseline.
 #pragma once
 
+#include <pthread.h>
 #include <stdint.h>
 #include <time.h>
+#include <unistd.h>
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -10,9 +12,10 @@
 #if defined(_OPENMP)
 #include <omp.h>
 #endif
-#if defined(_OPENMP) && defined(__linux__)
+#if defined(__linux__)
 #include <link.h>
 #include <string.h>
+#include <sys/syscall.h>
 #endif
 
 extern "C" {
@@ -41,6 +44,16 @@ inline void spin_wait(const int64_t* counter, int64_t goal) {
 #endif
   }
 }
+
+// The one that runs Python's signal handlers. The system is asked, since gevent patches
+// `threading`.
+#if defined(__linux__)
+inline bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
+#elif defined(__APPLE__)
+inline bool is_main_thread() { return pthread_main_np(); }
+#else
+inline bool is_main_thread() { return true; }
+#endif
 
 // Times are in nanoseconds. This one is longer than waking a thread, and shorter than waiting for
 // another process to give up a core.

@@ -1,8 +1,8 @@
 // Addressing and walking rows.
 #pragma once
 
-#include "simd/lanes.h"
 #include "core/lookahead.h"
+#include "simd/lanes.h"
 
 namespace fastattn {
 namespace {
