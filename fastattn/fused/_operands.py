@@ -37,7 +37,7 @@ class Operands:
 
     def readable(self, array: Array) -> Array:
         """The array as the kernels can read it: in the compute type or, for float32, in 16 bits."""
-        if array.itemsize == 2 and self.compute is FLOAT32:
+        if self.compute is FLOAT32 and array.dtype.char not in "fd":
             return checks.readable(array, checks.result_type(array))
         return checks.readable(array, self.compute)
 
