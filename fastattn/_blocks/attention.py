@@ -1,0 +1,45 @@
+"""Multi-head attention between its linear maps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fastattn._blocks.heads import Heads
+from fastattn._blocks.linear import Linear
+from fastattn._blocks.rope import Rope
+from fastattn._blocks.workspace import RaggedWorkspace, Workspace
+from fastattn._core.checks import Array
+from fastattn.fused._scoring import Scoring
+from fastattn.fused._visibility import Visibility
+
+_SCALED_DOT_PRODUCT = Scoring()
+_EVERY_KEY = Visibility()
+
+
+@dataclass
+class Attention:
+    """output(attention(rope(q), rope(k), v)) + residual. `qkv` has the layout of `heads`."""
+
+    heads: Heads
+    qkv: Linear
+    output: Linear
+    rope: Rope | None = None
+
+    def __call__(
+        self,
+        x: Array,
+        workspace: Workspace,
+        *,
+        scoring: Scoring = _SCALED_DOT_PRODUCT,
+        visibility: Visibility = _EVERY_KEY,
+        residual: Array | None = None,
+    ) -> Array:
+        self.qkv(x, out=workspace.projected)
+        if workspace.memory is not None:
+            self.qkv(workspace.memory, out=workspace.kv, first=self.heads.keys_at)
+        if self.rope is not None:
+            assert isinstance(workspace, RaggedWorkspace)  # whose splits give the positions
+            self.rope(workspace.q, workspace.queries)
+            self.rope(workspace.k, workspace.keys)
+        workspace.attend(scoring, visibility)
+        return self.output(workspace.mixed, residual)
