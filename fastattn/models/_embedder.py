@@ -54,7 +54,7 @@ class Embedder(Model):
             for index, text in numbered("texts", given, "a str, or a sequence or stream of them")
         )
         work = batches("texts", self._tokenizer, items, typed=False)
-        width = self._network.architecture.hidden * len(modes)
+        width = self._architecture.hidden * len(modes)
         rows = gathered(embed, work, width, given, progress=progress)
         return rows.reshape(width) if isinstance(texts, str) else rows
 

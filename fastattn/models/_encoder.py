@@ -24,7 +24,7 @@ class Encoder(Model):
         token_type_ids: ArrayLike | None = None,
     ) -> Array:
         """The last hidden states, (tokens, hidden), of sequences that are laid end to end."""
-        architecture = self._network.architecture
+        architecture = self._architecture
         ids = _ids("token_ids", token_ids, architecture.vocabulary)
         split = splits.split_rows(len(ids), lengths, offsets)
         if split.longest > self.max_length:

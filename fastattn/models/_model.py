@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, ClassVar
 from tokenizers import Tokenizer
 
 from fastattn._core import checks
-from fastattn._core.checks import Array
-from fastattn.models._architectures import Architecture, Fetch, architecture_of, check_overrides
+from fastattn.models._architectures import ARCHITECTURES, architecture_of
+from fastattn.models._architectures.base import Architecture
 from fastattn.models._checkpoint import Checkpoint, Location
-from fastattn.models._network import Network
+from fastattn.models._loader import Loader, checkpoint_reader, pickle_reader, pickled
 from fastattn.models._tokenizer import load_tokenizer
 from fastattn.models._values import Json, Values
 from fastattn.models._weights import Weights
@@ -51,7 +51,7 @@ class Model:
         checkpoint = Checkpoint(name_or_folder, revision, local_files_only)
         config = checkpoint.values("config.json")
         architecture = architecture_of(config)
-        check_overrides(config)
+        architecture.check_overrides(config)
         longest = architecture.longest
         if max_length is not None:
             max_length = checks.integer("max_length", max_length, 1, longest)
@@ -69,8 +69,9 @@ class Model:
             "quantize": quantize,
             "max_length": max_length or longest,
         }
-        weights = Weights(checkpoint)
-        self._build(description, architecture, architecture.reader(weights))
+        weights = Weights(checkpoint, {known.prefix for known in ARCHITECTURES.values()})
+        load = Loader(checkpoint_reader(weights, architecture.names), quantize)
+        self._build(description, architecture, load)
         if weights.unused:
             checkpoint.doubt(
                 f"config.json of {checkpoint.name} leaves {len(weights.unused)} of the encoder's "
@@ -88,12 +89,10 @@ class Model:
         """The plain settings that the model keeps, and those that its tokenizer is made from."""
         return {}, Values("", {})
 
-    def _build(self, description: Json, architecture: Architecture, fetch: Fetch) -> None:
+    def _build(self, description: Json, architecture: Architecture, load: Loader) -> None:
         self._description, self._settings = description, description["settings"]
-        self._network = Network(architecture, fetch, int8=description["quantize"] == "int8")
-
-    def _params(self) -> dict[str, Array]:
-        return self._network.state()
+        self._architecture, self._network = architecture, architecture.network(load)
+        self._held = load.held
 
     def __repr__(self) -> str:
         name, quantize = self._description["name"], self._description["quantize"]
@@ -104,7 +103,7 @@ class Model:
             "format": _PICKLE_FORMAT,
             "description": self._description,
             "tokenizer": self._tokenizer.to_str() if self._texts_per_item else None,
-            "params": self._params(),
+            "params": pickled(self._held),
         }
 
     def __setstate__(self, state: Json) -> None:
@@ -115,6 +114,7 @@ class Model:
             )
         if self._texts_per_item:
             self._tokenizer = Tokenizer.from_str(state["tokenizer"])
-        description, params = state["description"], state["params"]
+        description = state["description"]
         architecture = architecture_of(Values("config.json", description["config"]))
-        self._build(description, architecture, lambda name, _: params[name])
+        load = Loader(pickle_reader(state["params"]), description["quantize"])
+        self._build(description, architecture, load)

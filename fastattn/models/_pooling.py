@@ -17,6 +17,12 @@ def bounds(split: Split) -> tuple[Array, Array]:
     return offsets[:-1], offsets[1:]
 
 
+def sequence_starts(split: Split) -> Array:
+    """For each row, the first row of its sequence."""
+    starts, ends = bounds(split)
+    return starts.repeat(ends - starts)
+
+
 def pool(mode: str, x: Array, split: Split) -> Array:
     """No sequence may be empty."""
     starts, ends = bounds(split)
@@ -26,7 +32,7 @@ def pool(mode: str, x: Array, split: Split) -> Array:
         return np.maximum.reduceat(x, starts)
     divisors = (ends - starts).astype(FLOAT32)
     if mode == "weightedmean":
-        x = x * (np.arange(1, len(x) + 1) - starts.repeat(ends - starts)).astype(FLOAT32)[:, None]
+        x = x * (np.arange(1, len(x) + 1) - sequence_starts(split)).astype(FLOAT32)[:, None]
         divisors = divisors * (divisors + 1) / 2
     elif mode == "mean_sqrt_len_tokens":
         divisors = np.sqrt(divisors)

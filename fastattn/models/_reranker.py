@@ -8,10 +8,10 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from fastattn._core.checks import Array
-from fastattn.models._architectures import Architecture, Fetch
+from fastattn.models._architectures.base import Architecture
 from fastattn.models._checkpoint import Checkpoint
+from fastattn.models._loader import Loader
 from fastattn.models._model import Model
-from fastattn.models._network import Classifier
 from fastattn.models._settings import reranker_settings
 from fastattn.models._text import Batch, batches, checked_text, gathered, numbered
 from fastattn.models._values import Json, Values
@@ -36,7 +36,7 @@ class Reranker(Model):
             _checked_pair(f"pairs[{index}]", pair)
             for index, pair in numbered("pairs", given, "a pair, or a sequence or stream of them")
         )
-        typed = self._settings["typed"] and self._network.architecture.token_types > 1
+        typed = self._settings["typed"] and self._architecture.token_types > 1
         work = batches("pairs", self._tokenizer, items, typed=typed)
         labels = self._settings["labels"]
         rows = gathered(self._scores, work, labels, given, progress=progress)
@@ -52,12 +52,9 @@ class Reranker(Model):
     def _read_settings(self, checkpoint: Checkpoint, config: Values) -> tuple[Json, Values]:
         return reranker_settings(checkpoint, config)
 
-    def _build(self, description: Json, architecture: Architecture, fetch: Fetch) -> None:
-        self._classifier = Classifier(architecture, fetch, description["settings"]["labels"])
-        super()._build(description, architecture, fetch)
-
-    def _params(self) -> dict[str, Array]:
-        return super()._params() | self._classifier.state()
+    def _build(self, description: Json, architecture: Architecture, load: Loader) -> None:
+        self._classifier = architecture.classifier(load, description["settings"]["labels"])
+        super()._build(description, architecture, load)
 
 
 def _checked_pair(name: str, pair: object) -> tuple[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,6 @@ from fastattn.models._checkpoint import Checkpoint
 from fastattn.models._values import NAMED_TEXTS, Json, supported
 
 _TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
-_MODEL_PREFIX = re.compile(r"^(bert|roberta|distilbert|model)\.")
 # Heads and buffers are left out: a checkpoint may rightly have ones that are not needed.
 _ENCODER_PARAMETER = re.compile(
     r"(embeddings|encoder|transformer|layers|final_norm)\.(.+\.)?(weight|bias)"
@@ -24,13 +24,13 @@ _ENCODER_PARAMETER = re.compile(
 
 
 class Weights:
-    """A checkpoint's tensors, by their names without the base model's prefix.
+    """A checkpoint's tensors, by their names without any of the base models' `prefixes`.
 
     safetensors validates each file, and NumPy reads it: a mapped file would count towards peak
     memory, and safetensors' own reader needs a further package for bfloat16.
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, prefixes: Collection[str]) -> None:
         self._name = checkpoint.name
         self._entries: dict[str, tuple[Path, int, Json]] = {}
         for path in _files(checkpoint):
@@ -41,7 +41,8 @@ class Weights:
             with path.open("rb") as file:
                 size = int.from_bytes(file.read(8), "little")
                 header = json.loads(file.read(size))
-            self._entries |= {_plain(name): (path, 8 + size, at) for name, at in header.items()}
+            for name, entry in header.items():
+                self._entries[_plain(name, prefixes)] = path, 8 + size, entry
         self.unused = set(filter(_ENCODER_PARAMETER.fullmatch, self._entries))
 
     def read(
@@ -93,5 +94,7 @@ def _files(checkpoint: Checkpoint) -> list[Path]:
     )
 
 
-def _plain(name: str) -> str:
-    return _MODEL_PREFIX.sub("", name).replace(".gamma", ".weight").replace(".beta", ".bias")
+def _plain(name: str, prefixes: Collection[str]) -> str:
+    first, _, rest = name.partition(".")
+    name = rest if first in prefixes else name
+    return name.replace(".gamma", ".weight").replace(".beta", ".bias")

@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
-from fastattn.models import Embedder, Encoder, Reranker, _network, _text
+from fastattn.models import Embedder, Encoder, Reranker, _text
 
 from checkpoints import (
     ARCHITECTURES,
@@ -105,6 +105,7 @@ def test_same_bits_in_any_batch_and_after_pickling(tmp_path, monkeypatch, archit
     shutil.rmtree(tmp_path / "model")
     data = pickle.dumps(models)
     assert b"fastattn.models._" not in data
+    assert b"fastattn._" not in data
     assert b"fastattn.nn" not in data
     vectors = [models[0].encode(text, normalize=True) for text in TEXTS]
     scores = [models[1].predict(pair) for pair in PAIRS]
@@ -175,6 +176,13 @@ def test_the_tokenizer_class_may_be_in_the_models_config(tmp_path):
 def test_a_later_pickle_is_refused():
     with pytest.raises(ValueError, match="later release"):
         Embedder.__new__(Embedder).__setstate__({"format": 2})
+
+
+def test_a_pickle_with_a_misshapen_tensor_is_refused(folder):
+    state = Embedder.from_pretrained(folder).__getstate__()
+    state["params"]["layers.1.layernorm2.gamma"] = np.ones(HIDDEN - 1, "f")
+    with pytest.raises(ValueError, match=r"layers\.1\.layernorm2\.gamma must have shape"):
+        Embedder.__new__(Embedder).__setstate__(state)
 
 
 @every_architecture
@@ -311,7 +319,7 @@ def test_a_stream_is_not_held(folder):
 def test_ctrl_c_ends_a_stream_within_a_batch_and_leaves_the_model_whole(folder, monkeypatch):
     model = Embedder.from_pretrained(folder)
     expected = model.encode(TEXTS)
-    forward, started = _network.Network.__call__, []
+    forward, started = model._network, []
 
     def interrupted(*arguments):
         started.append(None)
@@ -319,7 +327,7 @@ def test_ctrl_c_ends_a_stream_within_a_batch_and_leaves_the_model_whole(folder, 
             signal.raise_signal(signal.SIGINT)
         return forward(*arguments)
 
-    monkeypatch.setattr(_network.Network, "__call__", interrupted)
+    monkeypatch.setattr(model, "_network", interrupted)
     texts = iter([TEXTS[-1]] * 10_000)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

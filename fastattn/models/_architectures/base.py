@@ -1,0 +1,81 @@
+"""What an architecture provides, and the helpers that all of them use."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+from fastattn._blocks import Heads, Workspace
+from fastattn._core.checks import Array
+from fastattn._kernels import Split
+from fastattn.models._loader import Loader
+from fastattn.models._values import SIZE, Values, number, whole
+
+Layer: TypeAlias = Callable[[Array, Workspace], Array]
+# Token ids and their types to hidden states. No id is negative, and no sequence over `longest`.
+Network: TypeAlias = Callable[[Array, Array | None, Split], Array]
+# Hidden states to each sequence's logits.
+Classifier: TypeAlias = Callable[[Array, Split], Array]
+
+LAYERS, EPS = whole(0, 1024), number(0, 1e30)
+
+_ACTIVATIONS = {
+    "gelu": "gelu_erf",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+class Architecture(ABC):
+    """The settings in a config.json, and the computation that they describe."""
+
+    prefix: str  # of the encoder's tensors, in a checkpoint that has a head
+    # The checkpoint's name for each part, where "{}" is the layer. If "query", "key" and "value"
+    # have the same one, they are stacked in that tensor.
+    names: Mapping[str, str]
+
+    vocabulary: int
+    hidden: int
+    longest: int  # sequence, in tokens
+    token_types = 0
+
+    @abstractmethod
+    def __init__(self, config: Values) -> None: ...
+
+    def check_overrides(self, config: Values) -> None:
+        """Refuse keys that transformers reads otherwise. A pickle may hold them, and must open."""
+        config.choice("transformers_weights", ["model.safetensors"], "model.safetensors")
+
+    @abstractmethod
+    def network(self, load: Loader) -> Network: ...
+
+    @abstractmethod
+    def classifier(self, load: Loader, labels: int) -> Classifier: ...
+
+
+def read_activation(config: Values, key: str) -> str:
+    return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, "gelu")]
+
+
+def read_heads(config: Values, key: str, hidden_key: str, *, rotary: bool = False) -> Heads:
+    """Heads that share the hidden size between them."""
+    count, hidden = config.read(key, SIZE), config.read(hidden_key, SIZE)
+    if hidden % (2 * count if rotary else count):
+        evenly = ", into heads of even size for rotary positions" if rotary else ""
+        raise ValueError(
+            f"{config.place(key)} must divide {hidden_key}, {hidden}{evenly}, got {count}"
+        )
+    return Heads(count, hidden // count)
+
+
+def look_up(table: Array, ids: Array) -> Array:
+    try:
+        return table.take(ids, axis=0)
+    except IndexError as error:
+        raise ValueError(
+            f"tokenizer.json gives a token or a type that has no embedding ({error})"
+        ) from None

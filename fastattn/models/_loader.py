@@ -1,0 +1,161 @@
+"""Making blocks from named tensors, which come from a checkpoint or a pickle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from fastattn._blocks import Attention, Heads, Linear, Mlp, Norm, Rope
+from fastattn._core import checks
+from fastattn._core.checks import FLOAT32, Array
+from fastattn.models._weights import Weights
+
+_QKV = ("query", "key", "value")
+# Fixed by the pickle's format. Any other part is pickled under its own name.
+_PICKLED_PARTS = {
+    "query": "attention.dense1",
+    "key": "attention.dense2",
+    "value": "attention.dense3",
+    "attention_output": "attention.projection",
+    "attention_norm": "layernorm1",
+    "up": "output.mapping",
+    "down": "output.projection",
+    "mlp_norm": "layernorm2",
+}
+_PICKLED_NORM = {"weight": "gamma", "bias": "beta"}
+
+
+class Tensor(NamedTuple):
+    """The weight or the bias of a part, such as "query" in layer 3."""
+
+    layer: int | None
+    part: str
+    kind: str
+    shape: tuple[int, ...]
+    is_table: bool = False
+
+    @property
+    def pickled_name(self) -> str:
+        layer = "" if self.layer is None else f"layers.{self.layer}."
+        kind = _PICKLED_NORM[self.kind] if self.part.endswith("norm") else self.kind
+        return f"{layer}{_PICKLED_PARTS.get(self.part, self.part)}.{kind}"
+
+
+Reader: TypeAlias = Callable[[Tensor], Array]
+# Tensors, and how to get them back from the block that alone holds them.
+Held: TypeAlias = tuple[list[Tensor], Callable[[], Iterable[Array]]]
+
+
+def checkpoint_reader(weights: Weights, names: Mapping[str, str]) -> Reader:
+    def read(tensor: Tensor) -> Array:
+        name = f"{names[tensor.part].format(tensor.layer)}.{tensor.kind}"
+        if tensor.part in _QKV and names["query"] == names["key"]:
+            return weights.read(name, tensor.shape, _QKV.index(tensor.part), len(_QKV))
+        return weights.read(name, tensor.shape, table=tensor.is_table)
+
+    return read
+
+
+def pickle_reader(params: Mapping[str, Array]) -> Reader:
+    def read(tensor: Tensor) -> Array:
+        name = tensor.pickled_name
+        checks.expect_shape(name, params[name], tensor.shape, "by the pickle's config")
+        return params[name]
+
+    return read
+
+
+def pickled(held: Iterable[Held]) -> dict[str, Array]:
+    """The `params` that `pickle_reader` takes."""
+    return {
+        tensor.pickled_name: array
+        for tensors, arrays in held
+        for tensor, array in zip(tensors, arrays(), strict=True)
+    }
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Reads one block at a time, so that little is in memory besides the packed weights.
+
+    `quantize` applies to attention and MLPs. A bias that the checkpoint lacks is zeros.
+    """
+
+    read: Reader
+    quantize: str | None
+    held: list[Held] = field(default_factory=list)
+    layer: int | None = None
+
+    def in_layer(self, layer: int) -> Loader:
+        return replace(self, layer=layer)
+
+    def table(self, part: str, rows: int, width: int) -> Array:
+        tensor = Tensor(self.layer, part, "weight", (rows, width), is_table=True)
+        table = self.read(tensor)
+        self.held.append(([tensor], lambda: [table]))
+        return table
+
+    def norm(self, part: str, size: int, eps: float, *, bias: bool = True) -> Norm:
+        tensors = self._weight_and_bias(part, size)
+        norm = Norm(*(self._array(tensor, bias) for tensor in tensors), eps=eps)
+        self.held.append((tensors, norm.parameters))
+        return norm
+
+    def linear(
+        self,
+        part: str,
+        inputs: int,
+        outputs: int,
+        activation: str = "identity",
+        *,
+        gated: bool = False,
+        bias: bool = True,
+        quantize: str | None = None,
+    ) -> Linear:
+        tensors = self._weight_and_bias(part, outputs * (1 + gated), inputs)
+        arrays = (self._array(tensor, bias) for tensor in tensors)
+        linear = Linear(*arrays, activation=activation, gated=gated, quantize=quantize)
+        self.held.append((tensors, linear.parameters))
+        return linear
+
+    def mlp(
+        self, hidden: int, inner: int, activation: str, *, gated: bool = False, bias: bool = True
+    ) -> Mlp:
+        """Of the parts "up" and "down"."""
+        quantize = self.quantize
+        return Mlp(
+            self.linear("up", hidden, inner, activation, gated=gated, bias=bias, quantize=quantize),
+            self.linear("down", inner, hidden, bias=bias, quantize=quantize),
+        )
+
+    def attention(
+        self, hidden: int, heads: Heads, *, rope: Rope | None = None, bias: bool = True
+    ) -> Attention:
+        """Of the parts "query", "key", "value" and "attention_output"."""
+        parts = [self._weight_and_bias(part, heads.width, hidden) for part in _QKV]
+        weights, biases = zip(*parts, strict=True)
+        qkv = Linear(
+            heads.join(*(self._array(tensor, bias) for tensor in weights)),
+            heads.join(*(self._array(tensor, bias) for tensor in biases)),
+            quantize=self.quantize,
+        )
+        self.held.append(
+            ([*weights, *biases], lambda: [x for y in qkv.parameters() for x in heads.split(y)])
+        )
+        output = self.linear(
+            "attention_output", heads.width, hidden, bias=bias, quantize=self.quantize
+        )
+        return Attention(heads, qkv, output, rope)
+
+    def _weight_and_bias(self, part: str, *shape: int) -> list[Tensor]:
+        return [
+            Tensor(self.layer, part, "weight", shape),
+            Tensor(self.layer, part, "bias", shape[:1]),
+        ]
+
+    def _array(self, tensor: Tensor, has_bias: bool) -> Array:
+        is_absent = tensor.kind == "bias" and not has_bias
+        return np.zeros(tensor.shape, FLOAT32) if is_absent else self.read(tensor)
