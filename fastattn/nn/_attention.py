@@ -8,63 +8,40 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastattn import _kernels
+from fastattn import _blocks
 from fastattn._core import checks
-from fastattn._core.checks import FLOAT32, Array
+from fastattn._core.checks import Array
 from fastattn.cache import KVCache
 from fastattn.fused._visibility import Window
 from fastattn.nn._linear import Linear, Projection
 from fastattn.nn._module import Module, Shapes, Source
-from fastattn.nn._scope import Present, Scope, Tokens, scope_of
-
-_WIDEST_STRIP = 64  # of packed columns, on any target
+from fastattn.nn._scope import Present, Scope
+from fastattn.nn._tokens import Tokens
 
 
 class InputProjections(Module):
-    """The maps to queries, keys and values, as one matrix: [q | gap | k | v].
+    """The maps to queries, keys and values, which are named apart and held as one."""
 
-    The gap starts the keys on a strip of their own, so that cross attention can apply each side
-    alone from the same packed weights.
-    """
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._keys_at = -(-size // _WIDEST_STRIP) * _WIDEST_STRIP
-        self._linear = Linear(size, self._keys_at + 2 * size)
-
-    def together(self, x: Array) -> tuple[Array, Array]:
-        qkv = self._linear._forward(x)
-        return qkv[:, : self._size], qkv[:, self._keys_at :]
-
-    def queries(self, x: Array) -> Array:
-        return self._linear._forward(x, out=_kernels.new_rows(len(x), self._size))
-
-    def keys_and_values(self, x: Array) -> Array:
-        return self._linear._forward(x, first=self._keys_at)
-
-    def _use_int8(self) -> None:
-        self._linear._use_int8()
+    def __init__(self, heads: _blocks.Heads) -> None:
+        self._heads = heads
+        self.joined = Linear(heads.width, heads.channels)
 
     def _shapes(self, prefix: str, source: Source, given: Mapping[str, Any]) -> Shapes:
-        rows = self._size * (3 if source == "torch" else 1)
-        weights = dict.fromkeys(_names(prefix, source, "weight"), (rows, self._size))
+        size = self._heads.width
+        rows = size * (3 if source == "torch" else 1)
+        weights = dict.fromkeys(_names(prefix, source, "weight"), (rows, size))
         return {**weights, **dict.fromkeys(_names(prefix, source, "bias"), (rows,))}
 
     def _load(self, prefix: str, source: Source, params: Mapping[str, Array]) -> None:
         def joined(kind: str) -> Array:
-            first, *rest = (params[name] for name in _names(prefix, source, kind))
-            gap = np.zeros((self._keys_at - self._size, *first.shape[1:]), FLOAT32)
-            return np.concatenate(
-                [first[: self._size], gap, first[self._size :], *rest], dtype=FLOAT32
-            )
+            parts = [params[name] for name in _names(prefix, source, kind)]
+            return self._heads.join(*(np.split(parts[0], 3) if source == "torch" else parts))
 
-        self._linear._set(joined("weight"), joined("bias"))
+        self.joined._load("", "fastattn", {kind: joined(kind) for kind in ("weight", "bias")})
 
     def _state(self, prefix: str) -> Iterator[tuple[str, Array]]:
-        starts = 0, self._keys_at, self._keys_at + self._size
-        for kind, joined in self._linear._state(""):
-            for name, start in zip(_names(prefix, "fastattn", kind), starts, strict=True):
-                yield name, joined[start : start + self._size]
+        for kind, joined in self.joined._state(""):
+            yield from zip(_names(prefix, "fastattn", kind), self._heads.split(joined), strict=True)
 
 
 def _names(prefix: str, source: Source, kind: str) -> list[str]:
@@ -97,8 +74,8 @@ class MultiHeadAttention(Module):
         checks.rate("attention_dropout_rate", attention_dropout_rate)
         if checks.flag("use_past", use_past):
             raise ValueError("use_past must be False; to decode in steps, pass cache= to each call")
-        self._dim = self.hidden_size // self.num_heads
-        self._inputs = InputProjections(self.hidden_size)
+        self._heads = _blocks.Heads(self.num_heads, self.hidden_size // self.num_heads)
+        self._inputs = InputProjections(self._heads)
         self._projection = Projection(self.hidden_size, self.hidden_size)
 
     def __call__(
@@ -127,45 +104,32 @@ class MultiHeadAttention(Module):
         elif keys is not from_tensor:
             memory = Tokens.of("to_tensor", keys, self.hidden_size, lengths, offsets)
         self._check_cache(cache, x)
-        scope = scope_of(
+        scope = Scope(
             x, memory, self.num_heads, "attention_mask", attention_mask, causal, window, cache
         )
-        y, present = self._forward(x.rows, memory.rows, scope, cache)
+        y, present = self._forward(x.rows, scope, cache)
         return x.shaped(y), present
 
     def new_cache(self, batch: int, *, dtype: DTypeLike = "float32", capacity: int = 0) -> KVCache:
         """An empty cache, to pass to each step of decoding."""
-        return KVCache(batch, self.num_heads, self._dim, dtype=dtype, capacity=capacity)
+        return KVCache(batch, self.num_heads, self._heads.size, dtype=dtype, capacity=capacity)
 
     def _forward(
-        self,
-        x: Array,
-        memory: Array | None,
-        scope: Scope,
-        cache: KVCache | None,
-        residual: Array | None = None,
+        self, x: Array, scope: Scope, cache: KVCache | None, residual: Array | None = None
     ) -> tuple[Array, Present]:
-        """`memory` is None if the cache already holds its keys and values."""
-        kv: Array | None
-        if memory is x:
-            q, kv = self._inputs.together(x)
-        else:
-            q = self._inputs.queries(x)
-            kv = None if memory is None else self._inputs.keys_and_values(memory)
-        mixed = _kernels.new_rows(len(x), self.hidden_size)
-        heads = None if kv is None else self._heads(kv)
-        present = scope.attend(self._heads(q), heads, cache, self._heads(mixed))
-        return self._projection._forward(mixed, residual), present
-
-    def _heads(self, rows: Array) -> Array:
-        return rows.reshape(len(rows), rows.shape[1] // self._dim, self._dim)
+        block = _blocks.Attention(self._heads, self._inputs.joined._block, self._projection._block)
+        workspace = scope.workspace(self._heads, cache)
+        y = block(
+            x, workspace, scoring=scope.scoring, visibility=scope.visibility, residual=residual
+        )
+        return y, scope.present(workspace)
 
     def _check_cache(self, cache: object, x: Tokens) -> None:
         if cache is None:
             return
         if not isinstance(cache, KVCache):
             raise TypeError(f"cache must be as new_cache returns it, got {type(cache).__name__}")
-        expected = (x.count, self.num_heads, self._dim, self._dim)
+        expected = (x.count, self.num_heads, self._heads.size, self._heads.size)
         found = (*cache.keys.shape[:2], cache.keys.shape[3], cache.values.shape[3])
         if found != expected:
             raise ValueError(

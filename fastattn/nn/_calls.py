@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numpy.typing import ArrayLike
 
 from fastattn._core.checks import Array
 from fastattn.cache import KVCache
 from fastattn.fused._visibility import Window
+from fastattn.nn._attention import MultiHeadAttention
+from fastattn.nn._base_layer import BaseLayer
 from fastattn.nn._norm import LayerNorm
-from fastattn.nn._scope import Present, Tokens, scope_of
-
-if TYPE_CHECKING:
-    from fastattn.nn._attention import MultiHeadAttention
-    from fastattn.nn._layers import TransformerDecoderLayer, TransformerEncoderLayer
+from fastattn.nn._scope import Present, Scope
+from fastattn.nn._tokens import Tokens
 
 DecoderCache = tuple[KVCache, KVCache]  # of the self-attention and the cross attention
 Named = tuple[str, Any]  # an argument, with the name that the caller knows it by
@@ -23,7 +22,7 @@ Division = tuple[ArrayLike | None, ArrayLike | None]  # lengths and offsets
 
 
 def encode(
-    layers: Sequence[TransformerEncoderLayer],
+    layers: Sequence[BaseLayer],
     final_norm: LayerNorm | None,
     x: Named,
     mask: Named,
@@ -33,19 +32,15 @@ def encode(
     cache: Sequence[KVCache] | None,
 ) -> tuple[Array, tuple[Present, ...]]:
     """Return the output, and each layer's keys and values."""
-    attention = layers[0]._attention
+    attention = layers[0]._attentions[0]
     tokens = Tokens.of(*x, attention.hidden_size, *division)
     caches = _checked_caches(cache, len(layers), attention, tokens)
-    scope = scope_of(tokens, tokens, attention.num_heads, *mask, causal, window, caches[0])
-    rows, presents = tokens.rows, []
-    for layer, layer_cache in zip(layers, caches, strict=True):
-        rows, present = layer._forward(rows, scope, layer_cache)
-        presents.append(present)
-    return tokens.shaped(final_norm._forward(rows, rows) if final_norm else rows), tuple(presents)
+    scope = Scope(tokens, tokens, attention.num_heads, *mask, causal, window, caches[0])
+    return _run(layers, final_norm, tokens, [scope], [caches])
 
 
 def decode(
-    layers: Sequence[TransformerDecoderLayer],
+    layers: Sequence[BaseLayer],
     final_norm: LayerNorm | None,
     x: Named,
     mask: Named,
@@ -58,7 +53,7 @@ def decode(
     memory_division: Division,
 ) -> tuple[Array, tuple[Present, ...]]:
     """Return the output, and the keys and values of each layer's cross attention."""
-    attention = layers[0]._attention
+    attention = layers[0]._attentions[0]
     width, heads = attention.hidden_size, attention.num_heads
     tokens = Tokens.of(*x, width, *division)
     pairs = None if cache is None else [_items(pair, 2) for pair in _items(cache, len(layers))]
@@ -68,22 +63,32 @@ def decode(
     )
     if cache is not None:
         _refuse_repeats(own + cross)
-    memory = None
-    if cross[0] is None or not cross[0].lengths.any():
-        if source[1] is None:
-            raise ValueError(f"{source[0]} must be given until a cache holds it, got None")
+    if cross[0] is not None and cross[0].lengths.any():  # then the memory adds no rows
+        memory = Tokens(source[0], tokens.rows[:0], (tokens.count, 0, width), None)
+    elif source[1] is None:
+        raise ValueError(f"{source[0]} must be given until a cache holds it, got None")
+    else:
         memory = Tokens.of(*source, width, *memory_division, "memory_")
     scopes = (
-        scope_of(tokens, tokens, heads, *mask, causal, window, own[0]),
-        scope_of(tokens, memory, heads, "memory_mask", memory_mask, cache=cross[0]),
+        Scope(tokens, tokens, heads, *mask, causal, window, own[0]),
+        Scope(tokens, memory, heads, "memory_mask", memory_mask, cache=cross[0]),
     )
+    return _run(layers, final_norm, tokens, scopes, [own, cross])
+
+
+def _run(
+    layers: Sequence[BaseLayer],
+    final_norm: LayerNorm | None,
+    tokens: Tokens,
+    scopes: Sequence[Scope],
+    caches: Sequence[Sequence[KVCache | None]],
+) -> tuple[Array, tuple[Present, ...]]:
+    """`caches` has, for each of the scopes, a cache for each layer."""
     rows, presents = tokens.rows, []
-    for layer, *caches in zip(layers, own, cross, strict=True):
-        rows, present = layer._forward(
-            rows, None if memory is None else memory.rows, scopes, caches
-        )
+    for layer, layer_caches in zip(layers, zip(*caches, strict=True), strict=True):
+        rows, present = layer._forward(rows, scopes, layer_caches)
         presents.append(present)
-    return tokens.shaped(final_norm._forward(rows, rows) if final_norm else rows), tuple(presents)
+    return tokens.shaped(final_norm._block(rows, rows) if final_norm else rows), tuple(presents)
 
 
 def _items(cache: object, count: int) -> Sequence[Any]:

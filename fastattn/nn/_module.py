@@ -6,8 +6,6 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-import numpy as np
-
 from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array
 from fastattn._core.output import narrowed
@@ -26,7 +24,6 @@ class Module:
     """A tree of layers. A branch overrides `_parts`; a leaf `_shapes`, `_load` and `_state`."""
 
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    _quantizes = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
@@ -53,7 +50,7 @@ class Module:
         arrays = {}
         for name in shapes.keys() & params.keys():
             try:
-                arrays[name] = _parameter(name, params[name], shapes[name], self._quantizes)
+                arrays[name] = _parameter(name, params[name], shapes[name])
             except (TypeError, ValueError) as error:  # noqa: PERF203
                 faults.append(str(error))
         if faults:
@@ -77,12 +74,6 @@ class Module:
     def _state(self, prefix: str) -> Iterator[tuple[str, Array]]:
         for name, part in self._parts("fastattn").items():
             yield from part._state(prefix + name)
-
-    def _use_int8(self) -> None:
-        """Make every linear map inside quantise the weights that are loaded next."""
-        self._quantizes = True
-        for part in self._parts("fastattn").values():
-            part._use_int8()
 
     def _named_arguments(self) -> dict[str, Any]:
         args, kwargs = self._arguments
@@ -126,13 +117,10 @@ def shapes_of(
     return shapes
 
 
-def _parameter(name: str, value: Any, shape: tuple[int, ...], quantizes: bool) -> Array:
+def _parameter(name: str, value: Any, shape: tuple[int, ...]) -> Array:
     if hasattr(value, "detach"):  # a torch tensor, which NumPy cannot view if bfloat16 or trainable
         value = value.detach().float() if value.is_floating_point() else value
     array = checks.floats(name, value)
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
-    array = array if array.itemsize == 2 else narrowed(array, FLOAT32)
-    if quantizes and array.ndim == 2 and not np.isfinite(array).all():
-        raise ValueError(f"{name} must be finite to be quantised, got NaN or infinity")
-    return array
+    return array if array.itemsize == 2 else narrowed(array, FLOAT32)

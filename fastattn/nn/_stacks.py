@@ -41,7 +41,7 @@ class _Stack(Module, Generic[Block]):
     def _final_norm_for(
         self, prefix: str, source: Source, given: Mapping[str, Any]
     ) -> LayerNorm | None:
-        model = self.blocks[0]._layernorm2
+        model = self.blocks[0]._norms[0]
         names = model._shapes(prefix + _final_norm_name(source), source, given)
         return LayerNorm(model.size, eps=model.eps) if names.keys() & given.keys() else None
 
@@ -238,9 +238,9 @@ class Transformer(Module):
         if (decoder is None) != (decoder_inputs is None):
             raise ValueError("decoder_inputs must be given exactly when there are decoder layers")
         x, mask = ("encoder_inputs", encoder_inputs), ("encoder_masks", encoder_masks)
-        reach = (causal, window) if decoder is None else (False, None)
+        causal_and_window = (causal, window) if decoder is None else (False, None)
         memory, presents = encode(
-            encoder.blocks, encoder._final_norm, x, mask, source, *reach, None
+            encoder.blocks, encoder._final_norm, x, mask, source, *causal_and_window, None
         )
         if decoder is None:
             return memory, presents, None

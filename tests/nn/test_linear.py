@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from fastattn import _blocks
 from fastattn.nn import LayerNorm, Linear
 
 from support import (
@@ -67,9 +68,10 @@ def rng():
 def loaded(weight, bias=None, activation=None, int8=False):
     width = len(weight) // (2 if activation in GATES else 1)
     layer = Linear(weight.shape[1], width, bias=bias is not None, activation=activation)
-    if int8:
-        layer._use_int8()
     layer.load_state_dict({"weight": weight} | ({} if bias is None else {"bias": bias}))
+    if int8:  # which only the models ask of the block
+        options = {"activation": layer._function, "gated": layer._gated}
+        layer._block = _blocks.Linear(weight, bias, **options, quantize="int8")
     return layer
 
 

@@ -328,18 +328,6 @@ def test_every_fault_of_a_state_dict_is_listed_and_nothing_changes(rng):
     np.testing.assert_equal(layer.state_dict(), before)
 
 
-@pytest.mark.parametrize("value", [np.nan, -np.inf, 1e300])
-def test_a_weight_that_cannot_be_quantised_changes_nothing(rng, value):
-    layer = randomised(MAKERS["stack"](), rng)
-    layer._use_int8()
-    before = layer.state_dict()
-    params = {name: array.astype("d") + 1 for name, array in before.items()}
-    params["blocks.1.output.mapping.weight"][3, 2] = value
-    with pytest.raises(ValueError, match=r"blocks\.1\.output\.mapping\.weight must be finite"):
-        layer.load_state_dict(params)
-    np.testing.assert_equal(layer.state_dict(), before)
-
-
 @pytest.mark.parametrize("name", ["norm_first", "post_layernorm_residual"])
 def test_a_flag_that_has_no_truth_is_refused_by_name(name):
     with pytest.raises(TypeError, match=f"{name} must be True or False"):
@@ -381,7 +369,7 @@ def test_pickles_and_live_layers_cross_targets(isa, rng):
 
 
 def test_format_1_still_opens():
-    saved = Path(__file__).parent / "data" / "layers_format_1.pickle"
+    saved = Path(__file__).parents[1] / "data" / "layers_format_1.pickle"
     model, x, expected = pickle.loads(saved.read_bytes())
     assert_close(output(model, x), expected)
 
