@@ -31,16 +31,9 @@ class TransformerEncoderLayer(BaseLayer):
         cache: KVCache | None = None,
     ) -> tuple[Array, Present]:
         """Return (output, (keys, values))."""
-        y, (present,) = encode(
-            [self],
-            None,
-            ("x", x),
-            ("input_mask", input_mask),
-            (lengths, offsets),
-            causal,
-            window,
-            None if cache is None else [cache],
-        )
+        mask, caches = ("input_mask", input_mask), None if cache is None else [cache]
+        own = ("x", x), mask, (lengths, offsets), causal, window, caches
+        y, (present,) = encode([self], None, *own)
         return y, present
 
     def new_cache(self, batch: int, *, dtype: DTypeLike = "float32", capacity: int = 0) -> KVCache:
@@ -79,19 +72,10 @@ class TransformerDecoderLayer(BaseLayer):
         `causal` and `window` are the self-attention's. A cache keeps the keys and values of
         `encoder_output` from its first step, and later steps do not read that argument.
         """
-        y, (present,) = decode(
-            [self],
-            None,
-            ("hidden_stats", hidden_stats),
-            ("decoder_mask", decoder_mask),
-            (lengths, offsets),
-            causal,
-            window,
-            None if cache is None else [cache],
-            ("encoder_output", encoder_output),
-            memory_mask,
-            (memory_lengths, memory_offsets),
-        )
+        x, mask = ("hidden_stats", hidden_stats), ("decoder_mask", decoder_mask)
+        own = x, mask, (lengths, offsets), causal, window, None if cache is None else [cache]
+        memory = ("encoder_output", encoder_output), memory_mask, (memory_lengths, memory_offsets)
+        y, (present,) = decode([self], None, *own, *memory)
         return y, present
 
     def new_cache(

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 from numpy.typing import ArrayLike, DTypeLike
@@ -25,9 +24,9 @@ Block = TypeVar("Block", TransformerEncoderLayer, TransformerDecoderLayer)
 class _Stack(Module, Generic[Block]):
     """Layers in a row. A norm follows if the parameters last loaded had one, as torch's do."""
 
-    def _build(self, num_layers: int, new_block: Callable[[], Block]) -> None:
+    def _build(self, num_layers: int, layer: type[Block], *args: Any, **kwargs: Any) -> None:
         count = checks.integer("num_layers", num_layers, 1)
-        self.blocks: tuple[Block, ...] = tuple(new_block() for _ in range(count))
+        self.blocks: tuple[Block, ...] = tuple(layer(*args, **kwargs) for _ in range(count))
         self._final_norm: LayerNorm | None = None
 
     def _parts(self, source: Source) -> Mapping[str, Module]:
@@ -81,10 +80,8 @@ class TransformerEncoder(_Stack[TransformerEncoderLayer]):
     ) -> None:
         sizes = hidden_size, ffn_hidden_size, checks.integer("num_heads", num_heads), seq_length
         options = attention_dropout_rate, hidden_dropout_rate, post_layernorm_residual, hidden_act
-        new_block = partial(TransformerEncoderLayer, *sizes, *options)
-        self._build(
-            num_layers, partial(new_block, layer_norm_eps=layer_norm_eps, norm_first=norm_first)
-        )
+        norms = {"layer_norm_eps": layer_norm_eps, "norm_first": norm_first}
+        self._build(num_layers, TransformerEncoderLayer, *sizes, *options, **norms)
 
     def __call__(
         self,
@@ -136,10 +133,8 @@ class TransformerDecoder(_Stack[TransformerDecoderLayer]):
     ) -> None:
         sizes = hidden_size, ffn_hidden_size, checks.integer("num_heads", num_heads), seq_length
         options = attention_dropout_rate, hidden_dropout_rate, post_layernorm_residual, hidden_act
-        new_block = partial(TransformerDecoderLayer, *sizes, *options)
-        self._build(
-            num_layers, partial(new_block, layer_norm_eps=layer_norm_eps, norm_first=norm_first)
-        )
+        norms = {"layer_norm_eps": layer_norm_eps, "norm_first": norm_first}
+        self._build(num_layers, TransformerDecoderLayer, *sizes, *options, **norms)
 
     def __call__(
         self,
@@ -246,14 +241,8 @@ class Transformer(Module):
             return memory, presents, None
         target, mask = ("decoder_inputs", decoder_inputs), ("decoder_masks", decoder_masks)
         own = target, mask, (decoder_lengths, decoder_offsets), causal, window, None
-        y, decoder_presents = decode(
-            decoder.blocks,
-            decoder._final_norm,
-            *own,
-            ("encoder_inputs", memory),
-            memory_mask,
-            source,
-        )
+        cross = ("encoder_inputs", memory), memory_mask, source
+        y, decoder_presents = decode(decoder.blocks, decoder._final_norm, *own, *cross)
         return y, presents, decoder_presents
 
     def _parts(self, source: Source) -> Mapping[str, Module]:
