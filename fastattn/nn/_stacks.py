@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 from numpy.typing import ArrayLike, DTypeLike
@@ -25,9 +24,9 @@ Block = TypeVar("Block", TransformerEncoderLayer, TransformerDecoderLayer)
 class _Stack(Module, Generic[Block]):
     """Layers in a row. A norm follows if the parameters last loaded had one, as torch's do."""
 
-    def _build(self, num_layers: int, new_block: Callable[[], Block]) -> None:
+    def _build(self, num_layers: int, layer: type[Block], *args: Any, **kwargs: Any) -> None:
         count = checks.integer("num_layers", num_layers, 1)
-        self.blocks: tuple[Block, ...] = tuple(new_block() for _ in range(count))
+        self.blocks: tuple[Block, ...] = tuple(layer(*args, **kwargs) for _ in range(count))
         self._final_norm: LayerNorm | None = None
 
     def _parts(self, source: Source) -> Mapping[str, Module]:
@@ -41,7 +40,7 @@ class _Stack(Module, Generic[Block]):
     def _final_norm_for(
         self, prefix: str, source: Source, given: Mapping[str, Any]
     ) -> LayerNorm | None:
-        model = self.blocks[0]._layernorm2
+        model = self.blocks[0]._norms[0]
         names = model._shapes(prefix + _final_norm_name(source), source, given)
         return LayerNorm(model.size, eps=model.eps) if names.keys() & given.keys() else None
 
@@ -81,10 +80,8 @@ class TransformerEncoder(_Stack[TransformerEncoderLayer]):
     ) -> None:
         sizes = hidden_size, ffn_hidden_size, checks.integer("num_heads", num_heads), seq_length
         options = attention_dropout_rate, hidden_dropout_rate, post_layernorm_residual, hidden_act
-        new_block = partial(TransformerEncoderLayer, *sizes, *options)
-        self._build(
-            num_layers, partial(new_block, layer_norm_eps=layer_norm_eps, norm_first=norm_first)
-        )
+        norms = {"layer_norm_eps": layer_norm_eps, "norm_first": norm_first}
+        self._build(num_layers, TransformerEncoderLayer, *sizes, *options, **norms)
 
     def __call__(
         self,
@@ -136,10 +133,8 @@ class TransformerDecoder(_Stack[TransformerDecoderLayer]):
     ) -> None:
         sizes = hidden_size, ffn_hidden_size, checks.integer("num_heads", num_heads), seq_length
         options = attention_dropout_rate, hidden_dropout_rate, post_layernorm_residual, hidden_act
-        new_block = partial(TransformerDecoderLayer, *sizes, *options)
-        self._build(
-            num_layers, partial(new_block, layer_norm_eps=layer_norm_eps, norm_first=norm_first)
-        )
+        norms = {"layer_norm_eps": layer_norm_eps, "norm_first": norm_first}
+        self._build(num_layers, TransformerDecoderLayer, *sizes, *options, **norms)
 
     def __call__(
         self,
@@ -238,22 +233,16 @@ class Transformer(Module):
         if (decoder is None) != (decoder_inputs is None):
             raise ValueError("decoder_inputs must be given exactly when there are decoder layers")
         x, mask = ("encoder_inputs", encoder_inputs), ("encoder_masks", encoder_masks)
-        reach = (causal, window) if decoder is None else (False, None)
+        causal_and_window = (causal, window) if decoder is None else (False, None)
         memory, presents = encode(
-            encoder.blocks, encoder._final_norm, x, mask, source, *reach, None
+            encoder.blocks, encoder._final_norm, x, mask, source, *causal_and_window, None
         )
         if decoder is None:
             return memory, presents, None
         target, mask = ("decoder_inputs", decoder_inputs), ("decoder_masks", decoder_masks)
         own = target, mask, (decoder_lengths, decoder_offsets), causal, window, None
-        y, decoder_presents = decode(
-            decoder.blocks,
-            decoder._final_norm,
-            *own,
-            ("encoder_inputs", memory),
-            memory_mask,
-            source,
-        )
+        cross = ("encoder_inputs", memory), memory_mask, source
+        y, decoder_presents = decode(decoder.blocks, decoder._final_norm, *own, *cross)
         return y, presents, decoder_presents
 
     def _parts(self, source: Source) -> Mapping[str, Module]:
