@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastattn._core import checks
 from fastattn._core.checks import INT64, Array, DType
 from fastattn._core.output import narrowed
+from fastattn._core.pickles import PICKLE_FORMAT, check_format
 
 _ALIGNMENT = 64  # bytes: a cache line, and the widest vector
-_PICKLE_FORMAT = 1
 
 
 class KVCache:
@@ -131,7 +131,7 @@ class KVCache:
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            "format": _PICKLE_FORMAT,
+            "format": PICKLE_FORMAT,
             "dims": (self._keys.shape[1], self._keys.shape[3], self._values.shape[3]),
             "dtype": self._keys.dtype.name,
             "entries": [
@@ -141,8 +141,7 @@ class KVCache:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (found := state.get("format")) != _PICKLE_FORMAT:
-            raise ValueError(f"a pickled KVCache must have format {_PICKLE_FORMAT}, got {found}")
+        check_format(self, state)
         heads, dim, value_dim = state["dims"]
         self._lengths = [keys.shape[1] for keys, _ in state["entries"]]
         self._longest = max(self._lengths, default=0)

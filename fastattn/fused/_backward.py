@@ -87,7 +87,7 @@ def ragged_attention_backward(
             kv_offsets=kv_offsets,
         ),
         Scoring(scale=scale, softcap=softcap, dropout=dropout, seed=seed),
-        Visibility(causal=causal, window=window, q_offset="end"),
+        Visibility(causal=causal, window=window),
         grad=grad,
         output=output,
         lse=lse,

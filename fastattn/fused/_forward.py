@@ -141,7 +141,7 @@ def ragged_attention(
             q, k, v, lengths=lengths, offsets=offsets, kv_lengths=kv_lengths, kv_offsets=kv_offsets
         ),
         Scoring(scale=scale, softcap=softcap, dropout=dropout, seed=seed),
-        Visibility(causal=causal, window=window, q_offset="end"),
+        Visibility(causal=causal, window=window),
         return_lse=return_lse,
         out=out,
     )

@@ -10,10 +10,7 @@ from fastattn._kernels import Split
 
 
 class Operands:
-    """A dense batch: arrays are (..., heads, length, dim).
-
-    `inputs` gathers every array that the kernel will read, which no result may overwrite.
-    """
+    """A dense batch: arrays are (..., heads, length, dim)."""
 
     head_axis = -3
     queries: Split | None = None
@@ -28,7 +25,7 @@ class Operands:
         self.dtype = checks.result_type(q, k, v, *other_data)
         self.compute = checks.compute_type(self.dtype)
         self.q, self.k, self.v = self.readable(q), self.readable(k), self.readable(v)
-        self.inputs = [self.q, self.k, self.v]
+        self.views = self.by_head(self.q), self.by_head(self.k), self.by_head(self.v)
         self.output_shape = (*q.shape[:-1], v.shape[-1])
 
     @property

@@ -22,8 +22,9 @@ def forward(
     return_lse: bool = False,
     out: Array | None = None,
 ) -> Array | tuple[Array, Array]:
-    problem, shape = _problem(operands, scoring, visibility), operands.output_shape
-    output = Output(out, shape, operands.dtype, operands.inputs, writes_16_bits=True)
+    problem, inputs = _problem(operands, scoring, visibility)
+    shape = operands.output_shape
+    output = Output(out, shape, operands.dtype, inputs, writes_16_bits=True)
     if not checks.flag("return_lse", return_lse):
         _kernels.attention_forward(problem, operands.by_head(output.buffer), None)
         return output.finish()
@@ -36,8 +37,8 @@ def weights(
     operands: Operands, scoring: Scoring, visibility: Visibility, *, out: Array | None
 ) -> Array:
     """The operands are dense, and their values have no columns."""
-    problem = _problem(operands, scoring, visibility)
-    output = Output(out, operands.scores_shape, operands.dtype, operands.inputs)
+    problem, inputs = _problem(operands, scoring, visibility)
+    output = Output(out, operands.scores_shape, operands.dtype, inputs)
     _kernels.attention_weights(problem, output.buffer)
     return output.finish()
 
@@ -52,7 +53,8 @@ def backward(
     lse: ArrayLike,
     out: tuple[Array, Array, Array] | None,
 ) -> tuple[Array, Array, Array]:
-    problem, shape = _problem(operands, scoring, visibility), operands.output_shape
+    problem, inputs = _problem(operands, scoring, visibility)
+    shape = operands.output_shape
     output, lse = checks.floats("output", output), checks.floats("lse", lse)
     checks.expect_shape("grad", grad, shape, "the output's")
     checks.expect_shape("output", output, shape, "as the forward call returned it")
@@ -63,7 +65,7 @@ def backward(
         checks.readable(lse[..., None], operands.compute),
     ]
     like = operands.q, operands.k, operands.v
-    dq, dk, dv = gradient_outputs(out, like, operands.dtype, operands.inputs + saved)
+    dq, dk, dv = gradient_outputs(out, like, operands.dtype, inputs + saved)
     arrays = map(operands.by_head, (*saved, dq.buffer, dk.buffer, dv.buffer))
     _kernels.attention_backward(problem, *arrays)
     return dq.finish(), dk.finish(), dv.finish()
@@ -71,11 +73,10 @@ def backward(
 
 def _problem(
     operands: Operands, scoring: Scoring, visibility: Visibility
-) -> _kernels.AttentionProblem:
-    by_head = operands.by_head
-    problem = _kernels.AttentionProblem(
-        operands.compute, by_head(operands.q), by_head(operands.k), by_head(operands.v)
-    )
-    scoring.bind(operands, problem)
-    visibility.bind(operands, problem)
-    return problem
+) -> tuple[_kernels.AttentionProblem, list[Array]]:
+    """The kernel's problem, and every array that it reads, which no result may overwrite."""
+    problem = _kernels.AttentionProblem(operands.compute, *operands.views)
+    inputs = [operands.q, operands.k, operands.v]
+    scoring.bind(operands, problem, inputs)
+    visibility.bind(operands, problem, inputs)
+    return problem, inputs

@@ -42,7 +42,8 @@ class Scoring:
         else:
             self.seed = checks.random_seed(seed)
 
-    def bind(self, operands: Operands, problem: AttentionProblem) -> None:
+    def bind(self, operands: Operands, problem: AttentionProblem, inputs: list[Array]) -> None:
+        """Add any array that the kernel will read to `inputs`."""
         scale = checks.key_scale(self.scale, operands.q.shape[-1])
         if abs(scale) > _FLOAT32_MAX and operands.compute is FLOAT32:
             raise ValueError(f"scale must fit float32, which this call computes in, got {scale}")
@@ -52,7 +53,7 @@ class Scoring:
             if bias.itemsize > operands.compute.itemsize:
                 bias = _narrowed_but_finite(bias, operands.compute)
             bias = operands.readable(bias)
-            operands.inputs.append(bias)
+            inputs.append(bias)
         problem.set_scoring(
             scale=scale, softcap=self.softcap, bias=bias, dropout=self.dropout, seed=self.seed
         )

@@ -22,7 +22,7 @@ class Visibility:
     """A query sees the valid keys that are in the window around its position, and in the mask.
 
     Values are checked here and shapes in `bind`, so one record can serve many calls. A ragged
-    batch takes no `mask` or `kv_lengths`.
+    batch takes no `mask` or `kv_lengths`, and its `q_offset` is "end" by default.
     """
 
     __slots__ = ("kv_lengths", "left", "mask", "q_offset", "right")
@@ -45,14 +45,15 @@ class Visibility:
         self.kv_lengths = kv_lengths
         self.mask = None if mask is None else _checked_mask(mask)
 
-    def bind(self, operands: Operands, problem: AttentionProblem) -> None:
+    def bind(self, operands: Operands, problem: AttentionProblem, inputs: list[Array]) -> None:
+        """Add any array that the kernel will read to `inputs`."""
         keys, mask = operands.keys, self.mask
         if self.kv_lengths is not None:
             lengths = operands.per_entry("kv_lengths", self.kv_lengths)
             keys = splits.entry_lengths("kv_lengths", lengths, lengths.size, operands.k.shape[-2])
         if mask is not None:
             mask = checks.readable(operands.per_score("mask", mask), mask.dtype)
-            operands.inputs.append(mask)
+            inputs.append(mask)
         problem.set_visibility(
             queries=operands.queries,
             keys=keys,
@@ -65,7 +66,7 @@ class Visibility:
     def _offsets(self, operands: Operands) -> Array | None:
         """Where each entry's first query stands, or None to put its last at the last key."""
         offset = self.q_offset
-        if isinstance(offset, str):
+        if isinstance(offset, str) or (offset is None and operands.queries is not None):
             return None
         if offset is not None:
             return operands.per_entry("q_offset", offset) if offset.ndim else offset.reshape(1)

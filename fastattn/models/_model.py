@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 from tokenizers import Tokenizer
 
 from fastattn._core import checks
+from fastattn._core.pickles import PICKLE_FORMAT, check_format
 from fastattn.models._architectures import ARCHITECTURES, architecture_of
 from fastattn.models._architectures.base import Architecture
 from fastattn.models._checkpoint import Checkpoint, Location
@@ -17,8 +18,6 @@ from fastattn.models._weights import Weights
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-_PICKLE_FORMAT = 1
 
 
 class Model:
@@ -100,18 +99,14 @@ class Model:
 
     def __getstate__(self) -> Json:
         return {
-            "format": _PICKLE_FORMAT,
+            "format": PICKLE_FORMAT,
             "description": self._description,
             "tokenizer": self._tokenizer.to_str() if self._texts_per_item else None,
             "params": pickled(self._held),
         }
 
     def __setstate__(self, state: Json) -> None:
-        if state.get("format") != _PICKLE_FORMAT:
-            raise ValueError(
-                f"a pickled {type(self).__name__} must have format {_PICKLE_FORMAT}, "
-                f"got {state.get('format')}; it may come from a later release"
-            )
+        check_format(self, state)
         if self._texts_per_item:
             self._tokenizer = Tokenizer.from_str(state["tokenizer"])
         description = state["description"]

@@ -47,6 +47,8 @@ def load_tokenizer(
 
     name = tokenizer_class(config, checkpoint.values("config.json"))
     rebuilt = _rebuild_as_class(tokenizer, name, config)
+    if rebuilt and tokenizer.num_special_tokens_to_add(False) != 2:
+        raise ValueError(f"{path}: post_processor must add the two special tokens that {name} does")
     if name not in _GENERIC_CLASSES:
         _apply_options(tokenizer, config)
     add_declared_tokens(tokenizer, checkpoint, config, rebuilt=rebuilt)
@@ -68,6 +70,8 @@ def tokenizer_class(config: Values, model_config: Values) -> str | None:
 def _rebuild_as_class(tokenizer: Tokenizer, name: str | None, config: Values) -> bool:
     """In transformers these classes put their own steps around tokenizer.json's vocabulary."""
     if name in (*BERT_CLASSES, "DistilBert") and isinstance(tokenizer.model, models.WordPiece):
+        tokenizer.model.max_input_chars_per_word = 100
+        tokenizer.model.continuing_subword_prefix = "##"
         tokenizer.normalizer = normalizers.BertNormalizer()
         tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     elif name == "Roberta" and isinstance(tokenizer.model, models.BPE):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array
 from fastattn._core.output import narrowed
+from fastattn._core.pickles import PICKLE_FORMAT, check_format
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 Source: TypeAlias = Literal["fastattn", "mindspore", "torch"]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
-_PICKLE_FORMAT = 1
 _DEVICE_ARGUMENTS = ("parallel_config", "lambda_func", "compute_dtype")  # ignored; may not pickle
 
 
@@ -91,17 +91,13 @@ class Module:
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            "format": _PICKLE_FORMAT,
+            "format": PICKLE_FORMAT,
             "arguments": self._named_arguments(),
             "params": self.state_dict(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("format") != _PICKLE_FORMAT:
-            raise ValueError(
-                f"a pickled {type(self).__name__} must have format {_PICKLE_FORMAT}, "
-                f"got {state.get('format')}; it may come from a later release"
-            )
+        check_format(self, state)
         self._arguments = (), state["arguments"]
         type(self).__init__(self, **state["arguments"])
         self.load_state_dict(state["params"])

@@ -230,3 +230,18 @@ def test_an_added_token_that_transformers_would_drop_is_refused(tmp_path):
     edit(tmp_path / TOKENIZER, tokenizer_class="BertTokenizer", added_tokens_decoder={})
     with pytest.raises(ValueError, match="added_tokens_decoder lacks 'a'"):
         Embedder.from_pretrained(tmp_path)
+
+
+def test_berts_class_sets_the_longest_word(tmp_path):
+    edit(tiny_embedder(tmp_path) / TOKENIZER, tokenizer_class="BertTokenizer")
+    expected = Embedder.from_pretrained(tmp_path).encode(TEXTS)
+    saved = tmp_path / "tokenizer.json"
+    edit(saved, model=json.loads(saved.read_text())["model"] | {"max_input_chars_per_word": 2})
+    assert_array_equal(Embedder.from_pretrained(tmp_path).encode(TEXTS), expected)
+
+
+def test_a_class_whose_special_tokens_the_file_omits_is_refused(tmp_path):
+    edit(tiny_embedder(tmp_path) / TOKENIZER, tokenizer_class="BertTokenizer")
+    edit(tmp_path / "tokenizer.json", post_processor=None)
+    with pytest.raises(ValueError, match="post_processor"):
+        Embedder.from_pretrained(tmp_path)

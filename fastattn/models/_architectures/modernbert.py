@@ -74,7 +74,7 @@ class ModernBert(Architecture):
         # The first layer follows the embeddings' norm, and has none of its own.
         attention_norm = self.norm(load, "attention_norm") if load.layer else lambda x: x
         attention = load.attention(self.hidden, self.heads, rope=rope, bias=self.attention_bias)
-        visibility = Visibility(window=(window, window), q_offset=0)
+        visibility = Visibility(window=(window, window))
         mlp_norm = self.norm(load, "mlp_norm")
         mlp = load.mlp(self.hidden, self.inner, self.activation, gated=True, bias=self.mlp_bias)
 
