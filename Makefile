@@ -17,8 +17,7 @@ CXX_FILES += $(wildcard fastattn/cuda/*.cu fastattn/cuda/*.cuh tests/emulator/*.
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED = PYTHONPATH=build/sanitize/lib LD_PRELOAD="$(shell g++ -print-file-name=libasan.so) $(shell g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
-SANITIZED_TESTS := $(addprefix tests/test_,$(addsuffix .py,attention_properties attention_backward \
-	dropout banded restricted sequence padding linear layers cache fuzz guard_pages inputs))
+SANITIZED_TESTS := $(addprefix tests/,attention band cache core nn sequence)
 
 .PHONY: demo test test-cuda test-install test-integrations test-sanitize test-stress
 .PHONY: bench lint format build lock test-packages clean

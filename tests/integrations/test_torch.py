@@ -177,3 +177,9 @@ def test_a_causal_bias_for_other_lengths_is_refused():
 def test_tracing_is_refused():
     with torch.no_grad(), pytest.raises(NotImplementedError, match="cannot be traced"):
         torch.jit.trace(lambda x: x + ours(x, x, x), torch.randn(SHAPES[0]))
+
+
+@pytest.mark.parametrize(("name", "value"), [("attn_mask", np.ones((5, 7))), ("dropout_p", "0.1")])
+def test_an_argument_of_the_wrong_type_is_named(name, value):
+    with pytest.raises(TypeError, match=f"^{name} must be"):
+        ours(*leaves(*SHAPES), **{name: value})

@@ -122,13 +122,3 @@ def test_the_default_scale_allows_keys_without_columns():
     expected = reference.restricted_attention_backward(ROWS, *operands, weights)
     for gradient, twin in zip(gradients, expected, strict=True):
         np.testing.assert_allclose(gradient, twin, atol=1e-12)
-
-
-@pytest.mark.parametrize(("name", "value"), [("attn_mask", DENSE), ("dropout_p", "0.1")])
-def test_the_torch_adapter_names_an_argument_of_the_wrong_type(name, value):
-    torch = pytest.importorskip("torch")
-    from fastattn.integrations.torch import scaled_dot_product_attention
-
-    x = torch.from_numpy(DENSE)
-    with pytest.raises(TypeError, match=f"^{name} must be"):
-        scaled_dot_product_attention(x, x, x, **{name: value})

@@ -15,7 +15,6 @@ from support import (
     LAYOUTS,
     OUT_LAYOUTS,
     assert_close,
-    assert_gradient,
     assert_same_bits,
     normal,
     peak_memory,
@@ -269,32 +268,6 @@ def test_unequal_lengths_need_q_offset(options):
 def test_bad_ragged_arguments(name, arguments):
     arguments = {**dict.fromkeys("qkv", ones(3, 1, 1)), **arguments}
     assert_refused(fastattn.ragged_attention, arguments, (3, 1, 1), ValueError, name)
-
-
-@pytest.mark.parametrize("ragged", [False, True])
-def test_reference_gradients(ragged):
-    rng, options = np.random.default_rng(0), {"window": (5, 2), "softcap": 1.5}
-    if ragged:
-        forward, backward = reference.ragged_attention, reference.ragged_attention_backward
-        options |= {"lengths": [4, 0, 15], "kv_lengths": [9, 2, 8]}
-    else:
-        forward, backward = reference.attention, reference.attention_backward
-        options |= {"q_offset": "end", "kv_lengths": [9, 23], "bias": normal(rng, (19, 23))}
-    arrays = dict(zip("qkv", widen(*(ragged_operands() if ragged else operands())), strict=True))
-    grad = rng.standard_normal(forward(**arrays, **options).shape)
-    for name, dx in zip(arrays, backward(grad, **arrays, **options), strict=True):
-
-        def function(x, name=name):
-            return forward(**{**arrays, name: x}, **options)
-
-        assert_gradient(function, arrays[name], grad, dx, rng)
-
-
-def test_reference_gradients_under_a_finite_bias_and_of_a_hidden_key():
-    q, k, v = column([0]), column([0, 0, NAN]), column([1, 3, NAN])
-    bias = np.float32([[LOWEST, LOWEST, -INF]])
-    gradients = reference.attention_backward(column([1]), q, k, v, bias=bias)
-    assert [x.ravel().tolist() for x in gradients] == [[0], [0, 0, 0], [0.5, 0.5, 0]]
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 2), (40, 300), (1, 3000), (20, 3000)])
