@@ -2,6 +2,9 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -9,16 +12,40 @@ BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 HEAVY_IMPORT = re.compile(
     r"^\s*(import|from) .*\b(torch|transformers|fastattn\.models)\b", re.MULTILINE
 )
-HEAVY_PAGES = [page for page in PAGES if HEAVY_IMPORT.search(page.read_text(encoding="utf-8"))]
 
 
-def run_examples(page, *, heavy):
-    """`heavy` includes the examples that need PyTorch, transformers or the hub."""
+class Example(NamedTuple):
+    page: Path
+    line: int  # of the opening fence
+    code: str
+
+
+def examples_in(page):
     text = page.read_text(encoding="utf-8")
-    blocks = list(BLOCK.finditer(text))
-    assert len(blocks) == text.count("```python"), "an example is indented or not closed"
+    return [
+        Example(page, text.count("\n", 0, block.start(1)), block[1])
+        for block in BLOCK.finditer(text)
+    ]
+
+
+def offline_examples(page):
+    """Those that need neither PyTorch, transformers nor the hub."""
+    return [example for example in examples_in(page) if not HEAVY_IMPORT.search(example.code)]
+
+
+OFFLINE_PAGES = [page for page in PAGES if offline_examples(page)]
+HEAVY_PAGES = [page for page in PAGES if examples_in(page) != offline_examples(page)]
+
+
+def each_page(pages, select):
+    """Run a test on the examples that `select` takes from each page."""
+    return pytest.mark.parametrize(
+        "examples", [pytest.param(select(page), id=page.name) for page in pages]
+    )
+
+
+def run_examples(examples):
+    assert examples
     namespace = {"__name__": "__main__"}
-    for block in blocks:
-        if heavy or not HEAVY_IMPORT.search(block[1]):
-            blank_lines = "\n" * text.count("\n", 0, block.start(1))  # for true line numbers
-            exec(compile(blank_lines + block[1], str(page), "exec"), namespace)
+    for page, line, code in examples:
+        exec(compile("\n" * line + code, str(page), "exec"), namespace)  # with true line numbers

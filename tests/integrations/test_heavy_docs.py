@@ -2,11 +2,11 @@
 
 import pytest
 
-from manual import HEAVY_PAGES, run_examples
+from manual import HEAVY_PAGES, each_page, examples_in, run_examples
 
 
-@pytest.mark.parametrize("page", HEAVY_PAGES, ids=lambda page: page.name)
+@each_page(HEAVY_PAGES, examples_in)
 @pytest.mark.usefixtures("set_threads")
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(examples, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_examples(page, heavy=True)
+    run_examples(examples)
