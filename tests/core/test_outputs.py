@@ -43,19 +43,14 @@ def test_disjoint_column_slices_of_one_array_do_not_overlap(operator):
 
 @each(WITH_OUT)
 @pytest.mark.parametrize("shift", [0, 1, 7])
-def test_an_out_that_overlaps_an_input_is_right_or_refused(operator, shift):
+def test_an_out_that_overlaps_an_input_is_right(operator, shift):
     arrays = operator.arrays()
     for name, array in arrays.items():
         memory, outs = np.zeros(1000, np.float32), operator.poisoned()
         view = memory[: array.size].reshape(array.shape)
         view[...] = array
         outs[-1] = memory[shift : shift + outs[-1].size].reshape(outs[-1].shape)
-        try:
-            got = operator(arrays | {name: view}, outs)
-        except ValueError:
-            assert_same_bits(view, array)
-        else:
-            assert_same_bits(got, operator(arrays))
+        assert_same_bits(operator(arrays | {name: view}, outs), operator(arrays))
 
 
 def test_gradients_may_not_overlap_each_other():

@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -12,52 +14,117 @@ from safetensors.numpy import load_file, save
 
 from fastattn.models import Embedder, Encoder, Reranker
 
-from checkpoints import HIDDEN, VOCABULARY, edit, tiny_embedder, tiny_reranker
+from checkpoints import HIDDEN, LAYERS, VOCABULARY, edit, tiny_embedder, tiny_reranker
 
 HUGE = 2**52  # items that no address space holds, although a broadcast view can have them
 IDS, TYPES = np.array([0, 9, 2, 0, 2]), np.array([0, 1, 1, 0, 0])
 TEXTS = ["Two words.", "é 中文 🙂"]
-# No setting takes these: sizes and numbers are out of range, and the rest of no setting's type.
-WRONG = [-1, -2.5, float("nan"), [[]], [3], "no such thing"]
-# These suit some settings, and may rightly change the result.
 ODD = [None, True, 0, 1, 3, 2.5, 2**24, 2**31, 10**400, 1e300, "", [], {}, {"a": 1}]
-SUITABLE = [  # the exceptions to WRONG
-    *(("pad_token_id", -1), ("id2label", [[]]), ("id2label", [3])),
-    ("tokenizer_class", "no such thing"),
-]
-SIZES = "vocab_size hidden_size intermediate_size num_attention_heads num_hidden_layers"
-SETTINGS = [
-    ("bert", "config.json", f"{SIZES} model_type max_position_embeddings type_vocab_size"),
-    ("bert", "config.json", "hidden_act layer_norm_eps position_embedding_type"),
-    ("roberta", "config.json", "pad_token_id max_position_embeddings"),
-    ("distilbert", "config.json", "dim hidden_dim n_heads n_layers activation"),
-    ("modernbert", "config.json", f"{SIZES} max_position_embeddings norm_eps mlp_bias"),
-    ("modernbert", "config.json", "layer_types global_attn_every_n_layers local_attention"),
-    ("modernbert", "config.json", "sliding_window"),
-    ("modernbert", "config.json", "global_rope_theta local_rope_theta rope_parameters"),
-    ("modernbert", "config.json", "rope_scaling classifier_pooling"),
-    ("bert", "tokenizer_config.json", "truncation_side do_lower_case strip_accents"),
-    ("bert", "tokenizer_config.json", "added_tokens_decoder extra_special_tokens"),
-    ("bert", "sentence_bert_config.json", "modality_config module_output_name"),
-    ("bert", "sentence_bert_config.json", "max_seq_length do_lower_case"),
-    ("bert", "config_sentence_transformers.json", "prompts"),
-    ("bert", "1_Pooling/config.json", "pooling_mode pooling_mode_max_tokens include_prompt"),
-    ("reranker", "config.json", "architectures id2label sentence_transformers"),
-    ("reranker", "config.json", "sbert_ce_default_activation_function"),
-    ("reranker", "tokenizer_config.json", "model_max_length model_input_names tokenizer_class"),
-]
+ODD += [-1, -2.5, float("nan"), [[]], [3], "no such thing"]
+UNSET = [None, 0, "", [], {}]
+LARGE = [2**24, 2**31]
+POSITIVE = [1, 3, 2.5, *LARGE]
 
 
-def outcome(call, *words):
-    """The result, or None after a refusal that has one of `words`."""
-    try:
-        return call()
-    except (ValueError, TypeError, FileNotFoundError) as error:
-        message = str(error)
-    except MemoryError:
-        return None
-    assert re.search("|".join(words), message), message
-    return None
+class Verdicts(NamedTuple):
+    """What each of ODD does as a setting. Any that is not listed is refused by file and key."""
+
+    same: Sequence = ()  # the result keeps its bits
+    changed: Sequence = ()
+    clashing: Sequence = ()  # (value, message): sound in itself, but at odds with something else
+
+
+ONLY_NULL, ONLY_UNSET, SECTION = Verdicts([None]), Verdicts(UNSET), Verdicts([*UNSET, {"a": 1}])
+WRONG_SHAPE = r"\.weight in .* must have shape"
+SIZE = Verdicts(clashing=[(n, WRONG_SHAPE) for n in (1, 3, 2**24)])
+WIDTH = Verdicts(
+    clashing=[(1, "heads must divide"), (3, "heads must divide"), (2**24, WRONG_SHAPE)]
+)
+TOO_SHORT = (1, "max_length must be at least 3")
+HEAD_COUNT, LAYER_COUNT = Verdicts(changed=[1]), Verdicts([LAYERS], [0, 1])
+SIZES = {"vocab_size": SIZE, "hidden_size": WIDTH, "intermediate_size": SIZE}
+SIZES |= {"num_attention_heads": HEAD_COUNT, "num_hidden_layers": LAYER_COUNT}
+NO_LIMIT = [*UNSET, *LARGE, 10**400, 1e300]
+SETTINGS = {
+    ("bert", "config.json"): {
+        **SIZES,
+        "model_type": Verdicts(),
+        "max_position_embeddings": Verdicts(
+            clashing=[TOO_SHORT, (3, WRONG_SHAPE), (2**24, WRONG_SHAPE)]
+        ),
+        "type_vocab_size": SIZE._replace(same=[None], changed=[0]),
+        "hidden_act": ONLY_NULL,
+        "layer_norm_eps": Verdicts([None, 0], POSITIVE),
+        "position_embedding_type": ONLY_NULL,
+    },
+    ("roberta", "config.json"): {
+        "pad_token_id": Verdicts([None, 1], [-1, 0, 3]),
+        "max_position_embeddings": Verdicts(
+            clashing=[(1, "pad_token_id must"), (3, "max_length must"), (2**24, WRONG_SHAPE)]
+        ),
+    },
+    ("distilbert", "config.json"): {
+        "dim": WIDTH,
+        "hidden_dim": SIZE,
+        "n_heads": HEAD_COUNT,
+        "n_layers": LAYER_COUNT,
+        "activation": ONLY_NULL,
+    },
+    ("modernbert", "config.json"): {
+        **SIZES,
+        "max_position_embeddings": Verdicts([], [3], [TOO_SHORT]),
+        "norm_eps": Verdicts([None], [0, *POSITIVE]),
+        "mlp_bias": Verdicts(UNSET, [], [(on, "have no layers.0.mlp.Wi.bias") for on in (True, 1)]),
+        "layer_types": ONLY_UNSET,
+        "global_attn_every_n_layers": Verdicts(changed=[None, *POSITIVE]),
+        "local_attention": Verdicts(changed=[None, 0, 1, 3, *LARGE]),
+        "sliding_window": Verdicts([None], [0, 1, 3, *LARGE]),
+        "global_rope_theta": Verdicts(changed=[None, *POSITIVE]),
+        "local_rope_theta": Verdicts(changed=[*UNSET, *POSITIVE]),
+        "rope_parameters": SECTION,
+        "rope_scaling": SECTION,
+        "classifier_pooling": ONLY_NULL,
+    },
+    ("bert", "tokenizer_config.json"): {
+        "truncation_side": ONLY_NULL,
+        "do_lower_case": Verdicts([None, 0], [True, 1]),
+        "strip_accents": Verdicts([None, 0], [True, 1]),
+        "added_tokens_decoder": ONLY_UNSET,
+        "extra_special_tokens": Verdicts(UNSET, [], [({"a": 1}, "a: content must be a string")]),
+    },
+    ("bert", "sentence_bert_config.json"): {
+        "modality_config": ONLY_NULL,
+        "module_output_name": ONLY_NULL,
+        "max_seq_length": Verdicts(NO_LIMIT, [3]),
+        "do_lower_case": Verdicts(UNSET, [True, 1]),
+    },
+    ("bert", "config_sentence_transformers.json"): {"prompts": SECTION},
+    ("bert", "1_Pooling/config.json"): {
+        "pooling_mode": ONLY_UNSET,
+        "pooling_mode_max_tokens": Verdicts(UNSET, [True, 1]),
+        "include_prompt": Verdicts([*UNSET, True, 1]),
+    },
+    ("reranker", "config.json"): {
+        "architectures": ONLY_UNSET,
+        "id2label": Verdicts([{"a": 1}, [[]], [3]], [], [(x, WRONG_SHAPE) for x in UNSET]),
+        "sentence_transformers": SECTION,
+        "sbert_ce_default_activation_function": ONLY_UNSET,
+    },
+    ("reranker", "tokenizer_config.json"): {
+        "model_max_length": Verdicts(NO_LIMIT),
+        "model_input_names": Verdicts([None], [[]]),
+        "tokenizer_class": Verdicts(UNSET, ["no such thing"]),
+    },
+}
+
+
+def assert_refused(call, *words):
+    with pytest.raises((ValueError, TypeError, FileNotFoundError), match="|".join(words)):
+        call()
+
+
+def is_among(value, values):
+    return repr(value) in map(repr, values)  # as True == 1
 
 
 def run(folder, kind=Embedder, **options):
@@ -67,7 +134,7 @@ def run(folder, kind=Embedder, **options):
 
 @contextmanager
 def restored(path):
-    before = path.read_bytes() if path.exists() else b"{}"
+    before = path.read_bytes()
     yield path
     path.write_bytes(before)
 
@@ -96,10 +163,12 @@ def test_spoiled_ids_and_splits(models, name):
     bad = [good.astype(dtype) for dtype in ("f4", "?", "c8", "O", "U3")]
     bad += [good[None], good[:, None], good[:-1], good[:0], good[0], np.ma.array(good)]
     bad += [[*good[:-1].tolist(), n] for n in (-1, len(VOCABULARY), 2**63, -(2**63), 10**400)]
-    bad += [np.broadcast_to(good[0], HUGE), "text", object(), {}, [[1], [1, 2]], 3.0]
+    bad += ["text", object(), {}, [[1], [1, 2]], 3.0]
     bad += [[2**62] * 4 + [5], [2**63 - 1, 2**63 - 1, 7]]  # which sum to 5 in 64 bits
     for value in bad:
-        assert outcome(partial(call, **{name: value}), name, "number of rows") is None, value
+        assert_refused(partial(call, **{name: value}), name, "number of rows")
+    with pytest.raises(MemoryError):
+        call(**{name: np.broadcast_to(good[0], HUGE)})
 
 
 def test_odd_texts(models):
@@ -122,58 +191,62 @@ def test_what_is_not_text(models):
     encode, predict = models[Embedder].encode, models[Reranker].predict
     junk = [3, b"ab", {"a", "b"}, {"a": "b"}, object(), np.array("a"), np.ones((2, 2)), "\ud800"]
     for value in [*junk, [None], [["a"]], [["a", "b", "c"]], ["a", None]]:
-        assert outcome(partial(encode, value), "texts") is None
-        assert outcome(partial(predict, value), "pairs") is None
-        assert outcome(partial(predict, [("a", value)]), "pairs") is None
+        assert_refused(partial(encode, value), "texts")
+        assert_refused(partial(predict, value), "pairs")
+        assert_refused(partial(predict, [("a", value)]), "pairs")
         for name in ("prompt", "prompt_name"):
-            assert outcome(partial(encode, "a", **{name: value}), name) is None
+            assert_refused(partial(encode, "a", **{name: value}), name)
     for name in ("normalize", "progress"):  # flags take anything that has a truth
-        assert outcome(partial(encode, "a", **{name: np.ones(2)}), name) is None
+        assert_refused(partial(encode, "a", **{name: np.ones(2)}), name)
 
 
 def test_spoiled_loading_options(folder):
     junk = [0, -1, 2.5, True, 2**63, 10**400, b"a", [1], np.ones(2), object()]
     for value in junk:
-        assert outcome(partial(run, value), "name_or_folder") is None
+        assert_refused(partial(run, value), "name_or_folder")
         for name in ("quantize", "revision", "max_length"):
-            assert outcome(partial(run, folder, **{name: value}), name) is None
+            assert_refused(partial(run, folder, **{name: value}), name)
     for name in ("", "a\0b", "~no-such-user/model", folder / "config.json", folder / "absent"):
-        assert outcome(partial(run, name), "neither a folder") is None
+        assert_refused(partial(run, name), "neither a folder")
 
 
 @pytest.mark.filterwarnings("ignore:.*tensors unused")
-@pytest.mark.parametrize(("architecture", "file", "keys"), SETTINGS)
-def test_spoiled_settings(tmp_path, architecture, file, keys):
+@pytest.mark.parametrize(
+    ("architecture", "file", "key"),
+    [(*place, key) for place, keys in SETTINGS.items() for key in keys],
+)
+def test_spoiled_settings(tmp_path, architecture, file, key):
     if architecture == "reranker":
         call = partial(run, tiny_reranker(tmp_path), Reranker)
     else:
         call = partial(run, tiny_embedder(tmp_path, architecture))
-    for key in keys.split():
-        words = (f"{re.escape(file)}(: | has no ){key}",)
-        with restored(tmp_path / file) as path:
-            for value in WRONG:
-                edit(path, **{key: value})
-                if (key, value) not in SUITABLE:
-                    assert outcome(call, *words) is None, (key, value)
-            for value in ODD:
-                edit(path, **{key: value})
-                result = outcome(call, *words, "must (have shape|divide|be)", "have no")
-                assert result is None or np.isfinite(result).all(), (key, value)
+    verdicts, before = SETTINGS[architecture, file][key], call()
+    clashes = {repr(value): message for value, message in verdicts.clashing}
+    for value in ODD:
+        edit(tmp_path / file, **{key: value})
+        if is_among(value, verdicts.same):
+            assert_array_equal(call(), before, repr(value))
+        elif is_among(value, verdicts.changed):
+            result = call()
+            assert np.isfinite(result).all(), value
+            assert not np.array_equal(result, before), value
+        else:
+            assert_refused(call, clashes.get(repr(value), f"{re.escape(file)}(: | has no ){key}"))
 
 
 def test_spoiled_lists_of_modules_and_shards(folder):
     modules = json.loads((folder / "modules.json").read_text())
     with restored(folder / "modules.json") as path:
-        for value in [*WRONG, *ODD]:
+        for value in ODD:
             for entry in (value, modules[1] | {"type": value}, modules[1] | {"path": value}):
                 path.write_text(json.dumps([modules[0], entry]))
                 words = "modules.json", "type must", "path must", "config.json"
-                assert outcome(partial(run, folder), *words) is None
+                assert_refused(partial(run, folder), *words)
     (folder / "model.safetensors").unlink()
-    for value in [*WRONG, *ODD]:
+    for value in ODD:
         for places in (value, {"a": value}):
             edit(folder / "model.safetensors.index.json", weight_map=places)
-            assert outcome(partial(run, folder), "weight_map", "has no") is None
+            assert_refused(partial(run, folder), "weight_map", "has no")
 
 
 @pytest.mark.parametrize(("architecture", "quantize"), [("bert", None), ("modernbert", "int8")])
