@@ -59,13 +59,31 @@ def draw_case(arrays, **choices):
     return problem, arrays.input(*problem.q.shape[:-1], problem.v.shape[-1])
 
 
+def shifts_from_rounding(problem, grad):
+    """What the rounding of a 16-bit `output` adds to dq and dk, through sum(grad * output)."""
+    grad, q, k, output = widen(grad, problem.q, problem.k, problem.run()[0])
+    group = q.shape[-3] // k.shape[-3]
+    keys = np.repeat(k, group, -3)
+    scale, softcap = problem.options["scale"], problem.options.get("softcap")
+    slope = scale = q.shape[-1] ** -0.5 if scale is None else scale
+    if softcap:
+        slope = scale * (1 - np.tanh(scale * q @ keys.swapaxes(-1, -2) / softcap) ** 2)
+    error = np.sum(grad * (output - problem.exact()[0]), -1, keepdims=True)
+    ddots = -error * slope * reference.attention_weights(q, k, **problem.options)
+    dk = (ddots.swapaxes(-1, -2) @ q).reshape(*k.shape[:-2], group, *k.shape[-2:]).sum(-3)
+    return ddots @ keys, dk
+
+
 def check(problem, grad, got):
-    """The forward error rule, with slack for sums that cancel and for an output in 16 bits."""
+    """The forward error rule, with slack for sums that cancel."""
     arrays = widen(grad, problem.q, problem.k, problem.v)
+    dq, dk, dv = reference.attention_backward(*arrays, **problem.options)
     tolerance = 4 * (problem.error_unit() + TOLERANCES[grad.dtype.name])
-    for dx, exact in zip(
-        got, reference.attention_backward(*arrays, **problem.options), strict=True
-    ):
+    if grad.dtype in HALF_TYPES:
+        dq_shift, dk_shift = shifts_from_rounding(problem, grad)
+        dq, dk = dq + dq_shift, dk + dk_shift
+        tolerance = 4 * problem.error_unit() + TOLERANCES[grad.dtype.name]
+    for dx, exact in zip(got, (dq, dk, dv), strict=True):
         assert dx.dtype.name == grad.dtype.name
         assert_close(dx, exact, tolerance)
 
