@@ -26,8 +26,9 @@ SANITIZED_TESTS := $(addprefix tests/,attention band cache core nn sequence)
 demo: build
 	$(PY) examples/demo.py $(ARGS)
 
+# Each worker collects every test and starts its own threads, so more than four gain little.
 test: build $(VENV)/test.installed $(VENV)/models.installed
-	$(PY) -m pytest $(ARGS)
+	$(PY) -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 test-cuda: build $(VENV)/test.installed $(VENV)/nvrtc.installed
 	$(PY) -m pytest tests/nvrtc $(ARGS)

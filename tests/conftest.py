@@ -2,6 +2,7 @@ import os
 import re
 
 import pytest
+import threadpoolctl
 from hypothesis import HealthCheck, settings
 
 import fastattn
@@ -20,6 +21,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+# BLAS threads spin after each of the references' small products, on cores that the kernels need.
+threadpoolctl.threadpool_limits(1, user_api="blas")
 
 # The only reasons for which a test may skip under FASTATTN_TEST_STRICT=1, which .ci/run sets.
 ABSENT_HARDWARE = re.compile(r"needs (CuPy and )?a GPU|x86-64|AVX|\b(cores|CPUs)\b")
