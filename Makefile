@@ -27,8 +27,9 @@ demo: build
 	$(PY) examples/demo.py $(ARGS)
 
 # Each worker collects every test and starts its own threads, so more than four gain little.
+# Without cached bytecode, each of the many interpreters that the tests start compiles fastattn.
 test: build $(VENV)/test.installed $(VENV)/models.installed
-	$(PY) -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(PY) -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 test-cuda: build $(VENV)/test.installed $(VENV)/nvrtc.installed
 	$(PY) -m pytest tests/nvrtc $(ARGS)

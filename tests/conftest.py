@@ -10,7 +10,7 @@ import fastattn
 import devices
 import emulator
 
-pytest.register_assert_rewrite("attention_cases", "support")
+pytest.register_assert_rewrite("attention_cases", "fuzz_cases", "fuzz_subjects", "support")
 
 settings.register_profile(
     "seeded",

@@ -106,11 +106,11 @@ def test_every_module_has_a_layer(graph):
 
 
 def test_each_layer_imports_only_those_below(graph):
-    assert forbidden(graph) == []
+    assert not forbidden(graph), "\n".join(forbidden(graph))
 
 
 def test_there_is_no_import_circle(graph):
-    assert circle(graph) == []
+    assert not circle(graph), ", ".join(circle(graph))
 
 
 SOUND_TREE = {
