@@ -1,7 +1,10 @@
 from collections.abc import Callable, Sequence
-from typing import final
+from typing import Any, TypeAlias, final
 
-from fastattn._core.checks import Array, DType
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
 
 def available_isas() -> list[str]: ...
 def select_isa(name: str) -> None: ...
@@ -74,7 +77,7 @@ def clipped_lengths(split: Split, limit: int, out: Array) -> None: ...
 
 @final
 class AttentionProblem:
-    def __init__(self, compute_type: DType, q: Array, k: Array, v: Array) -> None: ...
+    def __init__(self, compute_type: np.dtype[Any], q: Array, k: Array, v: Array) -> None: ...
     def set_scoring(
         self, *, scale: float, softcap: float, bias: Array | None, dropout: float, seed: int
     ) -> None: ...

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,31 +11,45 @@ from numpy.typing import ArrayLike
 from fastattn.reference._band import restricted_attention, restricted_attention_backward
 from fastattn.reference._softmax import _Array
 
-if TYPE_CHECKING:
-    from fastattn import RestrictedAttention
+
+@dataclass(frozen=True)  # so that the members are read-only
+class _Layer(Protocol):
+    """The settings of a `RestrictedAttention`."""
+
+    num_heads: int
+    key_dim: int
+    value_dim: int
+    left: int
+    right: int
+    dilation: int
+    scale: float
+    output_context: bool
+
+    @property
+    def output_dim(self) -> int: ...
 
 
-def _margins(layer: RestrictedAttention, edges: str) -> tuple[int, int]:
+def _margins(layer: _Layer, edges: str) -> tuple[int, int]:
     """How many frames the edge rule adds before and after the input."""
     step = 0 if edges == "valid" else layer.dilation
     return layer.left * step, layer.right * step
 
 
-def _extend(layer: RestrictedAttention, x: _Array, edges: str) -> _Array:
+def _extend(layer: _Layer, x: _Array, edges: str) -> _Array:
     margins = [_margins(layer, edges)] + [(0, 0)] * (x.ndim - 1)
     return np.pad(x, margins, "edge") if edges == "repeat" else np.pad(x, margins)
 
 
-def _output_rows(layer: RestrictedAttention, time: int, edges: str) -> int:
+def _output_rows(layer: _Layer, time: int, edges: str) -> int:
     span = (layer.left + layer.right) * layer.dilation
     return max(0, time - span) if edges == "valid" else time
 
 
-def _split_heads(layer: RestrictedAttention, x: _Array) -> _Array:
+def _split_heads(layer: _Layer, x: _Array) -> _Array:
     return x.reshape(*x.shape[:-1], layer.num_heads, x.shape[-1] // layer.num_heads)
 
 
-def _unpack(layer: RestrictedAttention, frames: _Array) -> tuple[_Array, _Array, _Array]:
+def _unpack(layer: _Layer, frames: _Array) -> tuple[_Array, _Array, _Array]:
     """Views of the queries, keys and values. Only frames with full context have a query."""
     cuts = [layer.key_dim, layer.key_dim + layer.value_dim]
     keys, values, queries = np.split(_split_heads(layer, frames), cuts, axis=-1)
@@ -50,7 +65,7 @@ def _entries(x: _Array, lengths: ArrayLike | None) -> list[tuple[Any, int]]:
 
 
 def restricted_attention_layer(
-    layer: RestrictedAttention,
+    layer: _Layer,
     x: _Array,
     *,
     edges: str = "repeat",
@@ -69,7 +84,7 @@ def restricted_attention_layer(
 
 
 def restricted_attention_layer_backward(
-    layer: RestrictedAttention,
+    layer: _Layer,
     grad: _Array,
     x: _Array,
     *,

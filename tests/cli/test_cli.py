@@ -215,6 +215,16 @@ def test_an_array_takes_its_place_in_a_stream(shell, tmp_path, embedder, redirec
     np.testing.assert_array_equal(array, Embedder.from_pretrained(embedder).encode(["a", "b"]))
 
 
+def test_a_stream_that_would_write_over_a_named_file_is_refused(shell, tmp_path):
+    assert shell("embed -i a.txt -o log 9<> log").returncode == 1
+    assert (tmp_path / "log").read_text() == "old\n"
+
+
+def test_standard_output_may_be_closed(shell, tmp_path):
+    assert shell("embed -i a.txt -o rows >&-").returncode == 0
+    assert len((tmp_path / "rows").read_text().splitlines()) == 2
+
+
 def test_a_file_held_only_for_reading_is_replaced(run, embedder):
     Path("out").write_text("old")
     with Path("out").open() as held:  # as by `flock out fastattn ...`

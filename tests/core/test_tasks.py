@@ -56,7 +56,9 @@ LARGE_CALLS = {
 @pytest.mark.parametrize("name", LARGE_CALLS)
 def test_a_large_call_has_a_task_for_every_core(name, set_threads):
     set_threads(CORES)
-    assert _kernels.count_tasks(LARGE_CALLS[name]())[0] >= CORES
+    counts = _kernels.count_tasks(LARGE_CALLS[name]())
+    checks_lse_first = name.startswith("backward") and len(counts) > 1
+    assert counts[checks_lse_first] >= CORES
 
 
 def test_each_step_of_a_layer_has_a_task_for_every_core(set_threads):
@@ -93,6 +95,19 @@ def test_cut_heads_agree_with_the_reference(q_shape, k_shape, options):
     for got, expected in zip(both_passes(), (saved[0], *gradients), strict=True):
         assert_close(got, expected)
     assert_same_bits_on_any_team(both_passes)
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize(("q_shape", "k_shape", "options"), CUT_SHAPES[:5])
+def test_cut_heads_find_the_totals_that_a_large_lse_has_lost(q_shape, k_shape, options):
+    rng = np.random.default_rng(0)
+    grad, q, k, v = (rng.standard_normal(shape) for shape in (q_shape, q_shape, k_shape, k_shape))
+    shift = np.where(rng.random((*q_shape[:-1], 1)) < 0.1, 100.0, 0)  # changes no weight
+    saved = fastattn.attention(q, k, v, bias=shift, return_lse=True, **options)
+    gradients = fastattn.attention_backward(grad, q, k, v, *saved, bias=shift, **options)
+    exact = reference.attention_backward(grad, q, k, v, **options)
+    for got, expected in zip(gradients, exact, strict=True):
+        assert_close(got, expected)
 
 
 @pytest.mark.parametrize("batch", [(3, 2), (2, 1, 3), (0, 2), (2, 0)])

@@ -61,6 +61,12 @@ def test_a_long_call_is_interrupted_and_the_next_works(name):
     run_python(ON_THIRD_SIGNAL, code)
 
 
+def test_the_main_thread_is_known_when_threading_is_patched():
+    as_gevent_does = "import threading; threading.main_thread()._ident = 1"
+    code = "on_third_signal(lambda: fastattn.attention(x, x, x), interrupt); os._exit(0)"
+    run_python(as_gevent_does, ON_THIRD_SIGNAL, code)
+
+
 def test_a_handler_may_call_and_fork():
     code = """
         def act():
