@@ -9,7 +9,7 @@ from fastattn._core.checks import Array
 from fastattn._kernels import Split, new_rows
 from fastattn.cache import KVCache
 from fastattn.fused._operands import RaggedOperands, dense_operands
-from fastattn.fused._passes import forward
+from fastattn.fused._passes import forward_into
 from fastattn.fused._scoring import Scoring
 from fastattn.fused._visibility import Visibility
 
@@ -55,7 +55,7 @@ class RaggedWorkspace(Workspace):
         self._operands = RaggedOperands(self.q, self.k, self.v, queries=queries, keys=self.keys)
 
     def attend(self, scoring: Scoring, visibility: Visibility) -> None:
-        forward(self._operands, scoring, visibility, out=self.out)
+        forward_into(self._operands, scoring, visibility, self.out)
 
 
 class DenseWorkspace(Workspace):
@@ -87,4 +87,4 @@ class DenseWorkspace(Workspace):
             if self.k.size:
                 self._cache.append(self.k, self.v)
             self.k, self.v = self._cache.keys, self._cache.values
-        forward(dense_operands(self.q, self.k, self.v), scoring, visibility, out=self.out)
+        forward_into(dense_operands(self.q, self.k, self.v), scoring, visibility, self.out)

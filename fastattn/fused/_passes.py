@@ -33,6 +33,12 @@ def forward(
     return output.finish(), lse[..., 0]
 
 
+def forward_into(operands: Operands, scoring: Scoring, visibility: Visibility, own: Array) -> None:
+    """For a caller that has allocated the output itself, which leaves nothing in it to check."""
+    problem, _ = _problem(operands, scoring, visibility)
+    _kernels.attention_forward(problem, operands.by_head(own), None)
+
+
 def weights(
     operands: Operands, scoring: Scoring, visibility: Visibility, *, out: Array | None
 ) -> Array:

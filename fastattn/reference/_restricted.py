@@ -12,7 +12,7 @@ from fastattn.reference._band import restricted_attention, restricted_attention_
 from fastattn.reference._softmax import _Array
 
 
-@dataclass(frozen=True)  # so that the members are read-only
+@dataclass(frozen=True, match_args=False)  # so that the members are read-only
 class _Layer(Protocol):
     """The settings of a `RestrictedAttention`."""
 

@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t
 
 from fastattn._loops.core.arrays cimport Array, rows_from, view
 from fastattn._loops.core.integers cimport ceil_div
-from fastattn._loops.core.tasks cimport MANY_TASKS, Task
+from fastattn._loops.core.tasks cimport Task, tasks_wanted
 from fastattn._loops.sequence.pieces cimport (
     COLUMN_BLOCK, FLAT_BLOCK, STRIP_COLUMNS, TASK_ELEMENTS, Merge, SequenceJob, finish_task,
     merge_pieces_task, merge_softmax, merge_totals, reduce_task, store_total, whole_task,
@@ -29,9 +29,9 @@ cdef int run_sequences(
     job.strips, job.itemsize = max(x_view.dim // STRIP_COLUMNS, 1), x_view.itemsize
     job.stats = NULL
     job.task_rows = TASK_ELEMENTS // (x_view.dim // job.strips)
-    job.task_rows = min(job.task_rows, max(split.rows // MANY_TASKS, job.task_rows // 8))
     cdef int64_t rows = split.rows + 1  # empty sequences may start at the very end
     cdef double work = 2.0 * split.rows * x_view.dim
+    job.task_rows = min(job.task_rows, max(rows // tasks_wanted(work), job.task_rows // 8))
     if split.length_bits <= job.block_rows:
         return run(whole_task, &job, ceil_div(rows, job.task_rows) * job.strips, work, 0)
 
