@@ -18,13 +18,8 @@ from fastattn.banded import (
     restricted_attention_backward,
 )
 from fastattn.cache import KVCache
-from fastattn.fused import (
-    attention,
-    attention_backward,
-    attention_weights,
-    ragged_attention,
-    ragged_attention_backward,
-)
+from fastattn.fused import attention, attention_weights, ragged_attention
+from fastattn.gradients import attention_backward, ragged_attention_backward
 from fastattn.multihead import init_projections, multi_head_attention, multi_head_attention_backward
 from fastattn.padding import attention_padding_mask, sequence_mask, sequence_pad, sequence_unpad
 from fastattn.restricted import RestrictedAttention

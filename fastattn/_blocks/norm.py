@@ -10,13 +10,13 @@ class Norm:
     """(x - mean) / sqrt(variance + eps) * weight + bias."""
 
     def __init__(self, weight: Array, bias: Array, *, eps: float) -> None:
-        self._weight, self._bias, self._eps = weight.astype(FLOAT32), bias.astype(FLOAT32), eps
+        self._weight, self._bias, self.eps = weight.astype(FLOAT32), bias.astype(FLOAT32), eps
 
     def __call__(self, x: Array, out: Array | None = None) -> Array:
         """`out` may be `x`."""
         if out is None:
             out = _kernels.new_rows(*x.shape)
-        _kernels.layer_norm(x, self._weight, self._bias, self._eps, out)
+        _kernels.layer_norm(x, self._weight, self._bias, self.eps, out)
         return out
 
     def parameters(self) -> list[Array]:

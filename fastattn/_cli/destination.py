@@ -52,7 +52,7 @@ def _status(file: Path | int | IO[Any]) -> os.stat_result | None:
 
 
 def _descriptor_writing_to(path: Path) -> int | None:
-    """Found by the file's identity, since a stream has many names. One that appends comes first."""
+    """Found by the file's identity, since a stream has many names. The safest to write comes first."""
     wanted = path.stat()
     flags = {
         descriptor: fcntl.fcntl(descriptor, fcntl.F_GETFL)
@@ -60,7 +60,9 @@ def _descriptor_writing_to(path: Path) -> int | None:
         if (status := _status(descriptor)) and os.path.samestat(status, wanted)
     }
     writers = (descriptor for descriptor in flags if flags[descriptor] & (os.O_WRONLY | os.O_RDWR))
-    return max(writers, key=lambda descriptor: flags[descriptor] & os.O_APPEND, default=None)
+    return max(
+        writers, key=lambda n: (flags[n] & os.O_APPEND, not _would_overwrite(n)), default=None
+    )
 
 
 def _would_overwrite(descriptor: int) -> bool:

@@ -10,3 +10,7 @@ __all__ = [
     "ragged_attention",
     "ragged_attention_backward",
 ]
+
+# The paths that pickles record.
+attention.__module__ = attention_weights.__module__ = ragged_attention.__module__ = __name__
+attention_backward.__module__ = ragged_attention_backward.__module__ = "fastattn.gradients"

@@ -20,8 +20,16 @@ class LayerNorm(Module):
 
     def __init__(self, size: int, *, eps: float = 1e-5) -> None:
         self.size = checks.integer("size", size, 1)
-        self.eps = checked_eps("eps", eps)
-        self._block = _blocks.Norm(np.ones(self.size), np.zeros(self.size), eps=self.eps)
+        eps = checked_eps("eps", eps)
+        self._block = _blocks.Norm(np.ones(self.size), np.zeros(self.size), eps=eps)
+
+    @property
+    def eps(self) -> float:
+        return self._block.eps
+
+    @eps.setter
+    def eps(self, value: float) -> None:
+        self._block = _blocks.Norm(*self._block.parameters(), eps=checked_eps("eps", value))
 
     def __call__(self, x: ArrayLike, *, out: Array | None = None) -> Array:
         """Normalise x, of shape (..., size). `out` may be `x`."""

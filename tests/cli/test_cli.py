@@ -220,6 +220,11 @@ def test_a_stream_that_would_write_over_a_named_file_is_refused(shell, tmp_path)
     assert (tmp_path / "log").read_text() == "old\n"
 
 
+def test_of_two_streams_the_one_at_the_end_is_written(shell, tmp_path):
+    assert shell("exec 8<> log 9<> log; read x <&9; embed -i a.txt -o /dev/fd/9").returncode == 0
+    assert (tmp_path / "log").read_text().startswith("old\n[")
+
+
 def test_standard_output_may_be_closed(shell, tmp_path):
     assert shell("embed -i a.txt -o rows >&-").returncode == 0
     assert len((tmp_path / "rows").read_text().splitlines()) == 2

@@ -10,6 +10,8 @@ import pytest
 
 import fastattn
 
+from fresh_process import run_python
+
 DATA = Path(__file__).parents[1] / "data"
 MODULES = [
     pytest.param(name, record, id=f"{path.parent.name}-{name}")
@@ -71,3 +73,19 @@ def test_the_version_and_the_keys_of_info():
 )
 def test_only_optional_additions_pass_the_comparison(new, expected):
     assert breaches(parameters("(a, b=1, *, c=2)"), parameters(new)) == expected
+
+
+def test_importing_the_package_brings_its_modules():
+    modules = "banded cache fused gradients multihead nn padding reference restricted sequence"
+    run_python("import fastattn", *(f"fastattn.{name}" for name in modules.split()))
+
+
+def test_a_pickled_function_or_class_names_no_private_module():
+    homes = {getattr(getattr(fastattn, name), "__module__", "") for name in fastattn.__all__}
+    assert [home for home in homes if "._" in home] == []
+
+
+def test_the_eps_of_a_norm_can_be_set():
+    norm = fastattn.nn.LayerNorm(2)
+    norm.eps = 3
+    assert norm([[-1.0, 1.0]]).tolist() == [[-0.5, 0.5]]

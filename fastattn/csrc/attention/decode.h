@@ -51,8 +51,7 @@ template <class T>
 T weigh_row(const AttentionOptions& options, const Query& query, const KeyBlock& block,
             bool skip_hidden, T* scores, T* spare, T& running_peak, T& running_total) {
   const int64_t count = block.end - block.begin;
-  const T* const bias =
-      query.bias || query.mask ? bias_row(options.scoring, query, block, spare) : nullptr;
+  const T* const bias = has_bias(query) ? bias_row(options.scoring, query, block, spare) : nullptr;
   const auto begin = position_in<T>(block, query.begin);
   const auto end = position_in<T>(block, least(query.end, block.end));
   const Logit<T, kKeysInLanes> logit(options.scoring);

@@ -41,6 +41,12 @@ struct Logit {
   }
 };
 
+// Whether bias_row has anything to give, and whether it gives two queries the same.
+FASTATTN_INLINE bool has_bias(const Query& query) { return query.bias || query.mask; }
+FASTATTN_INLINE bool share_bias(const Query& a, const Query& b) {
+  return a.bias == b.bias && a.mask == b.mask;
+}
+
 // A query's bias for a block of keys, with -inf in the mask's holes. That is either the bias where
 // it lies, or `spare`, which has room for a block.
 template <class T>

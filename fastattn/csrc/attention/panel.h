@@ -87,7 +87,7 @@ void bias_scores(const Scoring& scoring, const Panel& panel, const KeyBlock& blo
     const T* rows[kLanes<T>];
     for (int i = 0; i < kLanes<T>; ++i) {
       const Query &query = lane(panel, first + i), &before = lane(panel, first + most(i - 1, 0));
-      const bool repeats = i > 0 && query.bias == before.bias && query.mask == before.mask;
+      const bool repeats = i > 0 && share_bias(query, before);
       rows[i] = repeats ? rows[i - 1] : bias_row(scoring, query, block, spare + i * kKeyBlock);
     }
     for_each_vector<T>(block.end - block.begin, [&](int64_t j, auto lanes) FASTATTN_LAMBDA {
@@ -146,7 +146,7 @@ FASTATTN_INLINE void score_panel(const AttentionOptions& options, const Panel& p
       store(scores + at, logit.of(load(scores + at), slopes ? slopes + at : nullptr));
     }
   }
-  if (panel.has_holes || panel.rows[0].bias)
+  if (panel.has_holes || has_bias(panel.rows[0]))
     bias_scores(options.scoring, panel, block, scores, spare);
   clip_scores(panel, block, scores);
 }

@@ -69,7 +69,7 @@ class Bert(Architecture):
         def forward(x: Array, workspace: Workspace) -> Array:
             x = attention(x, workspace, residual=x)
             x = attention_norm(x, out=x)
-            x = mlp(x, residual=x)
+            x = mlp(x, residual=x, out=x)
             return mlp_norm(x, out=x)
 
         return forward

@@ -80,7 +80,7 @@ class ModernBert(Architecture):
 
         def forward(x: Array, workspace: Workspace) -> Array:
             x = attention(attention_norm(x), workspace, visibility=visibility, residual=x)
-            return mlp(mlp_norm(x), residual=x)
+            return mlp(mlp_norm(x), residual=x, out=x)
 
         return forward
 
