@@ -14,6 +14,9 @@ CYTHON_FILES := $(shell find fastattn -name '*.pyx' -o -name '*.px[di]')
 CXX_FILES := $(shell find fastattn/csrc -name '*.h' -o -name '*.cpp')
 CXX_FILES += $(wildcard fastattn/cuda/*.cu fastattn/cuda/*.cuh tests/emulator/*.h)
 
+# Each worker collects every test and starts its own threads, so more than four gain little.
+PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED = PYTHONPATH=build/sanitize/lib LD_PRELOAD="$(shell g++ -print-file-name=libasan.so) $(shell g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
@@ -26,10 +29,9 @@ SANITIZED_TESTS := $(addprefix tests/,attention band cache core nn sequence)
 demo: build
 	$(PY) examples/demo.py $(ARGS)
 
-# Each worker collects every test and starts its own threads, so more than four gain little.
 # Without cached bytecode, each of the many interpreters that the tests start compiles fastattn.
 test: build $(VENV)/test.installed $(VENV)/models.installed
-	PYTHONDONTWRITEBYTECODE= $(PY) -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(PY) -m pytest $(PARALLEL) $(ARGS)
 
 test-cuda: build $(VENV)/test.installed $(VENV)/nvrtc.installed
 	$(PY) -m pytest tests/nvrtc $(ARGS)
@@ -47,7 +49,7 @@ test-stress: build $(VENV)/test.installed
 test-sanitize: $(VENV)/base.installed $(VENV)/test.installed
 	CXXFLAGS="$(SANITIZE)" LDFLAGS="$(SANITIZE)" CXX=g++ $(PY) setup.py --quiet \
 		build --build-base build/sanitize --build-lib build/sanitize/lib
-	$(SANITIZED) $(VENV)/bin/pytest --capture=sys $(SANITIZED_TESTS) $(ARGS)
+	$(SANITIZED) $(VENV)/bin/pytest --capture=sys $(PARALLEL) $(SANITIZED_TESTS) $(ARGS)
 
 bench: build $(VENV)/bench.installed $(VENV)/openvino.installed
 	$(PY) -m benches $(ARGS)

@@ -4,7 +4,7 @@
 
 from libc.stdint cimport int64_t
 
-from fastattn._loops.band.problem cimport INPUTS, OUTPUTS, Band, Place
+from fastattn._loops.band.problem cimport INPUTS, OUTPUTS, Band, Place, chain_stride
 from fastattn._loops.core.arrays cimport Array, address
 from fastattn._loops.core.lookahead cimport Lookahead, expect
 
@@ -15,7 +15,7 @@ cdef inline void expect_steps(
     """Queue the patch's steps of `array`, moved by `offset` times, and `earlier` steps before."""
     cdef Lookahead* ahead = at.patch.ahead
     cdef char* first = address(array, at.time + offset - earlier * band.dilation, at.entry, at.head)
-    cdef int64_t size = array.dim * band.itemsize, stride = band.dilation * array.strides[0], step
+    cdef int64_t size = array.dim * band.itemsize, stride = chain_stride(band, array), step
     cdef int64_t steps = earlier + at.patch.steps, heads = at.patch.heads
     if heads == 1 or array.strides[2] == size:
         expect(ahead[0], first, stride, steps, heads * size)

@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t
 
-from fastattn._loops.band.problem cimport Band, Place
+from fastattn._loops.band.problem cimport Band, Place, chain_stride
 from fastattn._loops.band.tiles cimport Grid, Patch, Scales, Window, kBandSteps
 from fastattn._loops.core.arrays cimport Array, address
 from fastattn._loops.core.integers cimport aligned
@@ -13,7 +13,7 @@ cdef inline Grid grid(
 ) noexcept nogil:
     return Grid(
         address(array, at.time, at.entry, at.head) + column * band.itemsize,
-        band.dilation * array.strides[0], array.strides[2],
+        chain_stride(band, array), array.strides[2],
     )
 
 

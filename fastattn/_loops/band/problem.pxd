@@ -63,3 +63,8 @@ cdef struct Band:
     int64_t head_block
     int64_t stretch  # the steps of a task
     double work
+
+
+cdef inline int64_t chain_stride(const Band* band, const Array* array) noexcept nogil:
+    """From one step of a chain to the next. Where there is no next, the product could overflow."""
+    return band.dilation * array.strides[0] if band.dilation < array.shape[0] else 0
