@@ -52,7 +52,7 @@ def _status(file: Path | int | IO[Any]) -> os.stat_result | None:
 
 
 def _descriptor_writing_to(path: Path) -> int | None:
-    """Found by the file's identity, since a stream has many names. The safest to write comes first."""
+    """Found by the file's identity, since a stream has many names. The safest comes first."""
     wanted = path.stat()
     flags = {
         descriptor: fcntl.fcntl(descriptor, fcntl.F_GETFL)
