@@ -1,6 +1,8 @@
 import os
 import re
+from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import threadpoolctl
 from hypothesis import HealthCheck, settings
@@ -62,6 +64,23 @@ def use_isa(name):
 def isa(request):
     """Run on each target that the CPU has. Hypothesis needs a scope wider than a function."""
     yield from use_isa(request.param)
+
+
+@pytest.fixture
+def int8_isa():
+    """The best target on which int8 is not replaced by something more exact."""
+    for name in reversed(fastattn.info()["available_isas"]):
+        with contextmanager(use_isa)(name):
+            if fastattn._kernels.has_tiles(np.dtype("int8")):
+                yield name
+                return
+    pytest.skip("needs AVX2")
+
+
+@pytest.fixture
+def small_int16(monkeypatch):
+    """Use int16 even for weights that are too small to gain by it."""
+    monkeypatch.setattr("fastattn._blocks.linear._SMALLEST_INT16", 0)
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,13 @@ HALF_TYPES = [np.dtype(np.float16), BFLOAT16]
 
 # On max|got - expected| / max(1, max|expected|). For 16 bits it is one unit in the last place.
 TOLERANCES = {"float64": 1e-13, "float32": 1e-5, "float16": 2**-10, "bfloat16": 2**-7}
+# On relative_error, for Gaussian input.
+BOUNDS = {"int16": 0.001, "int8": 0.02}
+
+
+def computes_in(quantize):
+    """Whether the current target has that arithmetic, and not just something more exact."""
+    return fastattn._kernels.has_tiles(np.dtype(quantize))
 
 
 def golden(*stems, skip=()):
@@ -138,6 +145,12 @@ def assert_close(got, expected, tolerance=None):
     assert np.array_equal(got[~finite], expected[~finite], equal_nan=True)
     error = np.abs(got[finite] - expected[finite]).max(initial=0)
     assert error <= tolerance * np.abs(expected[finite]).max(initial=1)
+
+
+def relative_error(got, expected):
+    assert got.shape == expected.shape
+    got, expected = widen(got, expected)
+    return np.abs(got - expected).sum() / (np.abs(expected).sum() or 1)
 
 
 def assert_same_bits(got, expected):

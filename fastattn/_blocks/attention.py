@@ -24,13 +24,14 @@ class Attention:
     qkv: Linear
     output: Linear
     rope: Rope | None = None
+    scoring: Scoring = _SCALED_DOT_PRODUCT  # unless a call brings its own
 
     def __call__(
         self,
         x: Array,
         workspace: Workspace,
         *,
-        scoring: Scoring = _SCALED_DOT_PRODUCT,
+        scoring: Scoring | None = None,
         visibility: Visibility = _EVERY_KEY,
         residual: Array | None = None,
     ) -> Array:
@@ -41,5 +42,5 @@ class Attention:
             assert isinstance(workspace, RaggedWorkspace)  # whose splits give the positions
             self.rope(workspace.q, workspace.queries)
             self.rope(workspace.k, workspace.keys)
-        workspace.attend(scoring, visibility)
+        workspace.attend(scoring or self.scoring, visibility)
         return self.output(workspace.mixed, residual)

@@ -6,11 +6,14 @@ import numpy as np
 
 from fastattn import _kernels
 from fastattn._core import checks
-from fastattn._core.checks import FLOAT32, Array
+from fastattn._core.checks import FLOAT32, Array, DType
+from fastattn._core.quantize import INT8, INT16, Quantize, arithmetic_for
 
 WIDEST_STRIP = 64  # of packed columns, on any target
 
 _DEEPEST_INT8 = 2**31 // 127**2  # whose dot products still fit int32
+_INT16_SPAN, _LARGEST_NORM = 512, 32767  # as in csrc/simd/int16.h
+_SMALLEST_INT16 = 128  # side of a weight whose product repays rounding x, as measured with AVX2
 
 
 class Linear:
@@ -26,7 +29,7 @@ class Linear:
         *,
         activation: str = "identity",
         gated: bool = False,
-        quantize: str | None = None,
+        quantize: Quantize = None,
     ) -> None:
         self._shape = channels, depth = weight.shape
         self._width = channels // (1 + gated)
@@ -34,10 +37,16 @@ class Linear:
         self._bias = None if bias is None else bias.astype(FLOAT32)
         self._scales: Array | None = None
         weight = checks.readable(weight, FLOAT32)
-        if quantize == "int8" and depth <= _DEEPEST_INT8:
-            levels, self._scales = _quantized(weight)
+        if quantize and not np.isfinite(weight).all():
+            raise ValueError("weight must be finite to be quantised, got NaN or infinity")
+        self._type = _arithmetic(quantize, channels, depth)
+        if self._type is INT8:
+            levels, self._scales = _as_int8(weight)
             sums = levels.sum(axis=1, dtype=np.int32)
             self._matrix = _kernels.PackedMatrix(levels, gated, self._scales, sums)
+        elif self._type is INT16:
+            levels, self._scales = _as_int16(weight)
+            self._matrix = _kernels.PackedMatrix(levels, gated, self._scales)
         else:
             self._matrix = _kernels.PackedMatrix(weight, gated)
 
@@ -59,26 +68,51 @@ class Linear:
             weight = np.empty(self._shape, FLOAT32)
             self._matrix.unpack(weight)
             return weight
-        levels = _levels_for(self._shape)
+        levels = _levels_for(self._shape, self._type)
         self._matrix.unpack(levels)
         restored: Array = levels[:, : self._shape[1]] * self._scales[:, None]
         return restored
 
 
-def _levels_for(shape: tuple[int, ...]) -> Array:
-    return np.zeros((shape[0], -(-shape[1] // 4) * 4), np.int8)  # rows of whole words
+def _arithmetic(quantize: Quantize, channels: int, depth: int) -> DType:
+    dtype = arithmetic_for("int16" if quantize and depth > _DEEPEST_INT8 else quantize)
+    return FLOAT32 if dtype is INT16 and min(channels, depth) < _SMALLEST_INT16 else dtype
 
 
-def _quantized(weight: Array) -> tuple[Array, Array]:
+def _levels_for(shape: tuple[int, ...], dtype: DType) -> Array:
+    word = 4 // dtype.itemsize
+    return np.zeros((shape[0], -(-shape[1] // word) * word), dtype)  # rows of whole words
+
+
+def _as_int8(weight: Array) -> tuple[Array, Array]:
     """int8 levels, and a scale for each row.
 
     Scales keep 16 significant bits. Then level * scale is exact, and quantising that again, as
     unpickling does, finds the same levels and scales.
     """
     scales = np.maximum(weight.max(axis=1), -weight.min(axis=1)) / np.float32(127)
-    if not np.isfinite(scales).all():
-        raise ValueError("weight must be finite to be quantised, got NaN or infinity")
     scales = (np.maximum(scales, np.float32(2**-100)).view(np.uint32) & 0xFFFFFF00).view(FLOAT32)
-    levels = _levels_for(weight.shape)
+    levels = _levels_for(weight.shape, INT8)
     np.rint(weight / scales[:, None], out=levels[:, : weight.shape[1]], casting="unsafe")
     return levels, scales
+
+
+def _as_int16(weight: Array) -> tuple[Array, Array]:
+    """int16 levels, and the scale for each row that keeps the norm of every span under 2**15.
+
+    Scales are powers of two. Then level * scale is exact, and quantising that again, as unpickling
+    does, finds the same levels or a power of two times them, which give the same bits.
+    """
+    exponents = np.frexp(np.maximum(_largest_norms(weight), 2.0**-85) / _LARGEST_NORM)[1]
+    scales = np.ldexp(np.float32(1), exponents)
+    scales[_largest_norms(np.rint(weight / scales[:, None])) >= _LARGEST_NORM] *= 2
+    levels = _levels_for(weight.shape, INT16)
+    np.rint(weight / scales[:, None], out=levels[:, : weight.shape[1]], casting="unsafe")
+    return levels, scales
+
+
+def _largest_norms(rows: Array) -> Array:
+    spans = np.split(rows, range(_INT16_SPAN, rows.shape[1], _INT16_SPAN), axis=1)
+    squares = [np.einsum("ij,ij->i", span, span, dtype=np.float64) for span in spans]
+    norms: Array = np.sqrt(np.max(squares, axis=0))
+    return norms

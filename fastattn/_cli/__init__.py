@@ -91,7 +91,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face name, or a folder")
     add("--revision", metavar="REV", help="the model's branch, tag or commit")
-    add("--quantize", choices=["int8"], help="quantise the weights at load")
+    add("--quantize", choices=["int16", "int8"], help="permit integer arithmetic of this width")
     add("--max-length", type=_positive, metavar="N", help="tokens kept (default: the model's)")
     add("--threads", type=_positive, metavar="N", help="default: every available core")
 

@@ -40,11 +40,11 @@ inline const Candidate* candidates() {
   return all;
 }
 
-// The chosen target's tiles or, if this CPU cannot run them, those of the next fastest that it can.
+// Null for an integer arithmetic that would be no faster than float32 on this CPU.
 inline const Tiles* find_tiles(const Candidate* chosen, Arithmetic arithmetic) {
   const bool is_float = arithmetic == kFloat32 || arithmetic == kFloat64;
-  while (!(is_float ? chosen->runs_floats : chosen->runs_integers)) --chosen;
-  return &chosen->target->tiles[arithmetic];
+  const Tiles* tiles = &chosen->target->tiles[arithmetic];
+  return tiles->itemsize && (is_float || chosen->runs_integers) ? tiles : nullptr;
 }
 
 }  // namespace fastattn

@@ -16,11 +16,18 @@
 #include "band/sums.h"
 #include "layers/layer_norm.h"
 #include "layers/linear.h"
-#include "layers/quantize.h"
 #include "layers/rope.h"
 #include "sequence/mask.h"
 #include "sequence/sequences.h"
 #include "simd/peak.h"
+
+#if defined(FASTATTN_HAS_INT16)
+#include "attention/int16.h"
+#include "layers/int16.h"
+#endif
+#if defined(FASTATTN_HAS_INT8)
+#include "layers/int8.h"
+#endif
 
 namespace fastattn {
 namespace {
@@ -63,18 +70,22 @@ constexpr Tiles float_tiles(LinearTiles linear = {}, RowTiles rows = {}) {
   };
 }
 
-constexpr Tiles int8_tiles() {
-  Tiles tiles{sizeof(float)};
-  tiles.linear = {kStripWidth, linear_strip<Int8Words>, quantize_row};
-  return tiles;
-}
-
 constexpr Target make_target() {
   Target target{};
   target.tiles[kFloat32] =
       float_tiles<float>({kStripWidth, linear_strip<FloatWords>}, {layer_norm, rotate});
   target.tiles[kFloat64] = float_tiles<double>();
-  target.tiles[kInt8] = int8_tiles();
+#if defined(FASTATTN_HAS_INT16)
+  target.tiles[kInt16].itemsize = sizeof(float);
+  target.tiles[kInt16].linear = {kStripWidth, linear_strip<Int16Words>, quantize_int16};
+  target.tiles[kInt16].attention.panel = {start_panel<float, Int16Products>,
+                                          attend_panel<float, Int16Products>, finish_panel<float>,
+                                          round_block};
+#endif
+#if defined(FASTATTN_HAS_INT8)
+  target.tiles[kInt8].itemsize = sizeof(float);
+  target.tiles[kInt8].linear = {kStripWidth, linear_strip<Int8Words>, quantize_int8};
+#endif
   target.fma_burst = fma_burst;
   return target;
 }

@@ -10,7 +10,7 @@ namespace fastattn {
 
 // Every tile of one arithmetic. A family that lacks it leaves its tiles null.
 struct Tiles {
-  int64_t itemsize;  // of the floats that they read and write
+  int64_t itemsize;  // of the floats that they read and write; 0 if there are no tiles
   AttentionTiles attention;
   BandTiles band;
   SequenceTiles sequence_softmax;

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, overload
 from numpy.typing import ArrayLike
 
 from fastattn._core.checks import Array
+from fastattn._core.quantize import Quantize
 from fastattn.fused import _passes
 from fastattn.fused._operands import dense_operand, dense_operands, ragged_operands
 from fastattn.fused._scoring import Scoring
@@ -55,6 +56,7 @@ def attention(
     softcap: float | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
+    quantize: Quantize = None,
     return_lse: bool = False,
     out: Array | None = None,
 ) -> Array | tuple[Array, Array]:
@@ -76,12 +78,15 @@ def attention(
         softcap: Turn each scaled score s into softcap * tanh(s / softcap).
         dropout: The rate at which weights are zeroed. The rest are divided by 1 - dropout.
         seed: Chooses those weights. By default a new one is drawn.
+        quantize: "int16" or "int8" permits rounding the operands of the products to that width.
         return_lse: Also return the log-sum-exp of each query's logits, for the backward pass.
         out: Where to write the output.
     """
     return _passes.forward(
         dense_operands(q, k, v),
-        Scoring(scale=scale, softcap=softcap, bias=bias, dropout=dropout, seed=seed),
+        Scoring(
+            scale=scale, softcap=softcap, bias=bias, dropout=dropout, seed=seed, quantize=quantize
+        ),
         Visibility(
             causal=causal, window=window, q_offset=q_offset, kv_lengths=kv_lengths, mask=mask
         ),
@@ -127,6 +132,7 @@ def ragged_attention(
     softcap: float | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
+    quantize: Quantize = None,
     return_lse: bool = False,
     out: Array | None = None,
 ) -> Array | tuple[Array, Array]:
@@ -140,7 +146,7 @@ def ragged_attention(
         ragged_operands(
             q, k, v, lengths=lengths, offsets=offsets, kv_lengths=kv_lengths, kv_offsets=kv_offsets
         ),
-        Scoring(scale=scale, softcap=softcap, dropout=dropout, seed=seed),
+        Scoring(scale=scale, softcap=softcap, dropout=dropout, seed=seed, quantize=quantize),
         Visibility(causal=causal, window=window),
         return_lse=return_lse,
         out=out,

@@ -5,6 +5,7 @@ from typing import TypedDict
 from numpy.typing import ArrayLike
 
 from fastattn._core.checks import Array
+from fastattn._core.quantize import Quantize
 from fastattn.fused._visibility import QueryOffset, Window
 
 
@@ -16,6 +17,7 @@ class _SharedOptions(TypedDict, total=False):
     softcap: float | None
     dropout: float
     seed: int | None
+    quantize: Quantize
     out: Array | None
 
 

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array, DType
+from fastattn._core.quantize import INT16, Quantize, arithmetic_for, checked_quantize
 from fastattn._kernels import AttentionProblem
 from fastattn.fused._operands import Operands
 
@@ -17,12 +18,12 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Scoring:
-    """logit = softcap(scale * q . k) + bias, and the dropout of the weights that result.
+    """logit = softcap(scale * q . k) + bias, the weights' dropout, and the products' precision.
 
     Values are checked here and shapes in `bind`, so one record can serve many calls.
     """
 
-    __slots__ = ("bias", "dropout", "scale", "seed", "softcap")
+    __slots__ = ("bias", "dropout", "quantize", "scale", "seed", "softcap")
 
     def __init__(
         self,
@@ -32,11 +33,15 @@ class Scoring:
         bias: ArrayLike | None = None,
         dropout: float = 0.0,
         seed: int | None = None,
+        quantize: Quantize = None,
     ) -> None:
         self.scale = None if scale is None else checks.finite("scale", scale)
         self.softcap = 0.0 if softcap is None else _checked_softcap(softcap)
         self.bias = None if bias is None else _checked_bias(bias)
         self.dropout = checks.rate("dropout", dropout)
+        self.quantize = None if quantize is None else checked_quantize(quantize)
+        if quantize and self.dropout:
+            raise ValueError(f"quantize must be None with dropout, got {quantize!r}")
         if seed is None:
             self.seed = secrets.randbits(64) if self.dropout else 0
         else:
@@ -47,6 +52,11 @@ class Scoring:
         scale = checks.key_scale(self.scale, operands.q.shape[-1])
         if abs(scale) > _FLOAT32_MAX and operands.compute is FLOAT32:
             raise ValueError(f"scale must fit float32, which this call computes in, got {scale}")
+        if self.quantize:
+            if operands.compute is not FLOAT32:
+                raise TypeError(f"quantize must be None for float64 data, got {self.quantize!r}")
+            if arithmetic_for("int16") is INT16:  # which stands in for int8 too
+                problem.permit_rounding(INT16)
         bias = self.bias
         if bias is not None:
             bias = operands.per_score("bias", bias)

@@ -11,6 +11,8 @@ import numpy as np
 from fastattn._blocks import Attention, Heads, Linear, Mlp, Norm, Rope
 from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array
+from fastattn._core.quantize import Quantize
+from fastattn.fused._scoring import Scoring
 from fastattn.models._weights import Weights
 
 _QKV = ("query", "key", "value")
@@ -85,7 +87,7 @@ class Loader:
     """
 
     read: Reader
-    quantize: str | None
+    quantize: Quantize
     held: list[Held] = field(default_factory=list)
     layer: int | None = None
 
@@ -113,7 +115,7 @@ class Loader:
         *,
         gated: bool = False,
         bias: bool = True,
-        quantize: str | None = None,
+        quantize: Quantize = None,
     ) -> Linear:
         tensors = self._weight_and_bias(part, outputs * (1 + gated), inputs)
         arrays = (self._array(tensor, bias) for tensor in tensors)
@@ -148,7 +150,7 @@ class Loader:
         output = self.linear(
             "attention_output", heads.width, hidden, bias=bias, quantize=self.quantize
         )
-        return Attention(heads, qkv, output, rope)
+        return Attention(heads, qkv, output, rope, Scoring(quantize=self.quantize))
 
     def _weight_and_bias(self, part: str, *shape: int) -> list[Tensor]:
         return [

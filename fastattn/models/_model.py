@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from fastattn._core import checks
 from fastattn._core.pickles import PICKLE_FORMAT, check_format
+from fastattn._core.quantize import Quantize, checked_quantize
 from fastattn.models._architectures import ARCHITECTURES, architecture_of
 from fastattn.models._architectures.base import Architecture
 from fastattn.models._checkpoint import Checkpoint, Location
@@ -34,18 +35,17 @@ class Model:
         cls,
         name_or_folder: Location,
         *,
-        quantize: str | None = None,
+        quantize: Quantize = None,
         revision: str | None = None,
         local_files_only: bool = False,
         max_length: int | None = None,
     ) -> Self:
         """Load a local folder, or a Hugging Face model, from the cache if it is there.
 
-        `quantize="int8"` quantises the layers' linear maps. `max_length` is the most tokens in a
-        sequence, and None means the checkpoint's setting.
+        `quantize`, "int16" or "int8", permits integer products in the layers' linear maps and
+        attention. `max_length` is the most tokens in a sequence, by default the checkpoint's.
         """
-        if not isinstance(quantize, str | None) or quantize not in (None, "int8"):
-            raise ValueError(f"quantize must be None or 'int8', got {quantize!r}")
+        quantize = checked_quantize(quantize)
         local_files_only = checks.flag("local_files_only", local_files_only)
         checkpoint = Checkpoint(name_or_folder, revision, local_files_only)
         config = checkpoint.values("config.json")

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from fastattn import _blocks, _kernels
 from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array
+from fastattn._core.quantize import Quantize, checked_quantize
 from fastattn.nn._module import Module, Shapes, Source
 from fastattn.nn._rows import activations, as_rows, is_plain, write_rows
 
@@ -34,6 +35,8 @@ class Linear(Module):
     "gelu" is the tanh form and "gelu_erf" the exact one. A gated activation ("glu", "reglu",
     "geglu", "geglu_erf", "swiglu") has twice as many rows of W and of the bias: the activation of
     the first half is multiplied by the second. A row's result does not depend on the other rows.
+
+    `quantize`, "int16" or "int8", permits rounding W when it is loaded and x in each call.
     """
 
     def __init__(
@@ -43,10 +46,11 @@ class Linear(Module):
         *,
         bias: bool = True,
         activation: str | None = None,
+        quantize: Quantize = None,
     ) -> None:
         self.in_features = checks.integer("in_features", in_features, 1)
         self.out_features = checks.integer("out_features", out_features, 1)
-        self.activation = activation
+        self.activation, self.quantize = activation, checked_quantize(quantize)
         self._function, self._gated = activation_function("activation", activation)
         self._shape = (self.out_features * (1 + self._gated), self.in_features)
         self._has_bias = checks.flag("bias", bias)
@@ -81,7 +85,9 @@ class Linear(Module):
         return self._packed(weight, np.zeros(len(weight), FLOAT32) if self._has_bias else None)
 
     def _packed(self, weight: Array, bias: Array | None) -> _blocks.Linear:
-        return _blocks.Linear(weight, bias, activation=self._function, gated=self._gated)
+        return _blocks.Linear(
+            weight, bias, activation=self._function, gated=self._gated, quantize=self.quantize
+        )
 
     def _is_transposed(self, source: Source) -> bool:
         return False

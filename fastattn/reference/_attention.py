@@ -93,8 +93,19 @@ def attention_weights(q: _Array, k: _Array, **options: Any) -> _Array:
         return np.where(visible, _softmax(logits, -1), 0)
 
 
-def attention(q: _Array, k: _Array, v: _Array, *, return_lse: bool = False, **options: Any) -> Any:
-    """weights @ v and, if asked for, log(sum(exp(logits))) of each row."""
+def attention(
+    q: _Array,
+    k: _Array,
+    v: _Array,
+    *,
+    return_lse: bool = False,
+    quantize: str | None = None,
+    **options: Any,
+) -> Any:
+    """weights @ v and, if asked for, log(sum(exp(logits))) of each row.
+
+    `quantize` permits an error and does not define one, so it changes nothing here.
+    """
     with np.errstate(all="ignore"):
         logits, visible, _ = _logits(q, k, **options)
         output = _visible_product(_softmax(logits, -1), visible, _per_query_head(v, q))

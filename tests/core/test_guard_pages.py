@@ -10,6 +10,7 @@ import pytest
 import fastattn
 from fastattn import _kernels, reference
 from fastattn._core import checks, splits
+from fastattn._core.quantize import arithmetic_for
 
 from support import HALF_TYPES, KERNEL_TYPES, assert_close, guarded, normal, poisoned, widen
 
@@ -49,12 +50,13 @@ def test_layer_norm_parameters(rng, guard, shifted):
 
 
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize("int8", [False, True])
-def test_linear_parameters(rng, guard, int8, gated):
+@pytest.mark.parametrize("quantize", [None, "int16", "int8"])
+def test_linear_parameters(rng, guard, quantize, gated):
+    dtype = arithmetic_for(quantize)
     for width, depth in zip(SIZES, SIZES[::-1], strict=True):
         weight = rng.integers(-127, 128, (width * (1 + gated), depth))
-        if int8:
-            stored = np.pad(weight, [(0, 0), (0, -depth % 4)]).astype(np.int8)
+        if dtype.kind == "i":
+            stored = np.pad(weight, [(0, 0), (0, -depth % 4)]).astype(dtype)
             extra = np.ones(len(weight), np.float32), weight.sum(1, np.int32)
         else:
             stored, extra = weight.astype(np.float32), ()
@@ -67,7 +69,7 @@ def test_linear_parameters(rng, guard, int8, gated):
         out = guard(poisoned((7, width)))
         matrix.apply(x, bias, _kernels.ACTIVATIONS["identity"], None, out, 0)
         y = x @ weight.T + bias
-        assert_close(out, y[:, :width] * y[:, width:] if gated else y, 0.05 if int8 else None)
+        assert_close(out, y[:, :width] * y[:, width:] if gated else y, 0.05 if quantize else None)
 
 
 @pytest.mark.parametrize("bias_type", KERNEL_TYPES + HALF_TYPES, ids=str)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 import fastattn
-from fastattn import _blocks, _kernels, nn, reference
+from fastattn import _kernels, nn, reference
 
 FORMAT_1 = Path(__file__).parents[1] / "data/layers_format_1.pickle"
 FILES = "py.typed _kernels.pyi cuda/band.cu cuda/common.cuh cuda/padding.cu cuda/sequence.cu"
@@ -75,9 +75,11 @@ def check_linear():
     exact = layer(x)
     assert_close(exact, expected, 1e-5)
 
-    rounded = _blocks.Linear(weight, bias, activation="relu", quantize="int8")(x)
+    layer = nn.Linear(70, 37, activation="relu", quantize="int8")
+    layer.load_state_dict({"weight": weight, "bias": bias})
+    rounded = layer(x)
     assert_close(rounded, expected, 2e-2)
-    assert np.abs(rounded - exact).max() > 1e-3, "int8 was not used"
+    assert (np.abs(rounded - exact).max() > 1e-3) == _kernels.has_tiles(np.dtype("int8"))
 
 
 def check_old_pickle():

@@ -157,7 +157,7 @@ def test_another_architecture_is_refused_by_name():
         Embedder.from_pretrained("sentence-transformers/all-mpnet-base-v2")
 
 
-def test_int8_embeddings_stay_close():
+def test_int8_embeddings_stay_close(int8_isa):
     exact, rounded = (
         Embedder.from_pretrained(MINILM, quantize=quantize).encode(PROSE[::4])
         for quantize in (None, "int8")

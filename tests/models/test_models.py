@@ -13,6 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
+from fastattn._core.quantize import arithmetic_for
 from fastattn.models import Embedder, Encoder, Reranker, _text
 
 from checkpoints import (
@@ -29,7 +30,7 @@ from fresh_process import run_python
 TEXTS = ["", "a", "Two words.", "é 中文 🙂", "before [PAD] after", "far too long " * 20]
 PAIRS = [(query, text) for query in ("why?", "") for text in TEXTS]
 every_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES)
-both_precisions = pytest.mark.parametrize("quantize", [None, "int8"])
+both_precisions = pytest.mark.parametrize("quantize", [None, "int16", "int8"])
 
 
 @pytest.fixture
@@ -96,7 +97,9 @@ def test_prompts_case_and_length(folder):
 
 @both_precisions
 @pytest.mark.parametrize("architecture", ["bert", "roberta", "modernbert"])
-def test_same_bits_in_any_batch_and_after_pickling(tmp_path, monkeypatch, architecture, quantize):
+def test_same_bits_in_any_batch_and_after_pickling(
+    tmp_path, monkeypatch, small_int16, architecture, quantize
+):
     tiny_reranker(tmp_path / "model", architecture)
     models = [
         kind.from_pretrained(tmp_path / "model", quantize=quantize)
@@ -186,11 +189,12 @@ def test_a_pickle_with_a_misshapen_tensor_is_refused(folder):
 
 
 @every_architecture
-def test_int8_is_close(tmp_path, architecture):
+@pytest.mark.parametrize(("quantize", "cosine"), [("int16", 0.99999), ("int8", 0.998)])
+def test_integers_are_close(tmp_path, isa, small_int16, architecture, quantize, cosine):
     exact = embed(tiny_embedder(tmp_path, architecture))
-    rounded = Embedder.from_pretrained(tmp_path, quantize="int8").encode(TEXTS)
-    assert (exact != rounded).any()
-    assert (exact * rounded).sum(axis=1).min() > 0.998
+    rounded = Embedder.from_pretrained(tmp_path, quantize=quantize).encode(TEXTS)
+    assert (exact != rounded).any() == (arithmetic_for(quantize).kind == "i")
+    assert (exact * rounded).sum(axis=1).min() > cosine
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

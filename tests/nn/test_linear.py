@@ -1,28 +1,32 @@
 """Linear and LayerNorm on every target, against float64."""
 
 import math
+import pickle
 import tracemalloc
 
 import numpy as np
 import pytest
 
-from fastattn import _blocks
+from fastattn._core.quantize import arithmetic_for
 from fastattn.nn import LayerNorm, Linear
 
 from support import (
     BFLOAT16,
+    BOUNDS,
     LAYOUTS,
     OUT_LAYOUTS,
     assert_close,
     assert_same_bits,
     assert_same_bits_on_any_team,
+    computes_in,
     guarded,
     normal,
     poisoned,
+    relative_error,
     widen,
 )
 
-pytestmark = pytest.mark.usefixtures("isa")
+pytestmark = pytest.mark.usefixtures("isa", "small_int16")
 
 
 def sigmoid(x):
@@ -65,20 +69,18 @@ def rng():
     return np.random.default_rng(0)
 
 
-def loaded(weight, bias=None, activation=None, int8=False):
+def loaded(weight, bias=None, activation=None, quantize=None):
     width = len(weight) // (2 if activation in GATES else 1)
-    layer = Linear(weight.shape[1], width, bias=bias is not None, activation=activation)
+    options = {"activation": activation, "quantize": quantize}
+    layer = Linear(weight.shape[1], width, bias=bias is not None, **options)
     layer.load_state_dict({"weight": weight} | ({} if bias is None else {"bias": bias}))
-    if int8:  # which only the models ask of the block
-        options = {"activation": layer._function, "gated": layer._gated}
-        layer._block = _blocks.Linear(weight, bias, **options, quantize="int8")
     return layer
 
 
-def random_linear(rng, depth, width, activation=None, int8=False):
+def random_linear(rng, depth, width, activation=None, quantize=None):
     channels = width * (2 if activation in GATES else 1)
     weight = normal(rng, (channels, depth)) / math.sqrt(depth)
-    return loaded(weight, normal(rng, channels), activation, int8)
+    return loaded(weight, normal(rng, channels), activation, quantize)
 
 
 def reference(layer, x):
@@ -106,14 +108,14 @@ def test_every_count_of_rows(rng):
         check_guarded(rng, layer, rows)
 
 
-@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("quantize", [None, *BOUNDS])
 @pytest.mark.parametrize("activation", [None, "swiglu"])
-def test_widths_and_depths(rng, activation, int8):
-    tolerance = 0.05 if int8 else None
+def test_widths_and_depths(rng, activation, quantize):
+    tolerance = {None: None, "int16": 0.002, "int8": 0.05}[quantize]
     for width in [*range(1, 19), 31, 32, 33, 63, 64, 65, 129]:
-        check_guarded(rng, random_linear(rng, 5, width, activation, int8), 7, tolerance)
+        check_guarded(rng, random_linear(rng, 5, width, activation, quantize), 7, tolerance)
     for depth in (1, 2, 3, 63, 65, 1024, 1025, 2048, 2049, 4099):
-        layer = random_linear(rng, depth, 35, activation, int8)
+        layer = random_linear(rng, depth, 35, activation, quantize)
         for rows in (1, 101):
             check_guarded(rng, layer, rows, tolerance)
 
@@ -173,9 +175,9 @@ def test_any_rank_and_type_gives_float32(rng, lead, dtype):
     assert_close(layer(x), reference(layer, x))
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_a_row_depends_on_no_other_row_or_thread(rng, int8):
-    layer, x = random_linear(rng, 1100, 70, "gelu", int8), normal(rng, (200, 1100))
+@pytest.mark.parametrize("quantize", [None, *BOUNDS])
+def test_a_row_depends_on_no_other_row_or_thread(rng, quantize):
+    layer, x = random_linear(rng, 1100, 70, "gelu", quantize), normal(rng, (200, 1100))
     whole = layer(x)
     for rows in (slice(1), slice(3, 8), slice(90, 107), slice(199, 200)):
         assert_same_bits(layer(x[rows]), whole[rows])
@@ -184,17 +186,17 @@ def test_a_row_depends_on_no_other_row_or_thread(rng, int8):
     assert_same_bits(layer(x)[::2], whole[::2])
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_weights_are_held_once(rng, int8):
+@pytest.mark.parametrize("quantize", [None, *BOUNDS])
+def test_weights_are_held_once(rng, quantize):
     weight = normal(rng, (512, 512))
     tracemalloc.start()
     try:
-        layer = loaded(weight, int8=int8)
+        layer = loaded(weight, quantize=quantize)
         layer(weight[:1])
         held = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert 1 <= held / weight.nbytes * (4 if int8 else 1) < 1.1
+    assert 1 <= held / (weight.size * arithmetic_for(quantize).itemsize) < 1.1
 
 
 @pytest.mark.parametrize("activation", [None, "glu"])
@@ -230,7 +232,9 @@ ONES = np.ones((2, 3), "f")
         (lambda: Linear(3, 3)(ONES, out=LAYOUTS["read_only"](ONES)), ValueError, "writeable"),
         (lambda: LayerNorm(3, eps=-1), ValueError, "eps"),
         (lambda: LayerNorm(4)(ONES), ValueError, "last axis of 4"),
-        (lambda: loaded(ONES * np.inf, int8=True), ValueError, "finite"),
+        (lambda: loaded(ONES * np.inf, quantize="int8"), ValueError, "finite"),
+        (lambda: loaded(ONES * np.nan, quantize="int16"), ValueError, "finite"),
+        (lambda: Linear(2, 3, quantize="int4"), ValueError, "quantize"),
     ],
 )
 def test_refusals(call, error, message):
@@ -240,26 +244,68 @@ def test_refusals(call, error, message):
 
 @pytest.mark.parametrize("depth", [4, 67, 1024, 4101])
 def test_int8_is_exact_where_16_bit_sums_would_saturate(rng, depth):
+    if not computes_in("int8"):
+        pytest.skip("needs AVX2, or AVX-512 with VNNI")
     signs = np.concatenate([np.ones((1, depth)), -np.ones((1, depth))])
     weight = 127 * np.concatenate([signs, rng.choice([-1, 1], (33, depth))])
     x = weight.copy()
     x[:, :2] = 127, -127  # so that each row's levels are its values
-    assert_same_bits(loaded(weight, int8=True)(x), (x @ weight.T).astype("f"))
+    assert_same_bits(loaded(weight, quantize="int8")(x), (x @ weight.T).astype("f"))
 
 
-def test_int8_constant_and_non_finite_rows(rng):
-    layer = random_linear(rng, 37, 20, int8=True)
+@pytest.mark.parametrize("quantize", BOUNDS)
+def test_constant_and_non_finite_rows(rng, quantize):
+    layer = random_linear(rng, 37, 20, quantize=quantize)
     x = np.repeat(np.float32([[0], [1], [-3.5], [1e-42], [1e30]]), 37, axis=1)
-    for row in x:
-        assert_close(layer(row), reference(layer, row))
+    for row in x:  # which int8 holds exactly, in its offset
+        assert_close(
+            layer(row), reference(layer, row), 1e-4 if arithmetic_for(quantize) == "int16" else None
+        )
     x[[0, 1, 2], [0, 17, 36]] = np.nan, np.inf, -np.inf
-    assert np.isnan(layer(x)[:3]).all()
+    assert np.isnan(layer(x)[: 3 if arithmetic_for(quantize).kind == "i" else 1]).all()
+    assert not np.isfinite(layer(x)[:3]).any()
     assert np.isfinite(layer(x)[3:]).all()
 
 
-def test_int8_state_quantises_to_itself(rng):
-    layer, x = random_linear(rng, 37, 20, int8=True), normal(rng, (5, 37))
-    assert_same_bits(loaded(**layer.state_dict(), int8=True)(x), layer(x))
+@pytest.mark.parametrize("quantize", BOUNDS)
+@pytest.mark.parametrize("depth", [37, 384, 9001])
+@pytest.mark.parametrize("size", [1, 1e-22, 1e22])
+def test_the_bound_on_gaussian_input(rng, quantize, depth, size):
+    weight, x = normal(rng, (70, depth)) * size, normal(rng, (21, depth)) / size
+    error = relative_error(loaded(weight, quantize=quantize)(x), x.astype("d") @ weight.T)
+    assert error <= BOUNDS[quantize]
+    assert (error > 1e-5) == (arithmetic_for(quantize).kind == "i")
+
+
+@pytest.mark.parametrize("activation", [None, "reglu"])
+@pytest.mark.parametrize("depth", [130, 1100])
+def test_int8_keeps_the_rest_of_a_row_that_has_an_outlier(rng, activation, depth):
+    weight, x = normal(rng, (140, depth)), normal(rng, (250, depth))
+    weight[:, 7] = 0  # so that only the rest counts
+    layer = loaded(weight, activation=activation, quantize="int8")
+    outliers = rng.random(len(x)) < 0.4
+    x[outliers, 7] = 300
+    got = layer(x)
+    assert relative_error(got[outliers], reference(layer, x)[outliers]) <= BOUNDS["int8"]
+    assert_same_bits(got, np.stack([layer(row) for row in x]))
+    assert_same_bits_on_any_team(lambda: layer(x))
+
+
+@pytest.mark.parametrize("depth", [1, 2, 512, 513, 70_000])
+def test_int16_sums_of_parallel_rows_do_not_overflow(rng, depth):
+    signs = rng.choice(np.float32([-1, 1]), (1, depth))
+    weight = signs * np.linspace(1, 2, 500, dtype="f")[:, None]
+    got = loaded(weight, quantize="int16")(signs)
+    assert_close(got, signs.astype("d") @ weight.T, BOUNDS["int16"])
+
+
+@pytest.mark.parametrize("quantize", BOUNDS)
+def test_rounded_weights_round_to_the_same_bits_again(rng, quantize):
+    weight, x = normal(rng, (3000, 37)), normal(rng, (5, 37))
+    norms = np.linspace(32764, 32769, len(weight))  # about where int16's scale doubles
+    weight *= (norms / np.linalg.norm(weight, axis=1))[:, None]
+    layer = loaded(weight, quantize=quantize)
+    assert_same_bits(pickle.loads(pickle.dumps(layer))(x), layer(x))
 
 
 @pytest.mark.parametrize("mean", [0, 1e3, -1e6])

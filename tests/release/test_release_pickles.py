@@ -56,7 +56,9 @@ def assert_same_state(layer, expected):
 
 
 @pytest.mark.parametrize("case", cases("layers", "caches", "restricted", "models"))
-def test_a_pickle_gives_its_results_and_pickles_again(case):
+def test_a_pickle_gives_its_results_and_pickles_again(case, request):
+    if case.get("int8"):
+        request.getfixturevalue("int8_isa")
     thing = pickle.loads(case["pickle"])
     again = pickle.loads(pickle.dumps(thing))
     assert_behaves_as_recorded(thing, case)

@@ -36,7 +36,7 @@ def test_an_encoder():
     assert_close(model(**arguments), expected)
 
 
-def test_an_int8_embedder():
+def test_an_int8_embedder(int8_isa):
     model, texts, expected = stored("embedder")
     assert "quantize='int8'" in repr(model)
     # Another instruction set may round an activation to the next integer.

@@ -132,7 +132,7 @@ cdef inline void add_gradients(
     """Meet the query block with keys begin..end."""
     cdef const Problem* p = &job.problem
     cdef QueryBlock* queries = space.queries
-    cdef Rows dk = Rows(space.block_grads, padded_bytes(p, p.options.dim))
+    cdef Rows dk = Rows(space.spare_block, padded_bytes(p, p.options.dim))
     cdef Rows dv = Rows(dk.data + kKeyBlock * dk.stride, padded_bytes(p, p.options.value_dim))
     cdef KeyBlock block = read_block(&p.source, entry, head, begin, end, True, space.staging)
     cdef bint finite = p.tiles.backward.are_finite(block.keys, end - begin, p.options.dim)
@@ -177,7 +177,7 @@ cdef inline void backward_task(const void* given, int64_t task, char* scratch) n
     if job.round == 0:
         clear_key_part(to.keys, p.options.dim * p.itemsize, to.key_count, key_part, key_parts)
         clear_key_part(to.values, p.output.dim * p.itemsize, to.key_count, key_part, key_parts)
-    memset(space.block_grads, 0, staging_bytes(p))
+    memset(space.spare_block, 0, staging_bytes(p))
     while following < entry.queries * p.group:
         first_row, following = following, following + row_parts * BLOCK_ROWS
         rows = min(BLOCK_ROWS, entry.queries * p.group - first_row)

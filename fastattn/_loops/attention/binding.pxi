@@ -76,6 +76,9 @@ cdef class AttentionProblem:
     cdef Operand operand(self, array) except *:
         return view_operand(array, self.batch, self.owners)
 
+    def permit_rounding(self, integer_type):
+        self.problem.integer_tiles = &tiles_for(integer_type).attention.panel
+
     def set_scoring(self, *, double scale, double softcap, bias, double dropout, uint64_t seed):
         cdef Scoring* scoring = &self.problem.options.scoring
         self.problem.bias, self.seed = self.operand(bias), seed

@@ -8,18 +8,16 @@ from libc.stdint cimport int64_t
 
 from fastattn._loops.attention.operands cimport Entry
 from fastattn._loops.attention.problem cimport Problem, find_entry, head_work
-from fastattn._loops.attention.query_blocks cimport (
-    BLOCK_ROWS, describe_rows, keys_of_rows, move_to_next_head,
-)
+from fastattn._loops.attention.query_blocks cimport describe_rows, keys_of_rows, move_to_next_head
 from fastattn._loops.attention.tiles cimport Query
 from fastattn._loops.attention.visibility cimport keys_in_window
 from fastattn._loops.attention.work_items cimport (
-    WorkItem, attend_item, attend_single_block, count_items, find_item, form_item, is_single_block,
-    partial_bytes, partial_of, repair_item,
+    WorkItem, attend_item, attend_single_block, block_rows_of, count_items, find_item, form_item,
+    is_single_block, partial_bytes, partial_of, repair_item,
 )
 from fastattn._loops.attention.workspace cimport Workspace, workspace
 from fastattn._loops.core.integers cimport ceil_div
-from fastattn._loops.core.rows cimport Rows
+from fastattn._loops.core.rows cimport Rows, kInt16Span
 from fastattn._loops.core.tasks cimport MANY_TASKS
 
 
@@ -80,11 +78,18 @@ cdef inline void merge_task(const void* job, int64_t task, char* scratch) noexce
         p.tiles.merge(p.options, query, partials, entry.parts, scratch)
 
 
+cdef inline bint repays_rounding(const Problem* p, int64_t rows, int64_t keys) noexcept nogil:
+    """As measured with AVX2. Each row and key is rounded once, and each score costs a little more."""
+    cdef int64_t dim = min(p.options.dim, p.options.value_dim)
+    return rows >= 128 and keys >= 160 and dim >= 64 and p.options.dim <= kInt16Span
+
+
 cdef inline void plan_forward(const Problem* p, Entry* entry, double task_work) noexcept nogil:
     cdef int64_t rows = entry.queries * p.group, begin, end
     begin, end = keys_of_rows(p, entry, 0, rows)
     cdef int64_t keys = min(end - begin, keys_in_window(entry))
-    cdef int64_t query_blocks = p.key_heads * ceil_div(rows, BLOCK_ROWS)
+    entry.is_rounded = p.integer_tiles and repays_rounding(p, rows, keys)
+    cdef int64_t query_blocks = p.key_heads * ceil_div(rows, block_rows_of(entry))
     entry.parts = keys // (PART_KEYS if rows <= FEW_ROWS else 2 * PART_KEYS)
     entry.parts = max(min(entry.parts, ceil_div(MANY_TASKS, query_blocks or 1)), 1)
     cdef int64_t items = count_items(p, entry)

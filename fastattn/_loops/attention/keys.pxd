@@ -47,6 +47,7 @@ cdef inline KeyBlock read_block(
     """Keys begin..end where they lie, or copied to `staging` if the tiles need or prefer that."""
     cdef KeyBlock block
     block.begin, block.end = begin, end
+    block.scales = NULL
     block.keys = block_rows(
         source, &source.k, source.key_storage, key_rows(&source.k, entry, key_head, begin),
         end - begin, is_reused, staging,

@@ -30,6 +30,7 @@ cdef struct Entry:
     int64_t window_end  # up to, but not including, i + window_end
 
     # Set by the pass that is running.
+    bint is_rounded  # to integers
     int64_t tasks
     int64_t parts
     int64_t slices

@@ -4,13 +4,14 @@ from libc.stdint cimport int64_t
 
 from fastattn._loops.attention.keys cimport KeySource
 from fastattn._loops.attention.operands cimport Entry, Operand
-from fastattn._loops.attention.tiles cimport AttentionOptions, AttentionTiles
+from fastattn._loops.attention.tiles cimport AttentionOptions, AttentionTiles, ForwardTiles
 from fastattn._loops.attention.visibility cimport Visibility, keys_in_window
 from fastattn._loops.core.integers cimport first_at_least
 
 
 cdef struct Problem:
     const AttentionTiles* tiles
+    const ForwardTiles* integer_tiles  # null unless the call permits rounding, and that is faster
     AttentionOptions options
     int64_t itemsize
     int64_t key_heads

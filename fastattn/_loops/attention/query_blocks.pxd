@@ -15,13 +15,14 @@ from fastattn._loops.core.lookahead cimport Lookahead
 
 cdef enum:
     BLOCK_ROWS = 128  # that meet a block of keys while it is in cache
-    MOST_PANELS = BLOCK_ROWS // 4  # at the narrowest panel of any target
+    ROUNDED_BLOCK_ROWS = 256  # or that share the cost of rounding it
+    MOST_PANELS = ROUNDED_BLOCK_ROWS // 4  # at the narrowest panel of any target
     NARROW_PANEL = 16
 
 
 # Consecutive rows of one key head, in panels.
 cdef struct QueryBlock:
-    Query rows[BLOCK_ROWS]
+    Query rows[ROUNDED_BLOCK_ROWS]
     Panel panels[MOST_PANELS]
     int64_t count  # of panels
     int64_t begin  # the keys that some row may see

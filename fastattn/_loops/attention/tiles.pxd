@@ -55,6 +55,7 @@ cdef extern from "attention/tiles.h" namespace "fastattn" nogil:
         Rows values
         int64_t begin
         int64_t end
+        const float* scales
 
     ctypedef struct MaskSpan:
         int64_t begin
@@ -65,6 +66,7 @@ cdef extern from "attention/tiles.h" namespace "fastattn" nogil:
         void start(AttentionOptions, Panel) const
         void attend(AttentionOptions, Panel, KeyBlock, bint, Lookahead, char*) const
         bint finish(AttentionOptions, Panel, bint) const
+        KeyBlock round(AttentionOptions, KeyBlock, char*) const
 
     cppclass BackwardTiles:
         bint trusts_lse(Panel) const

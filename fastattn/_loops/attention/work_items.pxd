@@ -6,7 +6,8 @@ from fastattn._loops.attention.keys cimport expect_keys, read_block
 from fastattn._loops.attention.operands cimport Entry
 from fastattn._loops.attention.problem cimport Problem
 from fastattn._loops.attention.query_blocks cimport (
-    BLOCK_ROWS, QueryBlock, describe_rows, expect_queries, form_panels, keys_of_rows, panel_rows,
+    BLOCK_ROWS, ROUNDED_BLOCK_ROWS, QueryBlock, describe_rows, expect_queries, form_panels,
+    keys_of_rows, panel_rows,
 )
 from fastattn._loops.attention.tiles cimport ForwardTiles, KeyBlock, Query, kKeyBlock
 from fastattn._loops.attention.workspace cimport Workspace, padded_bytes
@@ -42,18 +43,23 @@ cdef struct WorkItem:
     int64_t end_key
 
 
+cdef inline int64_t block_rows_of(const Entry* entry) noexcept nogil:
+    return ROUNDED_BLOCK_ROWS if entry.is_rounded else BLOCK_ROWS
+
+
 cdef inline int64_t count_items(const Problem* p, const Entry* entry) noexcept nogil:
-    return p.key_heads * ceil_div(entry.queries * p.group, BLOCK_ROWS) * entry.parts
+    return p.key_heads * ceil_div(entry.queries * p.group, block_rows_of(entry)) * entry.parts
 
 
 cdef inline WorkItem find_item(const Problem* p, const Entry* entry, int64_t number) noexcept nogil:
-    cdef int64_t rows = entry.queries * p.group, query_blocks = ceil_div(rows, BLOCK_ROWS), keys
+    cdef int64_t rows = entry.queries * p.group, keys
+    cdef int64_t query_blocks = ceil_div(rows, block_rows_of(entry))
     cdef WorkItem item
     item.entry = entry
     item.part, number = number % entry.parts, number // entry.parts
     item.head = number // query_blocks
-    item.first_row = (query_blocks - 1 - number % query_blocks) * BLOCK_ROWS
-    item.rows = min(BLOCK_ROWS, rows - item.first_row)
+    item.first_row = (query_blocks - 1 - number % query_blocks) * block_rows_of(entry)
+    item.rows = min(block_rows_of(entry), rows - item.first_row)
     item.begin_key, item.end_key = keys_of_rows(p, entry, item.first_row, item.rows)
     if entry.parts > 1:
         keys = ceil_div(max(item.end_key - item.begin_key, 0), entry.parts * kKeyBlock)
@@ -84,6 +90,9 @@ cdef inline bint attend_item(
     """Attend the query block's panels, and return whether their outputs are finite."""
     cdef QueryBlock* queries = space.queries
     cdef const ForwardTiles* tiles = &p.tiles.decode if is_decoded(p, item) else &p.tiles.panel
+    cdef bint rounds = item.entry.is_rounded and not is_decoded(p, item)
+    if rounds:
+        tiles = p.integer_tiles
     cdef Lookahead ahead
     cdef KeyBlock block
     cdef bint finite = True
@@ -94,9 +103,11 @@ cdef inline bint attend_item(
     cdef int64_t begin = max(item.begin_key, queries.begin), end = min(item.end_key, queries.end)
     while begin < end:
         block = read_block(
-            &p.source, item.entry, item.head, begin, min(begin + kKeyBlock, end), queries.count > 1,
-            space.staging,
+            &p.source, item.entry, item.head, begin, min(begin + kKeyBlock, end),
+            queries.count > 1 and not rounds, space.staging,
         )
+        if rounds:
+            block = tiles.round(p.options, block, space.spare_block)
         begin = block.end
         forget(ahead)
         if begin < end:
@@ -117,7 +128,8 @@ cdef inline bint is_single_block(
     cdef int64_t lanes = p.tiles.panel_width // 2
     return (
         0 < queries.end - queries.begin <= kKeyBlock and item.entry.parts == 1
-        and not is_decoded(p, item) and p.options.output_storage == kNative
+        and not is_decoded(p, item) and not item.entry.is_rounded
+        and p.options.output_storage == kNative
         and p.options.value_dim <= 4 * lanes and p.options.value_dim & (lanes - 1) == 0
     )
 

@@ -3,7 +3,9 @@
 from libc.stdint cimport int64_t
 
 from fastattn._loops.attention.problem cimport Problem
-from fastattn._loops.attention.query_blocks cimport BLOCK_ROWS, QueryBlock, narrowest_panel
+from fastattn._loops.attention.query_blocks cimport (
+    BLOCK_ROWS, ROUNDED_BLOCK_ROWS, QueryBlock, narrowest_panel,
+)
 from fastattn._loops.attention.tiles cimport kKeyBlock
 from fastattn._loops.core.integers cimport aligned
 
@@ -12,7 +14,7 @@ cdef struct Workspace:
     QueryBlock* queries
     char* for_tiles
     char* staging  # a block of keys, then their values
-    char* block_grads  # the backward pass's, laid out likewise
+    char* spare_block  # as large again: the block rounded to integers, or its gradients
     char* states  # one for each panel
 
 
@@ -33,13 +35,14 @@ cdef inline Workspace workspace(const Problem* p, char* scratch) noexcept nogil:
     space.queries = <QueryBlock*>scratch
     space.for_tiles = scratch + aligned(sizeof(QueryBlock))
     space.staging = space.for_tiles + tile_bytes(p)
-    space.block_grads = space.staging + staging_bytes(p)
-    space.states = space.block_grads + staging_bytes(p)
+    space.spare_block = space.staging + staging_bytes(p)
+    space.states = space.spare_block + staging_bytes(p)
     return space
 
 
 cdef inline int64_t workspace_bytes(const Problem* p, int64_t state_bytes) noexcept nogil:
+    cdef int64_t rows = ROUNDED_BLOCK_ROWS if p.integer_tiles else BLOCK_ROWS
     return (
         aligned(sizeof(QueryBlock)) + tile_bytes(p) + 2 * staging_bytes(p)
-        + BLOCK_ROWS // narrowest_panel(p) * state_bytes
+        + rows // narrowest_panel(p) * state_bytes
     )

@@ -4,7 +4,7 @@ from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport int64_t
 
 from fastattn._loops.core.rows cimport (
-    Arithmetic, Rows, Storage, kBFloat16, kFloat16, kFloat32, kFloat64, kInt8, kNative,
+    Arithmetic, Rows, Storage, kBFloat16, kFloat16, kFloat32, kFloat64, kInt16, kInt8, kNative,
 )
 
 
@@ -51,9 +51,15 @@ cdef inline Rows rows_from(const Array* array, int64_t first) noexcept nogil:
 
 cdef inline Arithmetic arithmetic_of(dtype) except *:
     cdef Py_UCS4 code = dtype.char
-    if code not in "fdb":
-        raise TypeError(f"no tiles compute in {dtype}")
-    return kFloat32 if code == "f" else kFloat64 if code == "d" else kInt8
+    if code == "f":
+        return kFloat32
+    if code == "d":
+        return kFloat64
+    if code == "h":
+        return kInt16
+    if code == "b":
+        return kInt8
+    raise TypeError(f"no tiles compute in {dtype}")
 
 
 cdef inline Storage storage_of(array) except *:

@@ -5,10 +5,12 @@ from libc.stdint cimport int64_t
 
 cdef extern from "core/rows.h" namespace "fastattn" nogil:
     const int64_t kAlignment
+    const int64_t kInt16Span
 
     ctypedef enum Arithmetic:
         kFloat32
         kFloat64
+        kInt16
         kInt8
         kArithmetics
 

@@ -41,7 +41,15 @@ def current_isa():
 
 cdef const Tiles* tiles_for(dtype) except NULL:
     """The tiles that compute in a NumPy type."""
-    return find_tiles(chosen, arithmetic_of(dtype))
+    cdef const Tiles* tiles = find_tiles(chosen, arithmetic_of(dtype))
+    if not tiles:
+        raise ValueError(f"{current_isa()} does not compute in {dtype} on this CPU")
+    return tiles
+
+
+def has_tiles(dtype):
+    """Whether the target computes in a type. It offers only integers that beat float32."""
+    return find_tiles(chosen, arithmetic_of(dtype)) != NULL
 
 
 cdef void burst_task(const void* rounds, int64_t task, char* scratch) noexcept nogil:

@@ -2,10 +2,11 @@
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t
+from libc.string cimport memmove
 
-from fastattn._loops.core.arrays cimport Array, address, arithmetic_of, rows_from, view
+from fastattn._loops.core.arrays cimport Array, arithmetic_of, rows_from, view
 from fastattn._loops.core.integers cimport aligned, ceil_div
-from fastattn._loops.core.rows cimport Arithmetic, Rows, kInt8
+from fastattn._loops.core.rows cimport Arithmetic, Rows, kFloat32, kInt8, rows_at
 from fastattn._loops.core.tasks cimport tasks_wanted
 from fastattn._loops.layers.packing cimport PackJob, pack_task
 from fastattn._loops.layers.tiles cimport (
@@ -55,20 +56,45 @@ cdef void linear_task(const void* given, int64_t task, char* scratch) noexcept n
 
 cdef void quantize_task(const void* given, int64_t task, char* scratch) noexcept nogil:
     cdef const LinearJob* job = <const LinearJob*>given
-    cdef int64_t i
-    for i in range(task * ROWS_PER_TASK, min((task + 1) * ROWS_PER_TASK, job.rows)):
-        job.tiles.quantize(
-            job.unquantized.dim, <const float*>address(&job.unquantized, i, 0, 0),
-            job.operands.x.data + i * job.operands.x.stride, <float*>job.operands.ranges + 2 * i,
-        )
+    cdef int64_t begin = task * ROWS_PER_TASK, end = min(begin + ROWS_PER_TASK, job.rows)
+    cdef const Array* x = &job.unquantized
+    job.tiles.quantize(job.operands, x.dim, rows_from(x, 0), begin, end)
+
+
+cdef void gather_fine_rows(LinearOperands* operands, int64_t rows) noexcept nogil:
+    """Close the gaps between them, so that a tile can take several."""
+    cdef int64_t i, count = 0
+    cdef Rows fine = operands.fine
+    operands.fine_before[0] = 0
+    for i in range(rows):
+        if operands.fine_before[i + 1]:
+            memmove(rows_at(fine, count).data, rows_at(fine, i).data, fine.stride)
+            count += 1
+        operands.fine_before[i + 1] = count
+
+
+cdef object quantize(LinearJob* job, Array x, bint has_fine_rows):
+    """Point the job at x as integers, and return the memory that holds them."""
+    cdef LinearOperands* operands = &job.operands
+    cdef int64_t rows = job.rows, pitch = aligned(4 * operands.depth)
+    cdef int64_t word_bytes = (1 + has_fine_rows) * rows * pitch
+    memory = temporary_bytes(word_bytes + rows * 2 * sizeof(float) + (rows + 1) * sizeof(int64_t))
+    job.unquantized, operands.x = x, Rows(view(memory).data, pitch)
+    operands.fine = rows_at(operands.x, rows)
+    operands.ranges = <float*>(operands.x.data + word_bytes)
+    operands.fine_before = <int64_t*>(operands.ranges + 2 * rows)
+    run(quantize_task, job, ceil_div(rows, ROWS_PER_TASK), 2.0 * rows * x.dim, 0)
+    if has_fine_rows:
+        gather_fine_rows(operands, rows)
+    return memory
 
 
 @cython.final
 cdef class PackedMatrix:
     """A (channels, depth) matrix in the layout of the target that was current when it was made.
 
-    It is float32, or int8 with a depth that is a multiple of 4, and then comes with each channel's
-    float32 scale and int32 sum. A gated matrix has two channels per output: first halves first.
+    It is float32, or integers in rows of whole words, which come with each channel's float32 scale
+    and, for int8, its int32 sum. A gated matrix has two channels per output: first halves first.
     """
 
     cdef LinearJob job
@@ -112,20 +138,17 @@ cdef class PackedMatrix:
         job.rows = x_view.shape[0]
         if not job.rows:
             return
-        cdef int64_t pitch = aligned(4 * job.operands.depth), width = job.tiles.strip_width
+        cdef int64_t width = job.tiles.strip_width
         job.operands.weights += first * job.operands.depth * 4
         job.operands.bias += first if job.operands.bias else 0
         job.operands.columns = out_view.dim
         job.strips = ceil_div(out_view.dim * (1 + job.operands.gated), width)
-        if self.arithmetic == kInt8:
+        if self.arithmetic != kFloat32:
             job.operands.channel_scales += first
-            job.operands.channel_sums += first
-            quantized = temporary_bytes(job.rows * (pitch + 2 * sizeof(float)))
-            job.unquantized, job.operands.x = x_view, Rows(view(quantized).data, pitch)
-            job.operands.ranges = <const float*>(job.operands.x.data + job.rows * pitch)
-            run(quantize_task, &job, ceil_div(job.rows, ROWS_PER_TASK), 2.0 * x.size, 0)
+            job.operands.channel_sums += first if self.arithmetic == kInt8 else 0
+            _words = quantize(&job, x_view, self.arithmetic == kInt8)  # held to the end
 
         job.row_blocks = ceil_div(job.rows, LINEAR_ROWS)
         cdef double work = (job.rows + 12.0) * job.strips * width * job.operands.depth / 16
         job.runs = min(ceil_div(tasks_wanted(work), job.row_blocks), job.strips)
-        run(linear_task, &job, job.row_blocks * job.runs, work, LINEAR_ROWS * width * 4)
+        run(linear_task, &job, job.row_blocks * job.runs, work, 2 * LINEAR_ROWS * width * 4)

@@ -33,12 +33,14 @@ cdef extern from "layers/tiles.h" namespace "fastattn" nogil:
         bint gated
         const float* channel_scales
         const int32_t* channel_sums
-        const float* ranges
+        float* ranges
+        Rows fine
+        int64_t* fine_before
 
     cppclass LinearTiles:
         int64_t strip_width
         void strip(LinearOperands, int64_t, int64_t, int64_t, char*) const
-        void quantize(int64_t, const float*, char*, float*) const
+        void quantize(LinearOperands, int64_t, Rows, int64_t, int64_t) const
 
     cppclass RowTiles:
         void layer_norm(int64_t, int64_t, double, Rows, const float*, const float*, Rows) const

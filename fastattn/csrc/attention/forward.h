@@ -46,8 +46,9 @@ struct ForwardState {
 
 // Turns a block of scores into weights under the new running maximum, and updates the total.
 // `decay` gets the factor by which the new maximum shrinks what came before.
-template <class T, int kVectors, bool kSkipHidden>
-FASTATTN_INLINE void weigh_scores(int64_t count, T* scores, T* peaks, T* totals, T* decay) {
+template <class T, int kVectors, bool kSkipHidden, class Products>
+FASTATTN_INLINE void weigh_scores(Products& products, int64_t count, T* scores, T* peaks, T* totals,
+                                  T* decay) {
   constexpr int kChains = 2;  // per vector, to hide the latency of max
   Vec<T> peak[kChains][kVectors], total[kVectors] = {};
   for (int v = 0; v < kVectors; ++v) peak[0][v] = peak[1][v] = load(peaks + v * kLanes<T>);
@@ -65,7 +66,7 @@ FASTATTN_INLINE void weigh_scores(int64_t count, T* scores, T* peaks, T* totals,
     for (int v = 0; v < kVectors; ++v) {
       T* const score = scores + j * kWidth<T> + v * kLanes<T>;
       const Vec<T> weight = weight_of<T>(load(score), peak[0][v], kSkipHidden);
-      store(score, weight);
+      store(score, products.template keep<kSkipHidden>(j, v, weight));
       total[v] += weight;
     }
   }
@@ -78,12 +79,13 @@ FASTATTN_INLINE void weigh_scores(int64_t count, T* scores, T* peaks, T* totals,
   }
 }
 
-template <class T>
+template <class T, class Products = FloatProducts<T>>
 void start_panel(const AttentionOptions& options, const Panel& panel) {
   const ForwardState<T> running(options, panel);
   running.reset();
   rows_to_columns<T>(panel, &Query::q, options.dim, options.query_storage,
                      options.scoring.query_scale, running.queries);
+  Products::prepare_queries(options, panel, running.queries);
 }
 
 template <class T, int kVectors>
@@ -97,17 +99,18 @@ FASTATTN_INLINE void scale_columns(T* columns, int64_t count, T factor) {
 }
 
 // Leaves the weights of a block in `scratch`, as columns, ready to multiply its values.
-template <class T, int kVectors>
-FASTATTN_INLINE void weigh_block(const AttentionOptions& options, const Panel& panel,
-                                 const KeyBlock& block, bool skip_hidden, Lookahead& ahead,
-                                 T* scratch, T* decay) {
+template <class T, int kVectors, class Products>
+FASTATTN_INLINE void weigh_block(Products& products, const AttentionOptions& options,
+                                 const Panel& panel, const KeyBlock& block, bool skip_hidden,
+                                 Lookahead& ahead, T* scratch, T* decay) {
   const int64_t count = block.end - block.begin;
   const ForwardState<T> running(options, panel);
-  score_panel<T, kVectors>(options, panel, block, running.queries, scratch,
-                           scratch + kKeyBlock * kWidth<T>, &ahead);
-  skip_hidden
-      ? weigh_scores<T, kVectors, true>(count, scratch, running.peak, running.total, decay)
-      : weigh_scores<T, kVectors, false>(count, scratch, running.peak, running.total, decay);
+  score_panel<T, kVectors, Products>(options, panel, block, running.queries, scratch,
+                                     scratch + kKeyBlock * kWidth<T>, &ahead);
+  skip_hidden ? weigh_scores<T, kVectors, true>(products, count, scratch, running.peak,
+                                                running.total, decay)
+              : weigh_scores<T, kVectors, false>(products, count, scratch, running.peak,
+                                                 running.total, decay);
   for (int v = 0; v < kVectors && options.scoring.dropout; ++v) {
     const Dropout<T> dropout(options, panel, v * kLanes<T>);
     for (int64_t j = 0; j < count; ++j) {
@@ -118,23 +121,21 @@ FASTATTN_INLINE void weigh_block(const AttentionOptions& options, const Panel& p
   scale_columns<T, kVectors>(scratch, count, options.headroom);
 }
 
-template <class T>
+template <class T, class Products = FloatProducts<T>>
 void attend_panel(const AttentionOptions& options, Panel& panel, const KeyBlock& whole_block,
                   bool skip_hidden, Lookahead& ahead, char* scratch) {
-  const KeyBlock block = visible_part(panel, whole_block);
-  const int64_t count = block.end - block.begin;
-  if (count <= 0) return;
+  const KeyBlock block = visible_part<Products::kKeysPerRow>(panel, whole_block);
+  if (block.end <= block.begin) return;
   const ForwardState<T> running(options, panel);
   T* const weights = reinterpret_cast<T*>(scratch);
   with_vectors<T>(panel, [&](auto vectors) FASTATTN_LAMBDA {
     constexpr int kVectors = decltype(vectors)::value;
     T decay[kWidth<T>];
-    weigh_block<T, kVectors>(options, panel, block, skip_hidden, ahead, weights, decay);
-    // Each block is summed from zero: one long chain of additions would lose digits.
-    multiply<T, kVectors>(
-        {count, row<T>(block.values, 0), 1, pitch<T>(block.values), weights, kWidth<T>,
-         running.outputs, kWidth<T>, panel.is_fresh ? nullptr : decay, &ahead},
-        options.value_dim, skip_hidden);
+    Products products(block);
+    weigh_block<T, kVectors>(products, options, panel, block, skip_hidden, ahead, weights, decay);
+    products.template values_by_weights<kVectors>(options, block, weights, skip_hidden,
+                                                  panel.is_fresh ? nullptr : decay, running.outputs,
+                                                  &ahead);
   });
   panel.is_fresh = false;
 }

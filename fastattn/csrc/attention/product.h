@@ -2,6 +2,8 @@
 // B fill the lanes, so that nothing is reduced across a vector.
 #pragma once
 
+#include <type_traits>
+
 #include "simd/walk.h"
 
 namespace fastattn {
@@ -51,8 +53,13 @@ enum Marks { kUnmarked, kInA, kInB };
 
 template <class T, bool kSkipHidden>
 FASTATTN_INLINE Vec<T> add_term(Vec<T> marked, Vec<T> other, Vec<T> sum) {
-  if constexpr (!kSkipHidden) return fma(marked, other, sum);
-  return Ints<T>(marked) == Ints<T>(splat(T(-0.0))) ? sum : fma(marked, other, sum);
+  if constexpr (std::is_integral_v<T>) {
+    return dot_pairs(marked, other, sum);
+  } else if constexpr (kSkipHidden) {
+    return Ints<T>(marked) == Ints<T>(splat(T(-0.0))) ? sum : fma(marked, other, sum);
+  } else {
+    return fma(marked, other, sum);
+  }
 }
 
 template <class T, int kRows, int kVectors, Marks kMarks, class P>

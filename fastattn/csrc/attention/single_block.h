@@ -46,7 +46,9 @@ bool attend_single_block(const AttentionOptions& options, const Panel& panel,
   T* const weights = reinterpret_cast<T*>(scratch);
   T decay[kWidth<T>], factors[kWidth<T>];
   with_vectors<T>(panel, [&](auto vectors) FASTATTN_LAMBDA {
-    weigh_block<T, decltype(vectors)::value>(options, panel, block, false, ahead, weights, decay);
+    FloatProducts<T> products(block);
+    weigh_block<T, decltype(vectors)::value>(products, options, panel, block, false, ahead, weights,
+                                             decay);
   });
   running.find_factors(options, factors);
   running.report(panel, false);

@@ -55,11 +55,12 @@ struct Panel {
   char* state;    // scratch, laid out as ForwardState or BackwardState
 };
 
-// Keys begin..end in the compute type; row 0 is key `begin`.
+// Keys begin..end in the compute type, or as `round` leaves them; row 0 is key `begin`.
 struct KeyBlock {
   Rows keys;
   Rows values;
   int64_t begin, end;
+  const float* scales;  // if rounded, a key's and its value's for each key
 };
 
 // A weight of 0 does not keep a hidden NaN value out of a product. So finish() reports whether the
@@ -72,6 +73,8 @@ struct ForwardTiles {
                  char* scratch);
   // A `partial` output is in the compute type, with the row's maximum and total in place of lse.
   bool (*finish)(const AttentionOptions&, const Panel&, bool partial);
+  // Null for floats. Otherwise each block goes through it, into memory the size of a staged block.
+  KeyBlock (*round)(const AttentionOptions&, const KeyBlock&, char* to);
 };
 
 // Gradients are in the compute type. `scratch` holds 3 * kKeyBlock * panel_width elements.

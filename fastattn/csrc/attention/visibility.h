@@ -25,6 +25,8 @@ MaskSpan mask_span(const char* mask, int64_t keys) {
 }
 
 // The part of a block from the first key that a row of the panel sees to the last. May be empty.
+// A row of values may hold those of several keys, which stay together.
+template <int kKeysPerRow = 1>
 FASTATTN_INLINE KeyBlock visible_part(const Panel& panel, KeyBlock block) {
   int64_t begin = least(most(block.begin, panel.begin), block.end);
   int64_t end = least(block.end, panel.end);
@@ -41,9 +43,13 @@ FASTATTN_INLINE KeyBlock visible_part(const Panel& panel, KeyBlock block) {
     end = begin + span.end;
     begin += span.begin;
   }
-  block.keys.data += (begin - block.begin) * block.keys.stride;
-  block.values.data += (begin - block.begin) * block.values.stride;
-  return {block.keys, block.values, begin, end};
+  const int64_t skipped = (begin - block.begin) / kKeysPerRow * kKeysPerRow;
+  block.keys.data += skipped * block.keys.stride;
+  block.values.data += skipped / kKeysPerRow * block.values.stride;
+  if (block.scales) block.scales += 2 * skipped;
+  block.begin += skipped;
+  block.end = begin < end ? end : block.begin;
+  return block;
 }
 
 // A key's position in a block, for comparing in lanes as narrow as T's.

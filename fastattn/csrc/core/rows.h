@@ -12,8 +12,11 @@ namespace fastattn {
 // Scratch rows are padded to this many bytes, the widest vector of any target.
 constexpr int64_t kAlignment = 64;
 
-// What the products multiply. Around int8 products, everything is float32.
-enum Arithmetic { kFloat32, kFloat64, kInt8, kArithmetics };
+// What the products multiply. Around integer products, everything is float32.
+enum Arithmetic { kFloat32, kFloat64, kInt16, kInt8, kArithmetics };
+
+// The most int16 products that are summed as integers.
+constexpr int64_t kInt16Span = 512;
 
 // How an operand lies in memory: in the arithmetic's float type or, for float32, in 16 bits.
 enum Storage { kNative, kFloat16, kBFloat16 };

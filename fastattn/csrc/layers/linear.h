@@ -12,39 +12,40 @@ constexpr int kStripWidth = kStripVectors * kLanes<float>;
 static_assert(64 % kStripWidth == 0, "WIDEST_STRIP in _blocks/linear.py must be whole strips");
 constexpr int64_t kDeepestPass = 256;  // short sums are accurate, and start prefetching soon
 
-struct FloatWords {
-  using Word = float;
-  static constexpr int kRows = kFloatLinearRows;
-
-  static FASTATTN_INLINE F32 add(F32 x, F32 w, F32 sum) { return fma(x, w, sum); }
-
-  template <class Lanes>
-  static FASTATTN_INLINE F32 value(const LinearOperands&, F32 sum, int64_t, int64_t, Lanes) {
-    return sum;
-  }
+// The rows of one strip that a task takes, and scratch with kStripWidth words for each of them.
+struct Strip {
+  const LinearOperands& op;
+  int64_t number, begin, end;
+  char* spare;
 };
 
-struct Int8Words {
-  using Word = int32_t;
-  static constexpr int kRows = kInt8LinearRows;
+// How an arithmetic multiplies words, and turns their sums into floats. See also int16.h, int8.h.
+struct FloatWords {
+  using Word = float;
+  using Sum = float;
+  static constexpr int kRows = kFloatLinearRows;
 
-  static FASTATTN_INLINE I32 add(I32 x, I32 w, I32 sum) { return dot_bytes(x, w, sum); }
+  FASTATTN_INLINE explicit FloatWords(const Strip&) {}
 
+  static FASTATTN_INLINE int64_t pass(int64_t depth) {
+    return ceil_div(depth, ceil_div(depth, kDeepestPass));
+  }
+  static FASTATTN_INLINE F32 add(F32 x, F32 w, F32 sum) { return fma(x, w, sum); }
+
+  // Given the row, the first of a vector of channels, and that channel's place in the strip.
   template <class Lanes>
-  static FASTATTN_INLINE F32 value(const LinearOperands& op, I32 sum, int64_t row, int64_t channel,
-                                   Lanes lanes) {
-    const I32 weights = I32(lanes.load(reinterpret_cast<const float*>(op.channel_sums) + channel));
-    const F32 dot = __builtin_convertvector(sum - weights * kByteOffset, F32);
-    const F32 shift = __builtin_convertvector(weights, F32) * op.ranges[2 * row + 1];
-    return fma(dot, splat(op.ranges[2 * row]), shift) * lanes.load(op.channel_scales + channel);
+  FASTATTN_INLINE F32 value(const LinearOperands&, F32 sum, int64_t, int64_t, int64_t,
+                            Lanes) const {
+    return sum;
   }
 };
 
 // sums (+)= x w, for a register tile of kRows rows. Meanwhile it prefetches from `ahead`, moving
 // on by `pace` bytes for each vector that it reads.
-template <class Words, int kRows, class Word = typename Words::Word>
+template <class Words, int kRows, class Word = typename Words::Word,
+          class Sum = typename Words::Sum>
 __attribute__((noinline)) void linear_tile(const Word* x, int64_t x_pitch, const Word* w,
-                                           int64_t depth, bool accumulate, Word* sums,
+                                           int64_t depth, bool accumulate, Sum* sums,
                                            uintptr_t ahead, int64_t pace) {
   Vec<Word> tile[kRows][kStripVectors] = {};
   for (int64_t k = 0; k < depth; ++k, w += kStripWidth, ahead += kStripVectors * pace) {
@@ -67,23 +68,24 @@ __attribute__((noinline)) void linear_tile(const Word* x, int64_t x_pitch, const
   for (int i = 0; i < kRows; ++i) {
     FASTATTN_UNROLL
     for (int v = 0; v < kStripVectors; ++v) {
-      Word* const sum = sums + i * kStripWidth + v * kLanes<float>;
-      store(sum, accumulate ? tile[i][v] + load(sum) : tile[i][v]);
+      Sum* const sum = sums + i * kStripWidth + v * kLanes<float>;
+      const Vec<Sum> part = __builtin_convertvector(tile[i][v], Vec<Sum>);
+      store(sum, accumulate ? part + load(sum) : part);
     }
   }
 }
 
 // The epilogue, while a tile's sums are in L1: bias, activation, gate and residual.
 template <class Words>
-void finish_rows(const LinearOperands& given, int64_t strip, int64_t first, int64_t rows,
-                 const typename Words::Word* sums) {
+void finish_rows(const LinearOperands& given, const Words words, int64_t strip, int64_t first,
+                 int64_t rows, const typename Words::Sum* sums) {
   const LinearOperands op = given;
   const int64_t width = op.gated ? kStripWidth / 2 : kStripWidth;
   const int64_t column = strip * width, count = least(width, op.columns - column);
   const auto affine = [&](int64_t i, int64_t k, int half, auto lanes) FASTATTN_LAMBDA {
     const int64_t channel = half * op.columns + column + k;
     const auto sum = load(sums + i * kStripWidth + half * width + k);
-    const F32 y = Words::value(op, sum, first + i, channel, lanes);
+    const F32 y = words.value(op, sum, first + i, channel, half * width + k, lanes);
     return op.bias ? y + lanes.load(op.bias + channel) : y;
   };
   const int64_t pitch = ceil_div(count, kLanes<float>) * kLanes<float>;
@@ -106,8 +108,10 @@ template <class Words>
 void linear_strip(const LinearOperands& op, int64_t strip, int64_t begin, int64_t end,
                   char* scratch) {
   using Word = typename Words::Word;
+  using Sum = typename Words::Sum;
+  const Words words({op, strip, begin, end, scratch + (end - begin) * sizeof(Sum[kStripWidth])});
   const int64_t tiles = ceil_div(end - begin, Words::kRows);
-  const int64_t pass = ceil_div(op.depth, ceil_div(op.depth, kDeepestPass));
+  const int64_t pass = Words::pass(op.depth);
   const int64_t out_bytes = (op.gated ? kStripWidth / 2 : kStripWidth) * sizeof(float);
   // The tiles share out the prefetching of the next pass's weights, which follow these in memory.
   const int64_t pace = ceil_div(kVectorBytes, tiles);
@@ -119,8 +123,8 @@ void linear_strip(const LinearOperands& op, int64_t strip, int64_t begin, int64_
     uintptr_t ahead = uintptr_t(w + depth * kStripWidth);
     for (int64_t tile = 0, i = begin; tile < tiles; ++tile) {
       const int64_t rows = ceil_div(end - i, tiles - tile);  // even, so that none is very short
-      Word* const sums =
-          reinterpret_cast<Word*>(scratch) + (op.depth > pass ? i - begin : 0) * kStripWidth;
+      Sum* const sums =
+          reinterpret_cast<Sum*>(scratch) + (op.depth > pass ? i - begin : 0) * kStripWidth;
       for (int64_t r = i; is_last && r < i + rows; ++r) {
         prefetch(row<char>(op.out, r), strip * out_bytes, out_bytes);
         if (op.residual.data) prefetch(row<char>(op.residual, r), strip * out_bytes, out_bytes);
@@ -129,7 +133,7 @@ void linear_strip(const LinearOperands& op, int64_t strip, int64_t begin, int64_
         linear_tile<Words, decltype(height)::value>(row<Word>(op.x, i) + k, pitch<Word>(op.x), w,
                                                     depth, k > 0, sums, ahead, pace);
       });
-      if (is_last) finish_rows<Words>(op, strip, i, rows, sums);
+      if (is_last) finish_rows(op, words, strip, i, rows, sums);
       if (tile * pace < kVectorBytes - pace) ahead += depth * kStripVectors * pace;
       i += rows;
     }

@@ -25,8 +25,9 @@ enum Activation {
 // out = activation(x W^T + bias) + residual. When gated, W has two channels per column, and the
 // activation of the first is multiplied by the second.
 //
-// The depth is counted in words: a float, or four int8. W is packed in strips of `strip_width`
-// channels, as [strip][word][channel]; a gated strip holds its first channels, then their seconds.
+// The depth is counted in words: a float, two int16 or four int8. W is packed in strips of
+// `strip_width` channels, as [strip][word][channel]; a gated strip holds its first channels, then
+// their seconds.
 struct LinearOperands {
   Rows x;
   Rows residual;  // may be null, or `out`
@@ -39,18 +40,25 @@ struct LinearOperands {
   bool gated;
 
   // For int8, W[c] = channel_scales[c] * words, and x[i] = ranges[i][0] * words + ranges[i][1].
+  // For int16, W is likewise, and ranges[i][0] is the scale of simd/int16.h.
   const float* channel_scales;
   const int32_t* channel_sums;  // of the int8 weights
-  const float* ranges;
+  float* ranges;
+
+  // For int8, a second row of words for each row of x that has an outlier, and how many of those
+  // come before each row.
+  Rows fine;
+  int64_t* fine_before;
 };
 
 struct LinearTiles {
   int64_t strip_width;
-  // Rows begin..end of one strip. `scratch` has strip_width words for each.
+  // Rows begin..end of one strip. `scratch` has 2 * strip_width words for each.
   void (*strip)(const LinearOperands&, int64_t strip, int64_t begin, int64_t end, char* scratch);
-  // Rounds a row to 255 levels between its extremes, as `strip` reads them. `words` has room for a
-  // whole vector more. Null for floats, which are read where they lie.
-  void (*quantize)(int64_t dim, const float* x, char* words, float* range);
+  // Rounds rows begin..end into the operands' `x`, whose rows have room for a whole vector more.
+  // int8 leaves row i's fine words at row i, and whether it has any in fine_before[i + 1]. Null for
+  // floats.
+  void (*quantize)(const LinearOperands&, int64_t dim, Rows x, int64_t begin, int64_t end);
 };
 
 struct RowTiles {

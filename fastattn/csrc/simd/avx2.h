@@ -3,6 +3,9 @@
 
 #include <immintrin.h>
 
+#define FASTATTN_HAS_INT16
+#define FASTATTN_HAS_INT8
+
 namespace fastattn {
 constexpr int kVectorBytes = 32;
 
@@ -22,6 +25,7 @@ FASTATTN_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); 
 FASTATTN_INLINE F64 fma(F64 a, F64 b, F64 c) { return _mm256_fmadd_pd(a, b, c); }
 FASTATTN_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
 FASTATTN_INLINE F64 max(F64 a, F64 b) { return _mm256_max_pd(a, b); }
+FASTATTN_INLINE F32 sqrt(F32 x) { return _mm256_sqrt_ps(x); }
 
 template <class T>
 struct Part {
@@ -57,6 +61,12 @@ struct Part {
 FASTATTN_INLINE F32 from_float16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
 FASTATTN_INLINE Halves to_float16(F32 x) { return Halves(_mm256_cvtps_ph(x, 0)); }
 
+// The addition is in assembly because GCC otherwise adds into the product, and copies that back.
+FASTATTN_INLINE I32 dot_pairs(I32 a, I32 b, I32 sum) {
+  __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+  return sum;
+}
+
 constexpr int kByteOffset = 0;
 
 // maddubs adds two products in 16 bits, with saturation. Moving a's sign to w keeps the unsigned
@@ -64,13 +74,17 @@ constexpr int kByteOffset = 0;
 FASTATTN_INLINE I32 dot_bytes(I32 a, I32 w, I32 sum) {
   const __m256i pairs =
       _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(a)), _mm256_sign_epi8(__m256i(w), __m256i(a)));
-  return in_register(sum + I32(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+  return dot_pairs(I32(pairs), I32(_mm256_set1_epi16(1)), sum);
 }
 
 FASTATTN_INLINE void store_bytes(char* to, I32 v) {
   const I32 halves = I32(_mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi32(0x0c080400)));
   const int32_t words[] = {halves[0], halves[4]};
   __builtin_memcpy(to, words, sizeof(words));
+}
+
+FASTATTN_INLINE I32 make_pairs(I32 low, I32 high) {
+  return I32(_mm256_blend_epi16(__m256i(low), _mm256_slli_epi32(__m256i(high), 16), 0xaa));
 }
 
 }  // namespace

@@ -3,6 +3,9 @@
 
 #include <immintrin.h>
 
+#define FASTATTN_HAS_INT16
+#define FASTATTN_HAS_INT8
+
 namespace fastattn {
 constexpr int kVectorBytes = 64;
 
@@ -22,6 +25,7 @@ FASTATTN_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); 
 FASTATTN_INLINE F64 fma(F64 a, F64 b, F64 c) { return _mm512_fmadd_pd(a, b, c); }
 FASTATTN_INLINE F32 max(F32 a, F32 b) { return _mm512_maskz_max_ps(0xffff, a, b); }
 FASTATTN_INLINE F64 max(F64 a, F64 b) { return _mm512_maskz_max_pd(0xff, a, b); }
+FASTATTN_INLINE F32 sqrt(F32 x) { return _mm512_maskz_sqrt_ps(0xffff, x); }
 
 template <class T>
 struct Part {
@@ -63,6 +67,15 @@ FASTATTN_INLINE I32 dot_bytes(I32 a, I32 w, I32 sum) {
 
 FASTATTN_INLINE void store_bytes(char* to, I32 v) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(v)));
+}
+
+FASTATTN_INLINE I32 dot_pairs(I32 a, I32 b, I32 sum) {
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+FASTATTN_INLINE I32 make_pairs(I32 low, I32 high) {
+  return I32((Bits(low) & 0xffff) | Bits(high) << 16);
 }
 
 }  // namespace

@@ -5,18 +5,22 @@
 //   k*DecodeRows        the most rows for which decoding beats a panel
 //   kDecodeVectors      of values, against four rows of weights
 //   kBandVectors        a band's weighted sums, which are kBandSteps tall
-//   kStripVectors       a linear map's width, by k*LinearRows
+//   kStripVectors       a linear map's width, by kFloatLinearRows
 // and its operations:
 //   fma(a, b, c)        a * b + c, rounded once where the hardware can
 //   max(a, b)           a > b ? a : b, so a NaN passes only in b
 //   Part<T>(n)          loads and stores of the first n lanes, which touch no memory past them;
 //                       the other lanes load as 0
 //   from_float16(h)     and to_float16(x), which rounds to nearest even
+// It may specialise exp<T>. Where int16 beats float32, it defines FASTATTN_HAS_INT16 and:
+//   dot_pairs(a, b, s)  adds to each 32-bit lane the dot product of its two int16 of a and b
+//   make_pairs(a, b)    joins the low 16 bits of each lane of a, and above them those of b
+//   sqrt(x)
+// Where int8 does too, it defines FASTATTN_HAS_INT8, kInt8LinearRows and:
 //   dot_bytes(a, w, s)  adds to each 32-bit lane the dot product of its four bytes of a and w. Both
 //                       lie in -127..127, so no intermediate sum can saturate
 //   kByteOffset         what dot_bytes needs added to each byte of a
 //   store_bytes(to, v)  stores the low byte of each lane
-// It may also specialise exp<T>.
 #pragma once
 
 #if defined(__aarch64__)
@@ -31,10 +35,10 @@ constexpr int kVectorBytes = 16;
 constexpr int kFloatDecodeRows = 4, kDoubleDecodeRows = 2, kFloatLinearRows = 6;
 #if defined(__aarch64__)  // 32 registers
 constexpr int kProductRows = 8, kDecodeVectors = 4, kBandVectors = 6;
-constexpr int kStripVectors = 4, kInt8LinearRows = 6;
+constexpr int kStripVectors = 4;
 #else
 constexpr int kProductRows = 6, kDecodeVectors = 2, kBandVectors = 2;
-constexpr int kStripVectors = 2, kInt8LinearRows = 4;
+constexpr int kStripVectors = 2;
 #endif
 }  // namespace fastattn
 
@@ -103,18 +107,19 @@ FASTATTN_INLINE Halves to_float16(F32 x) {
   return __builtin_convertvector(magnitude | (Bits(x) >> 16 & 0x8000), Halves);
 }
 
-constexpr int kByteOffset = 0;
+#if defined(__x86_64__)
+#define FASTATTN_HAS_INT16
 
-FASTATTN_INLINE I32 dot_bytes(I32 a, I32 w, I32 sum) {
-  using I16 = Vec<int16_t>;
-  const auto low = [](I32 x) FASTATTN_LAMBDA { return I16(Vec<uint16_t>(x) << 8) >> 8; };
-  const I32 pairs = I32(low(a) * low(w) + (I16(a) >> 8) * (I16(w) >> 8));
-  return sum + (I32(Vec<uint32_t>(pairs) << 16) >> 16) + (pairs >> 16);
+FASTATTN_INLINE F32 sqrt(F32 x) { return _mm_sqrt_ps(x); }
+
+FASTATTN_INLINE I32 dot_pairs(I32 a, I32 b, I32 sum) {
+  return in_register(I32(Bits(sum) + Bits(_mm_madd_epi16(__m128i(a), __m128i(b)))));
 }
 
-FASTATTN_INLINE void store_bytes(char* to, I32 v) {
-  for (int i = 0; i < kLanes<float>; ++i) to[i] = char(v[i]);
+FASTATTN_INLINE I32 make_pairs(I32 low, I32 high) {
+  return I32((Bits(low) & 0xffff) | Bits(high) << 16);
 }
+#endif
 
 }  // namespace
 }  // namespace fastattn

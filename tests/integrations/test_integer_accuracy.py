@@ -1,0 +1,62 @@
+"""Integer arithmetic on what real models compute, outliers and attention sinks included."""
+
+from functools import cache
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModel, AutoTokenizer
+
+import fastattn
+from fastattn import reference
+from fastattn.models import Embedder
+
+from support import relative_error, widen
+
+MINILM, MODERNBERT = "sentence-transformers/all-MiniLM-L6-v2", "answerdotai/ModernBERT-base"
+TEXT = " ".join(topics["execmodel"].split())
+SENTENCES = [sentence for sentence in TEXT.split(". ") if 20 < len(sentence) < 150][:16]
+
+
+@cache
+def attention_inputs(name):
+    """q, k, v and causality, for each layer."""
+    layers, attend = [], torch.nn.functional.scaled_dot_product_attention
+
+    def record(q, k, v, **options):
+        layers.append((q.numpy(), k.numpy(), v.numpy(), bool(options.get("is_causal"))))
+        return attend(q, k, v, **options)
+
+    inputs = AutoTokenizer.from_pretrained(name)(TEXT, truncation=True, max_length=300)
+    model = AutoModel.from_pretrained(name, attn_implementation="sdpa", dtype=torch.float32)
+    with pytest.MonkeyPatch.context() as patch, torch.no_grad():
+        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", record)
+        model(torch.tensor([inputs["input_ids"]]))
+    assert len(layers) == model.config.num_hidden_layers
+    return layers
+
+
+@pytest.mark.parametrize("name", [MINILM, MODERNBERT, "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_every_layers_attention_is_within_the_bound(int8_isa, name):
+    for q, k, v, causal in attention_inputs(name):
+        exact = reference.attention(*widen(q, k, v), causal=causal)
+        got = fastattn.attention(q, k, v, causal=causal, quantize="int16")
+        assert relative_error(got, exact) <= 0.0015
+
+
+def embeddings(name):
+    models = (Embedder.from_pretrained(name, quantize=width) for width in (None, "int16", "int8"))
+    return [model.encode(SENTENCES, normalize=True).astype(np.float64) for model in models]
+
+
+def test_minilm(int8_isa):
+    exact, int16, int8 = embeddings(MINILM)
+    assert np.linalg.norm(int16 - exact, axis=1).mean() <= 0.002
+    assert (int8 * exact).sum(axis=1).mean() >= 0.9988
+
+
+def test_modernbert_survives_its_outliers(int8_isa):
+    exact, int16, int8 = embeddings(MODERNBERT)
+    assert (int16 * exact).sum(axis=1).min() >= 0.9999
+    assert (int8 * exact).sum(axis=1).mean() >= 0.996
