@@ -100,9 +100,9 @@ def onnx_runtime(threads: int, int8: bool) -> Embed:
     return in_sorted_batches(lambda inputs: session.run(None, inputs)[0])
 
 
-def openvino(threads: int, int8: bool) -> Embed:
+def openvino(threads: int, int8: bool, as_it_comes: bool = False) -> Embed:
     config = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
-    if not int8:  # left alone, it computes in bfloat16 where the CPU can
+    if not int8 and not as_it_comes:  # left alone, it computes in bfloat16 where the CPU can
         config["INFERENCE_PRECISION_HINT"] = "f32"
     model = load("openvino").Core().compile_model(onnx_file(int8), "CPU", config)
     request = model.create_infer_request()

@@ -13,6 +13,7 @@ from benches.timing import Runner, race
 
 # Relative. Peers that sum a million terms in one float32 chain need this much.
 TOLERANCE = 1e-3
+LARGEST_ERROR = 0.1  # beyond which a contestant is wrong, in any precision
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ def _run_row(row: Row, plan: Plan, results: Results) -> None:
     # All thread counts share one race, so that drift cancels in the speed-ups too.
     ours = {n: Runner(case.ours, n) for n in sorted({*compare, *sweep})}
     rivals = {n: {peer.name: _enter(peer, n, row, case) for peer in peers} for n in compare}
+    errors = _errors(case, peers, rivals[compare[0]]) if compare else {}
     bounds = {n: _enter_limit(limit, n) for n in compare} if limit else {}
     runners = [*ours.values(), *(runner for runner, _ in bounds.values())]
     runners += [runner for entered in rivals.values() for runner in entered.values()]
@@ -65,6 +67,7 @@ def _run_row(row: Row, plan: Plan, results: Results) -> None:
             target=row.target,
             limit_name=limit.name if limit else None,
             limit=limit_times.get(n),
+            errors=errors,
         )
         for n in compare
     ]
@@ -82,10 +85,23 @@ def _installed(contestant: Peer | Limit, results: Results) -> bool:
 
 def _enter(peer: Peer, threads: int, row: Row, case: Case) -> Runner:
     call = peer.prepare(threads)
-    if peer.unpack:
+    if peer.unpack and not case.exact:
         use_threads(threads)
         _check(case.ours(), peer.unpack(call()), f"{row.name}: {peer.name}")
     return Runner(call, threads, is_peer=True)
+
+
+def _errors(case: Case, peers: Sequence[Peer], runners: dict[str, Runner]) -> dict[str, float]:
+    """sum|got - exact| / sum|exact|, by contestant."""
+    if not case.exact:
+        return {}
+    exact, errors = case.exact(), {}
+    outputs = {peer.name: (peer.unpack or np.asarray)(runners[peer.name].call()) for peer in peers}
+    for name, output in {"fastattn": case.ours(), **outputs}.items():
+        errors[name] = float(np.abs(output - exact).sum() / np.abs(exact).sum())
+        if not errors[name] < LARGEST_ERROR:
+            raise DisagreementError(f"{name} has an error of {errors[name]:.3g}")
+    return errors
 
 
 def _enter_limit(limit: Limit, threads: int) -> tuple[Runner, float]:

@@ -20,6 +20,7 @@ def render(results: Results) -> str:
     sections = [
         ", ".join(f"{key}: {value}" for key, value in _setting().items()),
         _table([_timing_cells(timing) for timing in results.timings]),
+        _table([cells for timing in results.timings for cells in _error_cells(timing)]),
         _table([_reading_cells(reading) for reading in results.readings]),
         _table([_scaling_cells(point) for point in results.scaling if point.threads > 1]),
         "\n".join(f"skipped {name}: {reason}" for name, reason in results.skipped.items()),
@@ -65,6 +66,15 @@ def _timing_cells(timing: Timing) -> dict[str, str]:
         "limit": f"{timing.limit_name} {_time(timing.limit)}" if timing.limit else ABSENT,
         "share": f"{timing.share:.0%}" if timing.share else ABSENT,
     }
+
+
+def _error_cells(timing: Timing) -> list[dict[str, str]]:
+    times = {"fastattn": timing.ours, **timing.peers}
+    row = {"row": timing.row, "threads": str(timing.threads)}
+    return [
+        row | {"contestant": name, "time": _time(times[name]), "error": f"{error:.2g}"}
+        for name, error in timing.errors.items()
+    ]
 
 
 def _reading_cells(reading: Reading) -> dict[str, str]:

@@ -14,6 +14,7 @@ class Timing:
     target: Target
     limit_name: str | None
     limit: float | None
+    errors: dict[str, float]  # of each contestant, if their precisions differ
 
     @property
     def fastest_peer(self) -> str | None:

@@ -36,12 +36,17 @@ class Limit:
 
 @dataclass(frozen=True)
 class Case:
-    """The contestants of a row, bound to their data. `expected` is an untimed oracle."""
+    """The contestants of a row, bound to their data. `expected` is an untimed oracle.
+
+    With `exact`, contestants compute in precisions of their own. They need not agree, and each
+    one's error against it is reported.
+    """
 
     ours: Call
     peers: Sequence[Peer] = ()
     limit: Limit | None = None
     expected: Call | None = None
+    exact: Call | None = None
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ MODULES = (
     "layers",
     "pipeline",
     "models",
+    "integers",
     "service",
 )
 

@@ -11,7 +11,7 @@ import fastattn
 from benches.families.attention import with_onnxruntime, with_openvino, with_torch
 from benches.families.attention.problem import Problem
 from benches.limits import fma_peak
-from benches.spec import Call, Case, Row, Target, gaussian
+from benches.spec import Case, Peer, Row, Target, gaussian
 
 Shape = tuple[int, int, int, int]  # batch, heads, queries, dim
 
@@ -40,7 +40,7 @@ def ragged(shape: Shape) -> Problem:
     return dense((batch, heads, int(lengths.max()), dim), kv_lengths=lengths, ragged=True)
 
 
-def with_fastattn(problem: Problem) -> Call:
+def with_fastattn(problem: Problem) -> partial[Any]:
     q, k, v = map(problem.to_our_layout, (problem.q, problem.k, problem.v))
     out = np.empty_like(q)
     if problem.ragged:
@@ -49,6 +49,11 @@ def with_fastattn(problem: Problem) -> Call:
     return partial(
         fastattn.attention, q, k, v, mask=mask, bias=bias, causal=causal, window=window, out=out
     )
+
+
+def float32_peers(problem: Problem) -> list[Peer]:
+    libraries = (with_torch, with_onnxruntime, with_openvino)
+    return [peer for library in libraries for peer in library.peers(problem)]
 
 
 def row(
@@ -60,9 +65,7 @@ def row(
 ) -> Row:
     def build() -> Case:
         problem = make(shape, **options)
-        libraries = (with_torch, with_onnxruntime, with_openvino)
-        peers = [peer for library in libraries for peer in library.peers(problem)]
-        return Case(with_fastattn(problem), peers, fma_peak(problem.flops()))
+        return Case(with_fastattn(problem), float32_peers(problem), fma_peak(problem.flops()))
 
     about = [f"{make.__name__} {shape}", *(f"{key}={value}" for key, value in options.items())]
     return Row(name, ", ".join(about), build, target)
@@ -72,6 +75,7 @@ ROWS = [
     row("short", (32, 12, 32, 32), Target(1.25)),
     row("minilm", (8, 12, 128, 32), Target(1.25)),
     row("bert", (2, 12, 512, 64), Target(1.1, share=0.88)),
+    row("vit", (8, 12, 197, 64), Target(1.1)),
     row("long", (1, 4, 2048, 64), Target(1.1, share=0.88)),
     row("padded", (16, 12, 256, 64), Target(1.4), padded),
     row("bias", (8, 12, 128, 32), Target(1.15), biased),

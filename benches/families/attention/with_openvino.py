@@ -10,18 +10,24 @@ from benches.peers import load
 from benches.spec import Array, Call, Peer
 
 CONFIG = {
-    "INFERENCE_PRECISION_HINT": "f32",  # the default is bfloat16 where the CPU has it
     "PERFORMANCE_HINT": "LATENCY",
     "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than it is given
     "ENABLE_CPU_PINNING": False,  # the other contestants run on the same calling thread
 }
+FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32"}
 
 
 def peers(problem: Problem) -> Iterator[Peer]:
-    yield Peer("OpenVINO", partial(_compile, problem), ["openvino"], problem.to_our_layout)
+    yield Peer("OpenVINO", partial(_compile, problem, FLOAT32), ["openvino"], problem.to_our_layout)
 
 
-def _compile(problem: Problem, threads: int) -> Call:
+def default_peers(problem: Problem) -> Iterator[Peer]:
+    """With no hint it computes in bfloat16 where the CPU can."""
+    prepare = partial(_compile, problem, {})
+    yield Peer("OpenVINO default", prepare, ["openvino"], problem.to_our_layout)
+
+
+def _compile(problem: Problem, hint: dict[str, str], threads: int) -> Call:
     ov, ops = load("openvino"), load("openvino.opset13")
     # The operator has no grouped heads; repeating them is not timed.
     arrays = [problem.q, *(x.repeat(problem.group, axis=1) for x in (problem.k, problem.v))]
@@ -31,7 +37,9 @@ def _compile(problem: Problem, threads: int) -> Call:
     model = ov.Model(
         [ops.scaled_dot_product_attention(*parameters, causal=problem.causal)], parameters
     )
-    compiled = ov.Core().compile_model(model, "CPU", CONFIG | {"INFERENCE_NUM_THREADS": threads})
+    compiled = ov.Core().compile_model(
+        model, "CPU", CONFIG | hint | {"INFERENCE_NUM_THREADS": threads}
+    )
     request, out = compiled.create_infer_request(), np.empty_like(problem.q)
     request.set_output_tensor(ov.Tensor(out, shared_memory=True))
 

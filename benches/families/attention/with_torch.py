@@ -18,13 +18,26 @@ def peers(problem: Problem) -> Iterator[Peer]:
         yield Peer("PyTorch loop", lambda _: _looped(problem, lengths), ["torch"], join)
 
 
-def _batched(problem: Problem) -> Call:
+def bfloat16_peers(problem: Problem) -> Iterator[Peer]:
+    """Converting the tensors is not timed."""
+
+    def unpack(output: Any) -> Array:
+        return problem.to_our_layout(output.float())
+
+    yield Peer("PyTorch bfloat16", lambda _: _batched(problem, "bfloat16"), ["torch"], unpack)
+
+
+def _batched(problem: Problem, dtype: str = "float32") -> Call:
     torch = load("torch")
+
+    def tensor(array: Array) -> Any:
+        return torch.from_numpy(array).to(getattr(torch, dtype))
+
     mask = problem.additive_mask()
     return partial(
         torch.nn.functional.scaled_dot_product_attention,
-        *map(torch.from_numpy, (problem.q, problem.k, problem.v)),
-        attn_mask=None if mask is None else torch.from_numpy(mask),
+        *map(tensor, (problem.q, problem.k, problem.v)),
+        attn_mask=None if mask is None else tensor(mask),
         is_causal=problem.causal,
         enable_gqa=problem.group > 1,
     )

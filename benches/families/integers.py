@@ -1,0 +1,89 @@
+"""Integer arithmetic, against the peers as they come and held to float32, with each one's error.
+
+We take float32 arrays and pay for the rounding inside the call.
+"""
+
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+import fastattn
+from benches import embedders
+from benches.families import models
+from benches.families.attention import (
+    Shape,
+    dense,
+    float32_peers,
+    with_fastattn,
+    with_openvino,
+    with_torch,
+)
+from benches.peers import load, missing
+from benches.spec import Benchmark, Call, Case, Limit, Peer, Row, Target
+
+Width = Literal["int16", "int8"]
+
+
+def attention(shape: Shape, causal: bool, quantize: Width) -> Case:
+    problem = dense(shape, causal=causal)
+    operands = problem.q, problem.k, problem.v
+    peers = [
+        *float32_peers(problem),
+        *with_openvino.default_peers(problem),
+        *with_torch.bfloat16_peers(problem),
+    ]
+    return Case(
+        partial(with_fastattn(problem), quantize=quantize),
+        peers,
+        float32(with_fastattn(problem)),
+        exact=lambda: fastattn.attention(*(x.astype(np.float64) for x in operands), causal=causal),
+    )
+
+
+def float32(call: Call) -> Limit:
+    """No limit, but shown in its place: a share above 100% is what the integers gain."""
+    return Limit("our float32", lambda _: (call, 1.0))
+
+
+def minilm(kind: str) -> Case:
+    plain, texts = models.minilm(kind, int8=False), embedders.corpus(kind)
+    model = load("fastattn.models").Embedder.from_pretrained(embedders.MODEL, quantize="int16")
+
+    def as_it_comes(threads: int) -> Call:
+        return partial(embedders.openvino(threads, int8=False, as_it_comes=True), texts)
+
+    default = Peer("OpenVINO default", as_it_comes, embedders.PEERS["OpenVINO"].packages)
+    peers = [*plain.peers, default]
+    return Case(partial(model.encode, texts), peers, float32(plain.ours), exact=plain.ours)
+
+
+SHAPES: dict[str, tuple[Shape, float, float]] = {  # with the int16 and int8 targets
+    "minilm": ((8, 12, 128, 32), 1.25, 1.7),
+    "vit": ((8, 12, 197, 64), 1.1, 1.7),
+    "bert": ((2, 12, 512, 64), 1.1, 1.7),
+    "long": ((1, 4, 2048, 64), 1.1, 1.7),
+    "causal": ((1, 8, 1024, 128), 1.9, 3),
+}
+WIDTHS: tuple[Width, ...] = "int16", "int8"
+
+ROWS: list[Benchmark] = [
+    Row(
+        f"{name}-{width}",
+        f"{shape}, {width}",
+        partial(attention, shape, name == "causal", width),
+        Target(ratio),
+    )
+    for name, (shape, *ratios) in SHAPES.items()
+    for width, ratio in zip(WIDTHS, ratios, strict=True)
+]
+if not missing(embedders.OURS.packages):
+    ROWS += [
+        Row(
+            f"{kind}-int16",
+            f"all-MiniLM-L6-v2, {models.WORK[kind][0]}, int16",
+            partial(minilm, kind),
+            Target(ratio),
+        )
+        for kind, ratio in {"query": 1.25, "sentences": 1.25, "paragraphs": 1.6}.items()
+    ]
