@@ -91,7 +91,7 @@ def _as_int8(weight: Array) -> tuple[Array, Array]:
     unpickling does, finds the same levels and scales.
     """
     scales = np.maximum(weight.max(axis=1), -weight.min(axis=1)) / np.float32(127)
-    scales = (np.maximum(scales, np.float32(2**-100)).view(np.uint32) & 0xFFFFFF00).view(FLOAT32)
+    scales = (np.maximum(scales, np.float32(2**-126)).view(np.uint32) & 0xFFFFFF00).view(FLOAT32)
     levels = _levels_for(weight.shape, INT8)
     np.rint(weight / scales[:, None], out=levels[:, : weight.shape[1]], casting="unsafe")
     return levels, scales
@@ -103,7 +103,7 @@ def _as_int16(weight: Array) -> tuple[Array, Array]:
     Scales are powers of two. Then level * scale is exact, and quantising that again, as unpickling
     does, finds the same levels or a power of two times them, which give the same bits.
     """
-    exponents = np.frexp(np.maximum(_largest_norms(weight), 2.0**-85) / _LARGEST_NORM)[1]
+    exponents = np.frexp(np.maximum(_largest_norms(weight), 2.0**-111) / _LARGEST_NORM)[1]
     scales = np.ldexp(np.float32(1), exponents)
     scales[_largest_norms(np.rint(weight / scales[:, None])) >= _LARGEST_NORM] *= 2
     levels = _levels_for(weight.shape, INT16)

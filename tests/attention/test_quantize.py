@@ -84,7 +84,7 @@ def test_the_largest_sums_do_not_overflow(dim):
     q, k, v = (np.ones_like(x) for x in gaussian(dim=dim))
     k[:, 256:] = -1
     v[:, :, ::2] = -1
-    assert error(q, k, v) <= 1e-6
+    assert error(q, k, v) <= 0.5 / 4095  # equal weights get 12 bits
 
 
 def test_the_tail_behind_a_sink_is_kept():
@@ -92,6 +92,21 @@ def test_the_tail_behind_a_sink_is_kept():
     bias = np.zeros((1, 4096), np.float32)
     bias[0, 0], v[:, 0] = 12, 0
     assert error(q, k, v, bias=bias) <= BOUNDS["int16"]
+
+
+@pytest.mark.parametrize("height", [6, 8, 9.1, 10])
+def test_the_keys_beside_a_sink_keep_their_weight(height):
+    q, k, v = gaussian(256, 256)
+    bias = np.zeros((1, 256), np.float32)
+    bias[0, 0] = height
+    assert error(q, k, v, bias=bias) <= BOUNDS["int16"]
+    assert error(q, k, v + 1, bias=bias) <= BOUNDS["int16"]
+
+
+@pytest.mark.parametrize("heavy", [1, 15, 16, 17, 127])
+def test_weights_of_the_largest_total_do_not_overflow(heavy):
+    q, k, v = (np.ones_like(x) for x in gaussian())
+    assert error(q, k, v, mask=np.arange(300)[None] % 128 < heavy) <= BOUNDS["int16"]
 
 
 @pytest.mark.parametrize("operand", range(3))

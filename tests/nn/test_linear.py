@@ -269,7 +269,7 @@ def test_constant_and_non_finite_rows(rng, quantize):
 
 @pytest.mark.parametrize("quantize", BOUNDS)
 @pytest.mark.parametrize("depth", [37, 384, 9001])
-@pytest.mark.parametrize("size", [1, 1e-22, 1e22])
+@pytest.mark.parametrize("size", [1, 1e-32, 1e32])
 def test_the_bound_on_gaussian_input(rng, quantize, depth, size):
     weight, x = normal(rng, (70, depth)) * size, normal(rng, (21, depth)) / size
     error = relative_error(loaded(weight, quantize=quantize)(x), x.astype("d") @ weight.T)

@@ -79,7 +79,7 @@ cdef inline void merge_task(const void* job, int64_t task, char* scratch) noexce
 
 
 cdef inline bint repays_rounding(const Problem* p, int64_t rows, int64_t keys) noexcept nogil:
-    """As measured with AVX2. Each row and key is rounded once, and each score costs a little more."""
+    """As measured with AVX2. Rounding costs something for each row, key and score."""
     cdef int64_t dim = min(p.options.dim, p.options.value_dim)
     return rows >= 128 and keys >= 160 and dim >= 64 and p.options.dim <= kInt16Span
 

@@ -1,10 +1,10 @@
 // The two products of the forward pass in int16, with a pair of terms in each 32-bit lane.
 //
-// Queries and keys are scaled by their norms (simd/int16.h). Values and weights get 12 bits each,
-// so that a block's 128 products fit int32. A value is scaled by its largest element, and that
-// scale is folded into its weights. A query's weights are then scaled by their largest in the
-// block: the running maximum would lose the tail behind an attention sink. A hidden key has a
-// weight of 0, so it changes no scale but its own.
+// Queries and keys are scaled by their norms (simd/int16.h). A value gets 12 bits, by its largest
+// element, and that scale is folded into its weights. A query's weights get up to 15 bits, as many
+// as keep their total under 2^19, so that a block's sum fits int32. They are scaled block by block:
+// the running maximum would lose the tail behind an attention sink. A hidden key has a weight of 0,
+// so it changes no scale but its own.
 #pragma once
 
 #include "attention/forward.h"
@@ -13,11 +13,14 @@
 namespace fastattn {
 namespace {
 
-constexpr float kLargestLevel = 4095;
-static_assert(kKeyBlock * int64_t(kLargestLevel) * int64_t(kLargestLevel) < int64_t(1) << 31);
+constexpr float kLargestValue = 4095, kLargestWeight = 32767;
 
-// Below this, the factor that brings a number to kLargestLevel would overflow.
-constexpr float kLeastScale = 0x1p-115f;
+// A block's weights have a mean of at most kLargestWeight / kMeanMargin, and rounding adds under 1.
+constexpr float kMeanMargin = 8;
+static_assert(kKeyBlock * (double(kLargestWeight) / kMeanMargin + 1) * kLargestValue < 0x1p31);
+
+// Below this, the factor that brings a number to the largest level would overflow.
+constexpr float kLeastScale = 0x1p-112f;
 
 // C = C * decay + A B * unit * row scale * column scale, where the rows' scales are a block's keys'
 // or, if null, 1.
@@ -69,7 +72,7 @@ inline void round_values(int64_t count, int64_t dim, Rows values, Rows pairs, fl
       peaks[j] = peak;
     }
     const F32 peak = reduce_each<LargestOrNan, kLanes<float>>(peaks);
-    const F32 factors = kLargestLevel / peak, scale = peak + (peak - peak);
+    const F32 factors = kLargestValue / peak, scale = peak + (peak - peak);
     for (int64_t j = 0; j < rows; ++j) scales[2 * (first + j)] = scale[j];
     for (int64_t j = 0; j < rows; j += 2) {
       const F32 even = splat(factors[j]), odd = splat(factors[j + 1]);
@@ -104,7 +107,8 @@ struct Int16Products {
   static constexpr int kKeysPerRow = 2, kColumns = kWidth<float>;
 
   const float* value_scales;
-  F32 peak[2] = {};  // of each query's scaled weights
+  // Of each query's scaled weights. The mean starts above all that flushing to zero could drop.
+  F32 peak[2] = {}, mean[2] = {splat(0x1p-119f), splat(0x1p-119f)};
 
   FASTATTN_INLINE explicit Int16Products(const KeyBlock& block) : value_scales(block.scales + 1) {}
 
@@ -150,6 +154,7 @@ struct Int16Products {
     F32 scaled = weight * value_scales[2 * j];
     if (kSkipHidden) scaled = I32(weight) == I32(splat(-0.0f)) ? F32{} : scaled;
     peak[v] = largest_or_nan(peak[v], scaled);
+    mean[v] = fma(scaled, splat(1.0f / kKeyBlock), mean[v]);
     return scaled;
   }
 
@@ -159,8 +164,9 @@ struct Int16Products {
                                      float* scales) const {
     F32 factor[kVectors];
     for (int v = 0; v < kVectors; ++v) {
-      const F32 scale = largest_or_nan(peak[v] * headroom, splat(kLeastScale));
-      factor[v] = kLargestLevel / scale;
+      const F32 bound = largest_or_nan(peak[v] * headroom, mean[v] * (headroom * kMeanMargin));
+      const F32 scale = largest_or_nan(bound, splat(kLeastScale));
+      factor[v] = kLargestWeight / scale;
       store(scales + v * kLanes<float>, scale);
       if (count % 2) store(weights + count * kColumns + v * kLanes<float>, F32{});
     }
@@ -184,7 +190,7 @@ struct Int16Products {
     round_weights<kVectors>(count, options.headroom, weights, scales);
     const auto pairs = by_columns(count, block.values, weights, ahead);
     product_rows<int32_t, kVectors, kDownColumns, kUnmarked>(
-        ScaledProduct{pairs, outputs, 1 / (kLargestLevel * kLargestLevel), nullptr, scales, decay},
+        ScaledProduct{pairs, outputs, 1 / (kLargestValue * kLargestWeight), nullptr, scales, decay},
         options.value_dim);
   }
 };
