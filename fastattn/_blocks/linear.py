@@ -12,7 +12,8 @@ from fastattn._core.quantize import INT8, INT16, Quantize, arithmetic_for
 WIDEST_STRIP = 64  # of packed columns, on any target
 
 _DEEPEST_INT8 = 2**31 // 127**2  # whose dot products still fit int32
-_INT16_SPAN, _LARGEST_NORM = 512, 32767  # as in csrc/simd/int16.h
+_INT16_SPAN = 512  # kInt16Span, in csrc/core/rows.h
+_LARGEST_NORM = 32767  # of a span, after rounding
 _SMALLEST_INT16 = 128  # side of a weight whose product repays rounding x, as measured with AVX2
 
 

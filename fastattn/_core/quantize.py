@@ -1,4 +1,4 @@
-"""The `quantize` argument. It bounds the error, so anything more exact may stand in."""
+"""The `quantize` argument. It is a permission, so anything more exact may stand in."""
 
 from typing import Literal, TypeAlias
 
