@@ -47,7 +47,7 @@ test-stress: build $(VENV)/test.installed
 
 # The kernels' tests, on a separate build. `python -m pytest` would import the checkout instead.
 test-sanitize: $(VENV)/base.installed $(VENV)/test.installed
-	CXXFLAGS="$(SANITIZE)" LDFLAGS="$(SANITIZE)" CXX=g++ $(PY) setup.py --quiet \
+	CXXFLAGS="$(SANITIZE) -DFASTATTN_EMULATE_VNNI" LDFLAGS="$(SANITIZE)" CXX=g++ $(PY) setup.py --quiet \
 		build --build-base build/sanitize --build-lib build/sanitize/lib
 	$(SANITIZED) $(VENV)/bin/pytest --capture=sys $(PARALLEL) $(SANITIZED_TESTS) $(ARGS)
 

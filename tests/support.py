@@ -21,6 +21,7 @@ HALF_TYPES = [np.dtype(np.float16), BFLOAT16]
 TOLERANCES = {"float64": 1e-13, "float32": 1e-5, "float16": 2**-10, "bfloat16": 2**-7}
 # On relative_error, for Gaussian input.
 BOUNDS = {"int16": 0.001, "int8": 0.02}
+REAL_BOUNDS = {"int16": 0.0015, "int8": 0.04}  # with a real model's outliers
 
 
 def computes_in(quantize):

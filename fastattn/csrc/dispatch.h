@@ -21,6 +21,13 @@ inline bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
+
+inline bool has_vnni() {
+#if defined(FASTATTN_EMULATE_VNNI)
+  return true;
+#endif
+  return __builtin_cpu_supports("avx512vnni");
+}
 #endif
 
 struct Candidate {

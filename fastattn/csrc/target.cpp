@@ -22,7 +22,7 @@
 #include "simd/peak.h"
 
 #if defined(FASTATTN_HAS_INT16)
-#include "attention/int16.h"
+#include "attention/integers.h"
 #include "layers/int16.h"
 #endif
 #if defined(FASTATTN_HAS_INT8)
@@ -78,13 +78,15 @@ constexpr Target make_target() {
 #if defined(FASTATTN_HAS_INT16)
   target.tiles[kInt16].itemsize = sizeof(float);
   target.tiles[kInt16].linear = {kStripWidth, linear_strip<Int16Words>, quantize_int16};
-  target.tiles[kInt16].attention.panel = {start_panel<float, Int16Products>,
-                                          attend_panel<float, Int16Products>, finish_panel<float>,
-                                          round_block};
+  target.tiles[kInt16].attention.panel = integer_panel<Int16Levels>();
 #endif
 #if defined(FASTATTN_HAS_INT8)
   target.tiles[kInt8].itemsize = sizeof(float);
   target.tiles[kInt8].linear = {kStripWidth, linear_strip<Int8Words>, quantize_int8};
+  target.tiles[kInt8].attention = target.tiles[kInt16].attention;
+#endif
+#if defined(FASTATTN_HAS_UINT8)
+  target.tiles[kInt8].attention.panel = integer_panel<Int8Levels>();
 #endif
   target.fma_burst = fma_burst;
   return target;

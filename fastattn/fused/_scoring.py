@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array, DType
-from fastattn._core.quantize import INT16, Quantize, arithmetic_for, checked_quantize
+from fastattn._core.quantize import Quantize, arithmetic_for, checked_quantize
 from fastattn._kernels import AttentionProblem
 from fastattn.fused._operands import Operands
 
@@ -55,8 +55,8 @@ class Scoring:
         if self.quantize:
             if operands.compute is not FLOAT32:
                 raise TypeError(f"quantize must be None for float64 data, got {self.quantize!r}")
-            if arithmetic_for("int16") is INT16:  # which stands in for int8 too
-                problem.permit_rounding(INT16)
+            if (integers := arithmetic_for(self.quantize)) is not FLOAT32:
+                problem.permit_rounding(integers)
         bias = self.bias
         if bias is not None:
             bias = operands.per_score("bias", bias)

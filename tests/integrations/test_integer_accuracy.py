@@ -12,7 +12,7 @@ import fastattn
 from fastattn import reference
 from fastattn.models import Embedder
 
-from support import relative_error, widen
+from support import REAL_BOUNDS, relative_error, widen
 
 MINILM, MODERNBERT = "sentence-transformers/all-MiniLM-L6-v2", "answerdotai/ModernBERT-base"
 TEXT = " ".join(topics["execmodel"].split())
@@ -38,11 +38,12 @@ def attention_inputs(name):
 
 
 @pytest.mark.parametrize("name", [MINILM, MODERNBERT, "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_every_layers_attention_is_within_the_bound(int8_isa, name):
+@pytest.mark.parametrize("quantize", REAL_BOUNDS)
+def test_every_layers_attention_is_within_the_bound(int8_isa, name, quantize):
     for q, k, v, causal in attention_inputs(name):
         exact = reference.attention(*widen(q, k, v), causal=causal)
-        got = fastattn.attention(q, k, v, causal=causal, quantize="int16")
-        assert relative_error(got, exact) <= 0.0015
+        got = fastattn.attention(q, k, v, causal=causal, quantize=quantize)
+        assert relative_error(got, exact) <= REAL_BOUNDS[quantize]
 
 
 def embeddings(name):

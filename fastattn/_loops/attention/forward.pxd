@@ -17,7 +17,7 @@ from fastattn._loops.attention.work_items cimport (
 )
 from fastattn._loops.attention.workspace cimport Workspace, workspace
 from fastattn._loops.core.integers cimport ceil_div
-from fastattn._loops.core.rows cimport Rows, kInt16Span
+from fastattn._loops.core.rows cimport Rows
 from fastattn._loops.core.tasks cimport MANY_TASKS
 
 
@@ -78,17 +78,11 @@ cdef inline void merge_task(const void* job, int64_t task, char* scratch) noexce
         p.tiles.merge(p.options, query, partials, entry.parts, scratch)
 
 
-cdef inline bint repays_rounding(const Problem* p, int64_t rows, int64_t keys) noexcept nogil:
-    """As measured with AVX2. Rounding costs something for each row, key and score."""
-    cdef int64_t dim = min(p.options.dim, p.options.value_dim)
-    return rows >= 128 and keys >= 160 and dim >= 64 and p.options.dim <= kInt16Span
-
-
 cdef inline void plan_forward(const Problem* p, Entry* entry, double task_work) noexcept nogil:
     cdef int64_t rows = entry.queries * p.group, begin, end
     begin, end = keys_of_rows(p, entry, 0, rows)
     cdef int64_t keys = min(end - begin, keys_in_window(entry))
-    entry.is_rounded = p.integer_tiles and repays_rounding(p, rows, keys)
+    entry.is_rounded = p.integer_tiles and p.integer_tiles.repays_rounding(p.options, rows, keys)
     cdef int64_t query_blocks = p.key_heads * ceil_div(rows, block_rows_of(entry))
     entry.parts = keys // (PART_KEYS if rows <= FEW_ROWS else 2 * PART_KEYS)
     entry.parts = max(min(entry.parts, ceil_div(MANY_TASKS, query_blocks or 1)), 1)

@@ -67,6 +67,7 @@ cdef extern from "attention/tiles.h" namespace "fastattn" nogil:
         void attend(AttentionOptions, Panel, KeyBlock, bint, Lookahead, char*) const
         bint finish(AttentionOptions, Panel, bint) const
         KeyBlock round(AttentionOptions, KeyBlock, char*) const
+        bint repays_rounding(AttentionOptions, int64_t, int64_t) const
 
     cppclass BackwardTiles:
         bint trusts_lse(Panel) const

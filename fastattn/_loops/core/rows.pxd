@@ -5,7 +5,6 @@ from libc.stdint cimport int64_t
 
 cdef extern from "core/rows.h" namespace "fastattn" nogil:
     const int64_t kAlignment
-    const int64_t kInt16Span
 
     ctypedef enum Arithmetic:
         kFloat32

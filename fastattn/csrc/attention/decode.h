@@ -95,8 +95,8 @@ void sum_values(const AttentionOptions& options, const KeyBlock& given, const T*
         const Vec<T> value = in_register(lanes.load(row<T>(block.values, j) + k));
         FASTATTN_UNROLL
         for (int i = 0; i < kRows; ++i) {
-          sums[i][v] =
-              add_term<T, kSkipHidden>(splat(weights[i * kKeyBlock + j]), value, sums[i][v]);
+          sums[i][v] = add_term<T, kSkipHidden ? kInA : kUnmarked>(
+              splat(weights[i * kKeyBlock + j]), value, sums[i][v]);
         }
       }
     }

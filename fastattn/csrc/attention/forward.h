@@ -65,7 +65,7 @@ FASTATTN_INLINE void weigh_scores(Products& products, int64_t count, T* scores, 
     FASTATTN_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       T* const score = scores + j * kWidth<T> + v * kLanes<T>;
-      const Vec<T> weight = weight_of<T>(load(score), peak[0][v], kSkipHidden);
+      const Vec<T> weight = weight_of<T, Products::kAccuracy>(load(score), peak[0][v], kSkipHidden);
       store(score, products.template keep<kSkipHidden>(j, v, weight));
       total[v] += weight;
     }

@@ -129,10 +129,11 @@ void clip_scores(const Panel& panel, const KeyBlock& block, T* scores) {
   }
 }
 
-// The two products of the forward pass, for one block, in floats. int16.h has them in integers.
+// The two products of the forward pass, for one block, in floats. integers.h has them in integers.
 template <class T>
 struct FloatProducts {
   static constexpr int kKeysPerRow = 1;
+  static constexpr Accuracy kAccuracy = kFull;  // of the weights
 
   FASTATTN_INLINE explicit FloatProducts(const KeyBlock&) {}
 

@@ -2,15 +2,13 @@
 // B fill the lanes, so that nothing is reduced across a vector.
 #pragma once
 
-#include <type_traits>
-
 #include "simd/walk.h"
 
 namespace fastattn {
 namespace {
 
 // C (+)= A B. Strides are in elements, and the rows of B and C are whole vectors. The functions
-// below also take a type derived from this one, which puts the sums elsewhere.
+// below also take a type derived from this one, which adds or puts the sums otherwise.
 template <class T>
 struct Product {
   int64_t depth;
@@ -22,6 +20,11 @@ struct Product {
   int64_t c_row;
   const T* decay;  // C = C * decay + A B, with a factor per column; null for C = A B
   Lookahead* ahead = nullptr;
+
+  // What the sums for vector v of the columns start from.
+  FASTATTN_INLINE Vec<T> start(int) const { return Vec<T>{}; }
+
+  static FASTATTN_INLINE Vec<T> add(Vec<T> a, Vec<T> b, Vec<T> sum) { return fma(a, b, sum); }
 
   // Takes a finished register tile, whose first row is `first`.
   template <int kRows, int kVectors>
@@ -51,20 +54,21 @@ struct Product {
 // other factor there.
 enum Marks { kUnmarked, kInA, kInB };
 
-template <class T, bool kSkipHidden>
-FASTATTN_INLINE Vec<T> add_term(Vec<T> marked, Vec<T> other, Vec<T> sum) {
-  if constexpr (std::is_integral_v<T>) {
-    return dot_pairs(marked, other, sum);
-  } else if constexpr (kSkipHidden) {
-    return Ints<T>(marked) == Ints<T>(splat(T(-0.0))) ? sum : fma(marked, other, sum);
+template <class T, Marks kMarks, class P = Product<T>>
+FASTATTN_INLINE Vec<T> add_term(Vec<T> a, Vec<T> b, Vec<T> sum) {
+  if constexpr (kMarks == kUnmarked) {
+    return P::add(a, b, sum);
   } else {
-    return fma(marked, other, sum);
+    return Ints<T>(kMarks == kInA ? a : b) == Ints<T>(splat(T(-0.0))) ? sum : P::add(a, b, sum);
   }
 }
 
 template <class T, int kRows, int kVectors, Marks kMarks, class P>
 FASTATTN_INLINE void product_tile(const P& p, int64_t first, int64_t a_row, int64_t a_depth) {
-  Vec<T> sums[kRows][kVectors] = {};
+  Vec<T> sums[kRows][kVectors];
+  FASTATTN_UNROLL
+  for (int i = 0; i < kRows * kVectors; ++i)
+    sums[i / kVectors][i % kVectors] = p.start(i % kVectors);
   const T* a = p.a + first * a_row;
   const T* b = p.b;
   const auto advance = [&]() FASTATTN_LAMBDA {
@@ -76,8 +80,7 @@ FASTATTN_INLINE void product_tile(const P& p, int64_t first, int64_t a_row, int6
       const Vec<T> x = splat(a[i * a_row]);
       FASTATTN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        sums[i][v] = kMarks == kInB ? add_term<T, true>(lanes[v], x, sums[i][v])
-                                    : add_term<T, kMarks == kInA>(x, lanes[v], sums[i][v]);
+        sums[i][v] = add_term<T, kMarks, P>(x, lanes[v], sums[i][v]);
       }
     }
     a += a_depth;

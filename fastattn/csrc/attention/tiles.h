@@ -60,7 +60,7 @@ struct KeyBlock {
   Rows keys;
   Rows values;
   int64_t begin, end;
-  const float* scales;  // if rounded, a key's and its value's for each key
+  const float* scales;  // if rounded, the keys', and kKeyBlock further on the values'
 };
 
 // A weight of 0 does not keep a hidden NaN value out of a product. So finish() reports whether the
@@ -75,6 +75,8 @@ struct ForwardTiles {
   bool (*finish)(const AttentionOptions&, const Panel&, bool partial);
   // Null for floats. Otherwise each block goes through it, into memory the size of a staged block.
   KeyBlock (*round)(const AttentionOptions&, const KeyBlock&, char* to);
+  // Likewise null. Whether rounding pays for an entry with so many rows and keys for each key head.
+  bool (*repays_rounding)(const AttentionOptions&, int64_t rows, int64_t keys);
 };
 
 // Gradients are in the compute type. `scratch` holds 3 * kKeyBlock * panel_width elements.

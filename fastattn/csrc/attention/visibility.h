@@ -46,7 +46,7 @@ FASTATTN_INLINE KeyBlock visible_part(const Panel& panel, KeyBlock block) {
   const int64_t skipped = (begin - block.begin) / kKeysPerRow * kKeysPerRow;
   block.keys.data += skipped * block.keys.stride;
   block.values.data += skipped / kKeysPerRow * block.values.stride;
-  if (block.scales) block.scales += 2 * skipped;
+  if (block.scales) block.scales += skipped;
   block.begin += skipped;
   block.end = begin < end ? end : block.begin;
   return block;
@@ -59,9 +59,9 @@ FASTATTN_INLINE typename Traits<T>::Int position_in(const KeyBlock& block, int64
 }
 
 // exp(score - peak). With `skip_hidden`, a hidden pair's is the -0 that the product skips.
-template <class T>
+template <class T, Accuracy kAccuracy = kFull>
 FASTATTN_INLINE Vec<T> weight_of(Vec<T> score, Vec<T> peak, bool skip_hidden) {
-  const Vec<T> weight = exp<T>(score - peak);
+  const Vec<T> weight = exp<T, kAccuracy>(score - peak);
   if (!skip_hidden) return weight;
   return score == -kInfinity<T> ? splat(T(-0.0)) : weight;
 }

@@ -7,7 +7,6 @@
 namespace fastattn {
 namespace {
 
-FASTATTN_INLINE F32 abs(F32 x) { return F32(Ints<float>(x) & 0x7fffffff); }
 FASTATTN_INLINE F32 relu(F32 x) { return max(F32{}, x); }
 FASTATTN_INLINE F32 at_most(float limit, F32 x) { return x > limit ? splat(limit) : x; }
 FASTATTN_INLINE F32 hard_sigmoid(F32 x) { return at_most(6, relu(x + 3)) * (1.0f / 6); }

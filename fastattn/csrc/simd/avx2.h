@@ -14,6 +14,7 @@ constexpr int kProductRows = 6;
 constexpr int kFloatDecodeRows = 4, kDoubleDecodeRows = 4, kDecodeVectors = 2;
 constexpr int kBandVectors = 2;
 constexpr int kStripVectors = 2, kFloatLinearRows = 6, kInt8LinearRows = 4;
+constexpr int kLeastRoundedRows = 128, kLeastRoundedKeys = 160, kLeastRoundedDim = 64;
 }  // namespace fastattn
 
 #include "simd/types.h"

@@ -5,6 +5,7 @@
 
 #define FASTATTN_HAS_INT16
 #define FASTATTN_HAS_INT8
+#define FASTATTN_HAS_UINT8
 
 namespace fastattn {
 constexpr int kVectorBytes = 64;
@@ -14,6 +15,7 @@ constexpr int kProductRows = 8;
 constexpr int kFloatDecodeRows = 8, kDoubleDecodeRows = 4, kDecodeVectors = 4;
 constexpr int kBandVectors = 6;
 constexpr int kStripVectors = 4, kFloatLinearRows = 6, kInt8LinearRows = 6;
+constexpr int kLeastRoundedRows = 64, kLeastRoundedKeys = 96, kLeastRoundedDim = 32;
 }  // namespace fastattn
 
 #include "simd/types.h"
@@ -42,16 +44,25 @@ struct Part {
 
 // Two instructions split t = x log2(e) into floor and fraction and apply the floor, with infinities
 // handled, and the tiles' floating-point mode flushes what is subnormal. The fit is on [0, 1].
-template <>
-FASTATTN_INLINE F32 exp<float>(F32 x) {
-  constexpr float kTerms[] = {
-      1, 0.693151295f, 0.240164444f, 0.0557999127f, 0.00901702978f, 0.00186713052f};
+template <int kCount>
+FASTATTN_INLINE F32 exp_by(const float (&terms)[kCount], F32 x) {
   const F32 t = x * 1.44269504f;
   const F32 f = _mm512_maskz_reduce_ps(0xffff, t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  F32 series = splat(kTerms[5]);
+  F32 series = splat(terms[kCount - 1]);
   FASTATTN_UNROLL
-  for (int k = 4; k >= 0; --k) series = fma(series, f, splat(kTerms[k]));
+  for (int k = kCount - 2; k >= 0; --k) series = fma(series, f, splat(terms[k]));
   return _mm512_maskz_scalef_ps(0xffff, series, t);
+}
+
+template <>
+FASTATTN_INLINE F32 exp<float, kFull>(F32 x) {
+  return exp_by({1.0f, 0.693151295f, 0.240164444f, 0.0557999127f, 0.00901702978f, 0.00186713052f},
+                x);
+}
+
+template <>
+FASTATTN_INLINE F32 exp<float, kRough>(F32 x) {
+  return exp_by({1.0f, 0.695116783f, 0.227644985f, 0.0770670526f}, x);
 }
 
 FASTATTN_INLINE F32 from_float16(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(h)); }
@@ -59,23 +70,46 @@ FASTATTN_INLINE Halves to_float16(F32 x) { return Halves(_mm512_maskz_cvtps_ph(0
 
 constexpr int kByteOffset = 128;  // VNNI's first factor is unsigned
 
+#if defined(FASTATTN_EMULATE_VNNI)  // so that the sanitizers reach these tiles on any AVX-512
+inline I32 dot_pairs(I32 a, I32 b, I32 sum) {
+  return I32(Bits(sum) + Bits(_mm512_madd_epi16(__m512i(a), __m512i(b))));
+}
+
+inline I32 dot_bytes(I32 a, I32 w, I32 sum) {
+  const __m512i x = __m512i(a), y = __m512i(w);
+  sum = dot_pairs(a & 0xff00ff, I32(_mm512_srai_epi16(_mm512_slli_epi16(y, 8), 8)), sum);
+  return dot_pairs(I32(_mm512_srli_epi16(x, 8)), I32(_mm512_srai_epi16(y, 8)), sum);
+}
+#else
 // In assembly, so that the rest of this target still runs on CPUs without VNNI.
-FASTATTN_INLINE I32 dot_bytes(I32 a, I32 w, I32 sum) {
-  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(w));
-  return sum;
-}
-
-FASTATTN_INLINE void store_bytes(char* to, I32 v) {
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(v)));
-}
-
 FASTATTN_INLINE I32 dot_pairs(I32 a, I32 b, I32 sum) {
   __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
 
-FASTATTN_INLINE I32 make_pairs(I32 low, I32 high) {
-  return I32((Bits(low) & 0xffff) | Bits(high) << 16);
+FASTATTN_INLINE I32 dot_bytes(I32 a, I32 w, I32 sum) {
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(w));
+  return sum;
+}
+#endif
+
+FASTATTN_INLINE void store_bytes(char* to, I32 v) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(v)));
+}
+
+// Replaces kCount bytes of each lane, from byte kAt, with the lowest of x's.
+template <int kAt, int kCount>
+FASTATTN_INLINE I32 insert_bytes(I32 word, I32 x) {
+  constexpr __mmask64 kBytes = 0x1111111111111111 * uint64_t(((1 << kCount) - 1) << kAt);
+  const __m512i moved =
+      _mm512_set4_epi32(0x0d0c << 8 * kAt, 0x0908 << 8 * kAt, 0x0504 << 8 * kAt, 0x0100 << 8 * kAt);
+  return I32(_mm512_mask_shuffle_epi8(__m512i(word), kBytes, __m512i(x), moved));
+}
+
+FASTATTN_INLINE I32 make_pairs(I32 low, I32 high) { return insert_bytes<2, 2>(low, high); }
+
+FASTATTN_INLINE I32 make_quads(I32 a, I32 b, I32 c, I32 d) {
+  return make_pairs(insert_bytes<1, 1>(a, b), insert_bytes<1, 1>(c, d));
 }
 
 }  // namespace

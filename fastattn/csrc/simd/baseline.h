@@ -16,11 +16,14 @@
 //   dot_pairs(a, b, s)  adds to each 32-bit lane the dot product of its two int16 of a and b
 //   make_pairs(a, b)    joins the low 16 bits of each lane of a, and above them those of b
 //   sqrt(x)
+//   kLeastRounded*      the smallest attention that gains by integers
 // Where int8 does too, it defines FASTATTN_HAS_INT8, kInt8LinearRows and:
 //   dot_bytes(a, w, s)  adds to each 32-bit lane the dot product of its four bytes of a and w. Both
 //                       lie in -127..127, so no intermediate sum can saturate
 //   kByteOffset         what dot_bytes needs added to each byte of a
 //   store_bytes(to, v)  stores the low byte of each lane
+// If dot_bytes takes any unsigned byte as `a`, it defines FASTATTN_HAS_UINT8 and:
+//   make_quads(a, b, c, d)  joins the low bytes of each lane, with a's lowest
 #pragma once
 
 #if defined(__aarch64__)
@@ -39,6 +42,7 @@ constexpr int kStripVectors = 4;
 #else
 constexpr int kProductRows = 6, kDecodeVectors = 2, kBandVectors = 2;
 constexpr int kStripVectors = 2;
+constexpr int kLeastRoundedRows = 128, kLeastRoundedKeys = 160, kLeastRoundedDim = 64;
 #endif
 }  // namespace fastattn
 

@@ -9,7 +9,7 @@ namespace {
 // kTerms: 2^f = 1 + f * (kTerms[0] + f * (kTerms[1] + ...)) on [-1/2, 1/2].
 // kRounder: adding it rounds to an integer n, and leaves n's biased exponent in the low bits.
 // kFloor: below it, exp is subnormal or nearly so.
-template <class T>
+template <class T, Accuracy kAccuracy = kFull>
 struct Exp;
 
 template <>
@@ -20,6 +20,11 @@ struct Exp<float> {
   static constexpr int kMantissaBits = 23;
   static constexpr float kRounder = 0x1.8p23f + 127;
   static constexpr float kFloor = -87;
+};
+
+template <>
+struct Exp<float, kRough> : Exp<float> {
+  static constexpr float kTerms[] = {0.693282888f, 0.24221098f, 0.0550091019f};
 };
 
 constexpr double taylor_term(int k) { return k ? taylor_term(k - 1) * 0.6931471805599453 / k : 1; }
@@ -36,12 +41,12 @@ struct Exp<double> {
 };
 
 // exp(x) = power * (1 + f * series), where power = 2^n and x = (n + f) ln 2.
-template <class T>
+template <class T, Accuracy kAccuracy = kFull>
 struct ExpParts {
   Vec<T> power, f, series;
 
   FASTATTN_INLINE explicit ExpParts(Vec<T> x) {
-    using E = Exp<T>;
+    using E = Exp<T, kAccuracy>;
     constexpr int kDegree = sizeof(E::kTerms) / sizeof(T);
     const Vec<T> log2e = splat(T(1.4426950408889634));
     const Vec<T> rounded = fma(x, log2e, splat(E::kRounder));
@@ -54,9 +59,9 @@ struct ExpParts {
 };
 
 // For x <= 0. Exactly 1 at 0, exactly 0 below the floor, and NaN for NaN.
-template <class T>
+template <class T, Accuracy kAccuracy>
 FASTATTN_INLINE Vec<T> exp(Vec<T> x) {
-  const ExpParts<T> e(x);
+  const ExpParts<T, kAccuracy> e(x);
   return x < Exp<T>::kFloor ? Vec<T>{} : fma(e.series, e.f, splat(T(1))) * e.power;
 }
 

@@ -15,8 +15,15 @@ constexpr float kLargestNorm = 32750;  // rounding adds at most sqrt(kInt16Span)
 // x = level * kUnit * scale. The unit keeps the scale near x's own size, where it cannot underflow.
 constexpr float kUnit = 32 / kLargestNorm;
 
-// The nearest integers to x * factor, in the low 16 bits of each lane.
-FASTATTN_INLINE I32 levels_of(F32 x, F32 factor) { return I32(fma(x, factor, splat(0x1.8p23f))); }
+// The nearest integers to x * factor + offset, in the low 16 bits of each lane.
+FASTATTN_INLINE I32 levels_of(F32 x, F32 factor, int offset = 0) {
+  return I32(fma(x, factor, splat(0x1.8p23f + offset)));
+}
+
+FASTATTN_INLINE void store_halves(int16_t* to, I32 levels) {
+  const Halves narrow = __builtin_convertvector(levels, Halves);
+  __builtin_memcpy(to, &narrow, sizeof(narrow));
+}
 
 // Of values that are not negative. As bit patterns they keep their order, and NaN is above them.
 FASTATTN_INLINE F32 largest_or_nan(F32 a, F32 b) {
@@ -31,13 +38,14 @@ struct LargestOrNan {
 struct NormScaling {
   F32 factor, scale;
 
-  // squared_norms(m) is that of each row times m, which brings huge and tiny ones into range.
+  // squared_norms(m, whether m is not all 1) is that of each row times m, which brings huge and
+  // tiny ones into range.
   template <class SquaredNorms>
   FASTATTN_INLINE explicit NormScaling(SquaredNorms squared_norms) {
     const F32 one = splat(1.0f);
-    F32 squares = squared_norms(one);
+    F32 squares = squared_norms(one, Constant<false>{});
     const F32 m = squares < 0x1p-80f ? splat(0x1p70f) : squares > 0x1p120f ? splat(0x1p-70f) : one;
-    if (reduce<Sum>(m == one ? F32{} : one)[0]) squares = squared_norms(m);
+    if (reduce<Sum>(m == one ? F32{} : one)[0]) squares = squared_norms(m, Constant<true>{});
     const F32 norm = sqrt(max(splat(0x1p-84f), squares));
     factor = kLargestNorm / norm * m;
     scale = (norm / 32 + (norm - norm)) / m;
@@ -48,7 +56,7 @@ struct NormScaling {
 inline void round_rows(int64_t count, int64_t dim, Rows from, Rows to, float* scales) {
   for (int64_t first = 0; first < count; first += kLanes<float>) {
     const int64_t rows = least(count - first, kLanes<float>);
-    const NormScaling scaling([&](F32 m) FASTATTN_LAMBDA {
+    const NormScaling scaling([&](F32 m, auto) FASTATTN_LAMBDA {
       F32 largest{};
       for (int64_t span = 0; span < dim; span += kInt16Span) {
         F32 sums[kLanes<float>];
@@ -72,8 +80,7 @@ inline void round_rows(int64_t count, int64_t dim, Rows from, Rows to, float* sc
       const F32 factor = splat(scaling.factor[i]);
       scales[(first + i) * 2] = scaling.scale[i];
       for_each_vector<float>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-        const Halves narrow = __builtin_convertvector(levels_of(lanes.load(x + k), factor), Halves);
-        __builtin_memcpy(levels + k, &narrow, sizeof(narrow));
+        store_halves(levels + k, levels_of(lanes.load(x + k), factor));
       });
     }
   }

@@ -71,8 +71,12 @@ FASTATTN_INLINE Vec<T> splat(T x) {
   return x - Vec<T>{};
 }
 
+FASTATTN_INLINE F32 abs(F32 x) { return F32(I32(x) & 0x7fffffff); }
+
+enum Accuracy { kFull, kRough };  // the latter is a relative 1e-4
+
 // Defined in exp.h, unless the target has a quicker way.
-template <class T>
+template <class T, Accuracy kAccuracy = kFull>
 FASTATTN_INLINE Vec<T> exp(Vec<T> x);
 
 // Keeps the compiler from folding one load into each of its several uses.
