@@ -1,9 +1,8 @@
-"""Kaldi's RestrictedAttentionComponent, for whole utterances and for streams."""
+"""Kaldi's RestrictedAttentionComponent."""
 
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,10 +11,10 @@ from fastattn._core import checks, splits
 from fastattn._core.checks import Array, DType
 from fastattn._core.output import narrowed
 from fastattn._kernels import BandLayout, Split
+from fastattn._streams import Edges, Push, RestrictedAttentionStream, RestrictedAttentionStreams
 
-__all__ = ["RestrictedAttention", "RestrictedAttentionStream"]
+__all__ = ["RestrictedAttention", "RestrictedAttentionStream", "RestrictedAttentionStreams"]
 
-_Edges: TypeAlias = Literal["repeat", "zeros", "valid"]
 _LONGEST_SPAN = 2**40  # frames; keeps the kernels' time arithmetic far from overflow
 
 
@@ -82,7 +81,7 @@ class RestrictedAttention:
         return self.num_heads * (self.value_dim + (self._taps if self.output_context else 0))
 
     def __call__(
-        self, x: ArrayLike, *, edges: _Edges = "repeat", lengths: ArrayLike | None = None
+        self, x: ArrayLike, *, edges: Edges = "repeat", lengths: ArrayLike | None = None
     ) -> Array:
         """Attend over x, which is (time, width) or (time, batch, width).
 
@@ -90,14 +89,21 @@ class RestrictedAttention:
         """
         x = self._frames("x", x)
         first, count = self._outputs(len(x), edges)
-        return self._attend(x, first, count, edges, _batch_lengths(lengths, x))
+        split, dtype = _batch_lengths(lengths, x), checks.result_type(x)
+        compute = checks.compute_type(dtype)
+        allocate = np.empty if split is None else np.zeros
+        y = allocate((count, *x.shape[1:-1], self.output_dim), compute)
+        queries, keys, values = self._unpack(checks.readable(x, compute), first, count)
+        layout = self._layout(first, edges, split, compute)
+        layout.forward(self.scale, queries, keys, values, self._heads(y), None, False)
+        return narrowed(y, dtype)
 
     def backward(
         self,
         grad: ArrayLike,
         x: ArrayLike,
         *,
-        edges: _Edges = "repeat",
+        edges: Edges = "repeat",
         lengths: ArrayLike | None = None,
     ) -> Array:
         """Return the gradient for x, given the gradient of the output."""
@@ -119,9 +125,13 @@ class RestrictedAttention:
             layout.backward(self.scale, inputs, gradients[0][..., self.key_dim :], gradients, False)
         return narrowed(dx, dtype)
 
-    def stream(self, edges: _Edges = "repeat") -> RestrictedAttentionStream:
+    def stream(self, edges: Edges = "repeat") -> RestrictedAttentionStream:
         """Start a stream, whose outputs join to the same bits as one call on all its frames."""
         return RestrictedAttentionStream(self, edges)
+
+    def streams(self, edges: Edges = "repeat") -> RestrictedAttentionStreams:
+        """Start a set of streams that come, advance and end independently, each as `stream`."""
+        return RestrictedAttentionStreams(self, edges)
 
     @property
     def _taps(self) -> int:
@@ -131,6 +141,10 @@ class RestrictedAttention:
     def _span(self) -> int:
         return (self.left + self.right) * self.dilation
 
+    @property
+    def _delay(self) -> int:
+        return self.right * self.dilation
+
     def _frames(self, name: str, value: ArrayLike) -> Array:
         frames = checks.floats(name, value)
         if frames.ndim not in (2, 3) or frames.shape[-1] != self.input_dim:
@@ -138,7 +152,7 @@ class RestrictedAttention:
             raise checks.wrong_shape(name, frames, form)
         return frames
 
-    def _outputs(self, time: int, edges: _Edges) -> tuple[int, int]:
+    def _outputs(self, time: int, edges: Edges) -> tuple[int, int]:
         """The first frame that has an output, and how many do."""
         if not isinstance(edges, str) or edges not in ("repeat", "zeros", "valid"):
             raise ValueError(f"edges must be 'repeat', 'zeros' or 'valid', got {edges!r}")
@@ -153,77 +167,31 @@ class RestrictedAttention:
 
     def _unpack(self, frames: Array, first: int, count: int) -> tuple[Array, Array, Array]:
         """Views of the queries of `count` frames from `first`, and of all keys and values."""
-        heads, query_column = self._heads(frames), self.key_dim + self.value_dim
-        return (
-            heads[first : first + count, ..., query_column:],
-            heads[..., : self.key_dim],
-            heads[..., self.key_dim : query_column],
-        )
+        queries, keys, values = self._columns(self._heads(frames))
+        return queries[first : first + count], keys, values
 
-    def _layout(self, first: int, edges: _Edges, lengths: Split | None, dtype: DType) -> BandLayout:
-        zero_frame = np.zeros(self.input_dim, dtype) if edges == "zeros" else None
+    def _columns(self, heads: Array) -> tuple[Array, Array, Array]:
+        values, queries = self.key_dim, self.key_dim + self.value_dim
+        return heads[..., queries:], heads[..., :values], heads[..., values:queries]
+
+    def _layout(
+        self, first: int, edges: Edges, lengths: Split | None, dtype: DType, frames: int = 1
+    ) -> BandLayout:
+        zero_frame = np.zeros(frames * self.input_dim, dtype) if edges == "zeros" else None
         origin = first - self.left * self.dilation
         return BandLayout(self._taps, self.dilation, origin, lengths, zero_frame)
 
-    def _attend(
-        self, x: Array, first: int, count: int, edges: _Edges, lengths: Split | None = None
-    ) -> Array:
-        dtype = checks.result_type(x)
-        compute = checks.compute_type(dtype)
-        allocate = np.empty if lengths is None else np.zeros
-        y = allocate((count, *x.shape[1:-1], self.output_dim), compute)
-        queries, keys, values = self._unpack(checks.readable(x, compute), first, count)
-        layout = self._layout(first, edges, lengths, compute)
-        layout.forward(self.scale, queries, keys, values, self._heads(y), None, False)
-        return narrowed(y, dtype)
+    def _advance(self, pushes: list[Push], frames: Array, y: Array, edges: Edges) -> None:
+        """The streams' kernel call. A row may hold several frames, which count as more heads."""
+        entries = frames.shape[1] // self.input_dim
+        heads = entries * self.num_heads
+        row = np.empty((1, heads, self.input_dim // self.num_heads), frames.dtype)
+        output = y.reshape(len(y), heads, self.output_dim // self.num_heads)
+        layout = self._layout(0, edges, None, frames.dtype, entries)
+        layout.advance(self.scale, pushes, frames, *self._columns(row), output)
 
 
 def _batch_lengths(lengths: ArrayLike | None, x: Array) -> Split | None:
     if lengths is None:
         return None
     return splits.entry_lengths("lengths", lengths, x.shape[1] if x.ndim == 3 else 1, len(x))
-
-
-class RestrictedAttentionStream:
-    """An utterance that arrives in chunks, from `RestrictedAttention.stream`.
-
-    It keeps at most (left + right) * dilation frames, and serves one thread at a time.
-    """
-
-    def __init__(self, layer: RestrictedAttention, edges: _Edges) -> None:
-        self._layer = layer
-        self._edges = edges
-        self._reset()
-
-    def push(self, frames: ArrayLike) -> Array:
-        """Take the next frames, and return every output that they complete, possibly none."""
-        layer = self._layer
-        frames = layer._frames("frames", frames)
-        if self._kept is not None:
-            shape = (len(frames), *self._kept.shape[1:])
-            checks.expect_shape("frames", frames, shape, "as earlier in this stream")
-            if frames.dtype.char != self._kept.dtype.char:
-                raise TypeError(
-                    f"frames must be {self._kept.dtype.name}, as earlier in this stream, "
-                    f"got {frames.dtype.name}"
-                )
-            frames = np.concatenate([self._kept, frames])
-        count = max(len(frames) - layer.right * layer.dilation - self._next, 0)
-        y = layer._attend(frames, self._next, count, self._edges)
-        dropped = max(self._next + count - layer.left * layer.dilation, 0)
-        self._kept: Array | None = frames[dropped:].copy()
-        self._next: int = self._next + count - dropped
-        return y
-
-    def flush(self) -> Array:
-        """End the utterance: return its remaining outputs, and get ready for the next."""
-        if self._kept is None:
-            return np.empty((0, self._layer.output_dim), np.float32)
-        count = 0 if self._edges == "valid" else len(self._kept) - self._next
-        y = self._layer._attend(self._kept, self._next, count, self._edges)
-        self._reset()
-        return y
-
-    def _reset(self) -> None:
-        self._kept = None
-        self._next, _ = self._layer._outputs(0, self._edges)  # the kept frame whose output is due

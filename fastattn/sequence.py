@@ -1,7 +1,8 @@
-"""Paddle's operators over ragged sequences, whose rows lie end to end along axis 0.
+"""Paddle's operators over ragged sequences, whose rows lie along axis 0.
 
-The sequences are given by exactly one of `lengths` and `offsets`. A list of lists is a nested LoD,
-of which the last level is used.
+The sequences are given by exactly one of `lengths` and `offsets`, if they lie end to end, and
+`index`, which names each row's sequence. A list of lists is a nested LoD, of which the last level
+is used.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from numpy.typing import ArrayLike
 from fastattn import _gpu, _kernels
 from fastattn._core import checks, splits
 from fastattn._core.checks import Array, DType
+from fastattn._core.grouping import Grouping, check_index
 from fastattn._core.output import Output
 
 __all__ = ["sequence_softmax", "sequence_softmax_backward", "sequence_sum"]
@@ -25,6 +27,7 @@ def sequence_softmax(
     *,
     lengths: ArrayLike | None = None,
     offsets: ArrayLike | None = None,
+    index: ArrayLike | None = None,
     out: Array | None = None,
 ) -> Array:
     """Softmax down the rows of each sequence, apart for each trailing column.
@@ -33,9 +36,8 @@ def sequence_softmax(
     """
     x = _rows("x", x, gpu=True)
     if _gpu.holds_any(x):
-        return _gpu.operators.sequence("softmax", _gpu_split(x, lengths, offsets), out, x=x)
-    split = splits.split_rows(len(x), lengths, offsets)
-    return _apply(_kernels.sequence_softmax, split, [x], x.shape, out, in_place=True)
+        return _gpu.operators.sequence("softmax", _gpu_split(x, lengths, offsets, index), out, x=x)
+    return _row_for_row(_kernels.sequence_softmax, [x], lengths, offsets, index, out)
 
 
 def sequence_softmax_backward(
@@ -44,6 +46,7 @@ def sequence_softmax_backward(
     *,
     lengths: ArrayLike | None = None,
     offsets: ArrayLike | None = None,
+    index: ArrayLike | None = None,
     out: Array | None = None,
 ) -> Array:
     """Return dx = y * (grad - sum(grad * y)) for each sequence, where y is the softmax."""
@@ -51,10 +54,9 @@ def sequence_softmax_backward(
     checks.expect_shape("grad", grad, y.shape, "that of y")
     if _gpu.holds_any(grad, y):
         return _gpu.operators.sequence(
-            "gradient", _gpu_split(y, lengths, offsets), out, grad=grad, y=y
+            "gradient", _gpu_split(y, lengths, offsets, index), out, grad=grad, y=y
         )
-    split = splits.split_rows(len(y), lengths, offsets)
-    return _apply(_kernels.sequence_softmax_backward, split, [grad, y], y.shape, out, in_place=True)
+    return _row_for_row(_kernels.sequence_softmax_backward, [grad, y], lengths, offsets, index, out)
 
 
 def sequence_sum(
@@ -62,16 +64,41 @@ def sequence_sum(
     *,
     lengths: ArrayLike | None = None,
     offsets: ArrayLike | None = None,
+    index: ArrayLike | None = None,
+    count: int | None = None,
     out: Array | None = None,
 ) -> Array:
-    """Sum the rows of each sequence. An empty one gives zeros."""
+    """Sum the rows of each sequence. An empty one gives zeros.
+
+    With `index` there are `count` sums, by default the largest index plus one.
+    """
     x = _rows("x", x)
-    split = splits.split_rows(len(x), lengths, offsets)
-    shape = (split.count, *x.shape[1:])
-    return _apply(_kernels.sequence_sum, split, [x], shape, out, in_place=False)
+    dtype = checks.result_type(x)
+    x = _readable(x, checks.compute_type(dtype))
+    if _is_indexed(lengths, offsets, index):
+        index, count = check_index(len(x), index, count)
+        grouping = Grouping(index, count, keeps_empty=0 not in x.shape[1:])
+        x, split = grouping.sort(x), grouping.split
+    elif count is None:
+        split = splits.split_rows(len(x), lengths, offsets)
+        count = split.count
+    else:
+        raise ValueError(f"count needs index, since lengths and offsets fix it, got {count}")
+    shape = (count, *x.shape[1:])
+    result = Output(out, shape, dtype, [x], dense=_is_narrow(shape))
+    _apply(_kernels.sequence_sum, split, x, result.buffer)
+    return result.finish()
 
 
-def _gpu_split(x: Array, lengths: object, offsets: object) -> _kernels.Split:
+def _is_indexed(lengths: object, offsets: object, index: object) -> bool:
+    if index is not None and not (lengths is None and offsets is None):
+        raise ValueError("index must not be given with lengths or offsets, which it replaces")
+    return index is not None
+
+
+def _gpu_split(x: Array, lengths: object, offsets: object, index: object) -> _kernels.Split:
+    if index is not None:
+        raise TypeError("index is for arrays on the host: on a GPU, sort the rows and give lengths")
     on_host = _gpu.operators.on_host
     return splits.split_rows(len(x), on_host("lengths", lengths), on_host("offsets", offsets))
 
@@ -83,27 +110,37 @@ def _rows(name: str, value: ArrayLike, gpu: bool = False) -> Array:
     return array
 
 
-def _apply(
+def _row_for_row(
     kernel: Callable[..., None],
-    split: _kernels.Split,
     inputs: Sequence[Array],
-    shape: tuple[int, ...],
+    lengths: object,
+    offsets: object,
+    index: object,
     out: Array | None,
-    *,
-    in_place: bool,
 ) -> Array:
-    dtype = checks.result_type(*inputs)
-    compute = checks.compute_type(dtype)
-    inputs = [_readable(x, compute) for x in inputs]
-    result = Output(out, shape, dtype, inputs, in_place=in_place, dense=_is_narrow(shape))
-    arrays = [*inputs, result.buffer]
-    columns = math.prod(shape[1:])
+    """Run an operator whose result has the shape of its inputs, and may be one of them."""
+    shape, dtype = inputs[0].shape, checks.result_type(*inputs)
+    inputs = [_readable(x, checks.compute_type(dtype)) for x in inputs]
+    if _is_indexed(lengths, offsets, index):
+        grouping = Grouping(*check_index(shape[0], index, None), keeps_empty=False)
+        result = Output(out, shape, dtype, dense=True)
+        inputs = [grouping.sort(x) for x in inputs]
+        _apply(kernel, grouping.split, *inputs, inputs[0])
+        grouping.unsort(inputs[0], result.buffer)
+    else:
+        split = splits.split_rows(shape[0], lengths, offsets)
+        result = Output(out, shape, dtype, inputs, in_place=True, dense=_is_narrow(shape))
+        _apply(kernel, split, *inputs, result.buffer)
+    return result.finish()
+
+
+def _apply(kernel: Callable[..., None], split: _kernels.Split, *arrays: Array) -> None:
+    shape = arrays[0].shape
     if len(shape) <= 2 or all(x[:1].flags.c_contiguous for x in arrays):
-        kernel(split, *[x.reshape(len(x), columns) for x in arrays])
+        kernel(split, *[x.reshape(len(x), math.prod(shape[1:])) for x in arrays])
     else:
         for index in np.ndindex(shape[1:-1]):
             kernel(split, *[x[(slice(None), *index)] for x in arrays])
-    return result.finish()
 
 
 def _is_narrow(shape: tuple[int, ...]) -> bool:

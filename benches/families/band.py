@@ -114,10 +114,28 @@ def backward(recipe: Recipe) -> Case:
     )
 
 
+def streams(count: int, frames: int) -> Case:
+    """Every call continues the same streams, and so has as many outputs as frames."""
+    layer = fastattn.RestrictedAttention(12, key_dim=40, value_dim=60, left=5, right=2)
+    (x,) = gaussian((count * frames, layer.input_dim))
+    ids, lengths, live = list(range(count)), np.full(count, frames), layer.streams()
+    live.push(ids, x, lengths=lengths)
+
+    def offline() -> Array:
+        twice = [np.tile(own, (2, 1)) for own in np.split(x, count)]
+        return np.concatenate([layer(own)[-frames - layer.right : -layer.right] for own in twice])
+
+    return Case(
+        ours=lambda: live.push(ids, x, lengths=lengths)[0],
+        peers=[Peer("offline", lambda _: partial(layer, x), unpack=None)],
+        expected=offline,
+    )
+
+
 RECIPES = [
-    ("swbd", Recipe(heads=15, key_dim=40, value_dim=80, taps=8, shift=128, rows=6400), 3),
-    ("gigaspeech", Recipe(heads=30, key_dim=15, value_dim=30, taps=22, shift=128, rows=6912), 5),
-    ("utterance", Recipe(heads=12, key_dim=40, value_dim=60, taps=8, shift=1, rows=500), 4),
+    ("swbd", Recipe(heads=15, key_dim=40, value_dim=80, taps=8, shift=128, rows=6400), 4),
+    ("gigaspeech", Recipe(heads=30, key_dim=15, value_dim=30, taps=22, shift=128, rows=6912), 8),
+    ("utterance", Recipe(heads=12, key_dim=40, value_dim=60, taps=8, shift=1, rows=500), 6),
 ]
 
 ROWS = [
@@ -127,3 +145,4 @@ ROWS = [
     Row(f"{name}-backward", "within 2.5 forward passes", partial(backward, recipe), Target(1 / 2.5))
     for name, recipe, _ in RECIPES
 ]
+ROWS.append(Row("streams", "200 streams push 8 frames", partial(streams, 200, 8), Target(0.33)))

@@ -1,4 +1,4 @@
-"""Sequence softmax over short, mixed and skewed lengths."""
+"""Sequence softmax over short, mixed and skewed lengths, and by an index."""
 
 from functools import partial
 
@@ -39,10 +39,42 @@ def with_torch(scores: Array, lengths: Array) -> Call:
     return call
 
 
+def with_scatter(scores: Array, owners: Array, groups: int) -> Call:
+    """As PyTorch Geometric does it."""
+    torch = load("torch")
+    x, index = torch.from_numpy(scores), torch.from_numpy(owners)
+    spread = index if x.ndim == 1 else index[:, None].expand_as(x)
+
+    def call() -> object:
+        zeros = x.new_zeros(groups, *x.shape[1:])
+        peaks = zeros.scatter_reduce(0, spread, x, "amax", include_self=False)
+        terms = (x - peaks.index_select(0, index)).exp_()
+        return terms.div_(zeros.scatter_add_(0, spread, terms).index_select(0, index))
+
+    return call
+
+
+def indexed(rows: int, groups: int, *columns: int) -> Case:
+    index = np.random.default_rng(0).integers(0, groups, rows)
+    (x,) = gaussian((rows, *columns))
+    return Case(
+        ours=lambda: fastattn.sequence_softmax(x, index=index),
+        peers=[Peer("PyTorch", lambda _: with_scatter(x, index, groups), ["torch"])],
+    )
+
+
+def heavy_tailed() -> Case:
+    return packed(np.minimum(np.random.default_rng(0).zipf(2, 100_000), 5000))
+
+
 def build(sequences: int, longest: int, giant: int | None = None) -> Case:
     lengths = np.random.default_rng(0).integers(1, longest + 1, sequences)
     if giant:
         lengths = np.insert(lengths, sequences // 2, giant)
+    return packed(lengths)
+
+
+def packed(lengths: Array) -> Case:
     offsets = offsets_of(lengths)
     (x,) = gaussian((offsets[-1],))
     out = np.empty_like(x)
@@ -57,7 +89,7 @@ def build(sequences: int, longest: int, giant: int | None = None) -> Case:
 
 
 ROWS = [
-    Row("softmax-short", "60,000 sequences of 1 to 32", partial(build, 60_000, 32), Target(5)),
+    Row("softmax-short", "60,000 sequences of 1 to 32", partial(build, 60_000, 32), Target(9)),
     Row("softmax-mixed", "4,000 sequences of 1 to 512", partial(build, 4_000, 512), Target(5)),
     Row(
         "softmax-skewed",
@@ -65,4 +97,12 @@ ROWS = [
         partial(build, 10_000, 32, giant=1_000_000),
         Target(5),
     ),
+    Row(
+        "softmax-heavy",
+        "100,000 of Zipf's lengths: 83% to 3, 5,000 at most",
+        heavy_tailed,
+        Target(5),
+    ),
+    Row("index-1", "500,000 rows in 50,000 groups", partial(indexed, 500_000, 50_000), Target(2)),
+    Row("index-8", "the same, with 8 columns", partial(indexed, 500_000, 50_000, 8), Target(2)),
 ]

@@ -18,7 +18,7 @@
 #include "layers/linear.h"
 #include "layers/rope.h"
 #include "sequence/mask.h"
-#include "sequence/sequences.h"
+#include "sequence/short.h"
 #include "simd/peak.h"
 
 #if defined(FASTATTN_HAS_INT16)

@@ -142,9 +142,11 @@ def sequence_softmax(
     *,
     lengths: Tensor | ArrayLike | None = None,
     offsets: Tensor | ArrayLike | None = None,
+    index: Tensor | ArrayLike | None = None,
 ) -> Tensor:
     """`fastattn.sequence_softmax` with autograd."""
-    return _autograd.SequenceSoftmax.apply(x, _autograd.snapshot(lengths=lengths, offsets=offsets))
+    split = _autograd.snapshot(lengths=lengths, offsets=offsets, index=index)
+    return _autograd.SequenceSoftmax.apply(x, split)
 
 
 def _causal_bias_offset(mask: Tensor | None, q: Tensor, k: Tensor) -> int | None:

@@ -1,4 +1,4 @@
-"""Paddle's sequence operators and padding mask. `lengths` or `offsets` cuts axis 0."""
+"""Paddle's sequence operators and padding mask. `lengths`, `offsets` or `index` divides axis 0."""
 
 from __future__ import annotations
 
@@ -20,31 +20,56 @@ def _sequences(lengths: Any, offsets: Any) -> list[slice]:
     return [slice(int(start), int(stop)) for start, stop in pairwise(bounds)]
 
 
+def _groups(lengths: Any, offsets: Any, index: Any) -> list[Any]:
+    """The same, or the rows that share each value of `index`."""
+    if index is None:
+        return _sequences(lengths, offsets)
+    return [np.asarray(index) == value for value in np.unique(index)]
+
+
 def sequence_softmax(
-    x: _Array, *, lengths: ArrayLike | None = None, offsets: ArrayLike | None = None
+    x: _Array,
+    *,
+    lengths: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
+    index: ArrayLike | None = None,
 ) -> _Array:
     """Softmax down each sequence, apart for each trailing column."""
     y = np.empty(x.shape, x.dtype)
-    for rows in _sequences(lengths, offsets):
+    for rows in _groups(lengths, offsets, index):
         y[rows] = _softmax(x[rows], 0)
     return y
 
 
 def sequence_softmax_backward(
-    grad: _Array, y: _Array, *, lengths: ArrayLike | None = None, offsets: ArrayLike | None = None
+    grad: _Array,
+    y: _Array,
+    *,
+    lengths: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
+    index: ArrayLike | None = None,
 ) -> _Array:
     """dx = y * (grad - sum(grad * y)), the sum running down each sequence."""
     dx = np.empty(y.shape, np.result_type(grad, y))
-    for rows in _sequences(lengths, offsets):
+    for rows in _groups(lengths, offsets, index):
         dx[rows] = _softmax_backward(grad[rows], y[rows], 0)
     return dx
 
 
 def sequence_sum(
-    x: _Array, *, lengths: ArrayLike | None = None, offsets: ArrayLike | None = None
+    x: _Array,
+    *,
+    lengths: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
+    index: ArrayLike | None = None,
+    count: int | None = None,
 ) -> _Array:
     """The sum of each sequence's rows; zeros for an empty one."""
-    sums = [x[rows].sum(0) for rows in _sequences(lengths, offsets)]
+    if index is None:
+        sums = [x[rows].sum(0) for rows in _sequences(lengths, offsets)]
+    else:
+        count = int(np.asarray(index, np.int64).max(initial=-1)) + 1 if count is None else count
+        sums = [x[np.asarray(index) == sequence].sum(0) for sequence in range(count)]
     return np.array(sums, x.dtype).reshape(len(sums), *x.shape[1:])
 
 

@@ -100,6 +100,7 @@ def test_dropout_follows_the_global_seed():
         (restricted_attention, [(4, 6), (6, 3), (6, 2)]),
         (partial(restricted_attention, output_context=True), [(4, 6), (6, 3), (6, 2)]),
         (partial(sequence_softmax, offsets=torch.tensor([0, 2, 6])), [(6, 2)]),
+        (partial(sequence_softmax, index=torch.tensor([4, 0, 4, 1, 0, 4])), [(6, 2)]),
     ],
 )
 def test_gradcheck_and_no_double_backward(function, shapes):
@@ -133,6 +134,22 @@ def test_lengths_may_change_before_the_backward_pass():
     lengths += torch.tensor([1, -1])
     expected = sequence_softmax(x, lengths=[2, 4])
     assert_close(*(torch.autograd.grad(z[0], x) for z in (y, expected)))
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("columns", [1, 8])
+def test_index_agrees_with_scatter_ops(columns):
+    x, grad = leaves((3000, columns), (3000, columns), dtype=torch.float32)
+    index = torch.randint(400, (3000,))
+    zeros = torch.zeros(400, columns)
+    peaks = zeros.scatter_reduce(0, index[:, None].expand_as(x), x, "amax", include_self=False)
+    terms = (x - peaks.detach()[index]).exp()
+    expected = terms / zeros.index_add(0, index, terms)[index]
+    y = sequence_softmax(x, index=index)
+    assert_close(y, expected)
+    assert_close(*(torch.autograd.grad(z, x, grad) for z in (y, expected)))
+    sums = fastattn.sequence_sum(x.detach(), index=index, count=400)
+    assert_close(torch.from_numpy(sums), zeros.index_add(0, index, x))
 
 
 def test_refusals():

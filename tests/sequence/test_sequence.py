@@ -152,6 +152,20 @@ def test_same_bits_whatever_shares_the_call(step):
         assert_same_bits(alone, (y[rows], dx[rows], sums[b : b + 1]))
 
 
+@pytest.mark.parametrize("dtype", KERNEL_TYPES, ids=str)
+@pytest.mark.parametrize("longest", [1, 4, 8, 16, 32, 45])
+def test_short_sequences_keep_their_bits_among_longer_ones_and_nan(longest, dtype):
+    rng = np.random.default_rng(longest)
+    lengths = rng.integers(0, longest + 1, 150)
+    lengths[[0, 7, 8, 63, 64, 100]] = [33, longest + 1, 70, 40, 9, 17]
+    x = guarded(normal(rng, lengths.sum(), dtype))
+    x[::97], x[5::31] = np.nan, -np.inf
+    parts = np.split(x, np.cumsum(lengths)[:-1])
+    alone = np.concatenate([fastattn.sequence_softmax(p, lengths=[len(p)]) for p in parts])
+    for out in (poisoned(x.shape, dtype), x):
+        np.testing.assert_array_equal(fastattn.sequence_softmax(x, lengths=lengths, out=out), alone)
+
+
 def test_each_sequence_has_its_own_maximum():
     x = np.float32([1000, 1000, -1000, -1000])
     assert fastattn.sequence_softmax(x, lengths=[2, 2]).tolist() == [0.5] * 4

@@ -1,6 +1,7 @@
 # The band's operators, as Python calls them.
 
 cimport cython
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t
 
 from fastattn._loops.band.primitives cimport logit_bytes, table_bytes
@@ -9,9 +10,10 @@ from fastattn._loops.band.steps cimport (
     backward_step, dot_products_step, forward_step, input_backward_step, query_backward_step,
     to_input_step, to_output_step,
 )
+from fastattn._loops.band.streams cimport KeepJob, Stream, keep_task
 from fastattn._loops.band.tiles cimport kBandSteps
 from fastattn._loops.band.walk cimport band_task, plan_walk, walks_back_once
-from fastattn._loops.core.arrays cimport Array, view
+from fastattn._loops.core.arrays cimport Array, rows_from, view
 from fastattn._loops.target cimport Tiles
 
 
@@ -72,6 +74,35 @@ cdef class BandLayout:
         band.queries, band.keys, band.values = query_view, key_view, view(values)
         band.output, band.weights = view(output), view(weights)
         walk(&band, forward_step, OUTPUTS)
+
+    def advance(self, double scale, list pushes, frames, queries, keys, values, output):
+        """The forward pass for streams, whose new frames and outputs are packed in their order.
+
+        A push is (ring, frames seen, new frames, first output's time, outputs). The rings take the
+        new frames once every output is done. `queries`, `keys` and `values` are of any one frame,
+        and only show where they lie in each.
+        """
+        cdef Array packed = view(frames), ring, key_view = view(keys), output_view = view(output)
+        cdef Band band = self.job(frames.dtype, key_view, output_view, scale, False)
+        memory = PyBytes_FromStringAndSize(NULL, len(pushes) * sizeof(Stream))
+        cdef Stream* streams = <Stream*>PyBytes_AS_STRING(memory)
+        cdef Stream* stream = streams
+        cdef int64_t input_row = 0, output_row = 0
+        band.streams, band.entries, band.outputs = streams, len(pushes), 0
+        for kept, stream.seen, stream.count, stream.due, stream.outputs in pushes:
+            ring = view(kept)
+            stream.ring = rows_from(&ring, 0)
+            stream.frames = rows_from(&packed, input_row)
+            stream.capacity, stream.output_row = ring.shape[0], output_row
+            input_row += stream.count
+            output_row += stream.outputs
+            band.outputs = max(band.outputs, stream.outputs)
+            stream += 1
+        band.queries, band.keys, band.values = view(queries), key_view, view(values)
+        band.output = output_view
+        walk(&band, forward_step, OUTPUTS)
+        cdef KeepJob job = KeepJob(streams, packed.dim * packed.itemsize)
+        run(keep_task, &job, band.entries, <double>input_row * packed.dim, 0)
 
     def backward(self, double scale, inputs, logit_grad, gradients, bint accumulate):
         """`logit_grad` is the bias columns of the queries' gradient, or to accumulate, a spare."""

@@ -2,7 +2,9 @@
 
 from libc.stdint cimport int64_t
 
-from fastattn._loops.band.problem cimport Band, Place, chain_stride
+from fastattn._loops.band.problem cimport (
+    Band, Place, chain_stride, input_row, output_row, step_time, tap_row,
+)
 from fastattn._loops.band.tiles cimport Grid, Patch, Scales, Window, kBandSteps
 from fastattn._loops.core.arrays cimport Array, address
 from fastattn._loops.core.integers cimport aligned
@@ -12,8 +14,7 @@ cdef inline Grid grid(
     const Band* band, const Place* at, const Array* array, int64_t column
 ) noexcept nogil:
     return Grid(
-        address(array, at.time, at.entry, at.head) + column * band.itemsize,
-        chain_stride(band, array), array.strides[2],
+        output_row(at, array) + column * band.itemsize, chain_stride(band, array), array.strides[2]
     )
 
 
@@ -43,13 +44,9 @@ cdef inline Window input_window(
     const Band* band, const Place* at, const Array* array, char* scratch
 ) noexcept nogil:
     cdef Window rows = empty_window(band, at, array, scratch)
-    cdef int64_t u, time
+    cdef int64_t u
     for u in range(rows.end):
-        time = band.origin + at.time + u * band.dilation
-        if band.zero_frame and not 0 <= time < at.inputs:
-            rows.at[u] = band.zero_frame
-        else:
-            rows.at[u] = address(array, min(max(time, 0), at.inputs - 1), at.entry, at.head)
+        rows.at[u] = tap_row(band, at, array, u)
     return rows
 
 
@@ -57,12 +54,14 @@ cdef inline void dot_taps(
     const Band* band, const Place* at, double alpha, const Array* a, const Array* b, char* scratch
 ) noexcept nogil:
     """Scratch logits = alpha * dot(a, taps of b), plus the per-tap columns of `a` if it has any."""
-    cdef Grid logits = scratch_logits(band, at, scratch)
+    cdef char* steps[kBandSteps]
+    cdef int64_t step
+    for step in range(at.patch.steps):
+        steps[step] = input_row(band, at, a, step_time(band, at, step))
     band.tiles.dot_products(
-        at.patch, b.dim, alpha, grid(band, at, a, 0), input_window(band, at, b, scratch), logits
+        at.patch, b.dim, alpha, Window(&steps[0], 0, at.patch.steps, a.strides[2]), a.dim > b.dim,
+        input_window(band, at, b, scratch), scratch_logits(band, at, scratch),
     )
-    if a.dim > b.dim:
-        band.tiles.copy(at.patch, grid(band, at, a, b.dim), logits, True)
 
 
 cdef inline void sum_taps(

@@ -6,8 +6,9 @@
 
 from libc.stdint cimport int64_t
 
+from fastattn._loops.band.streams cimport Stream, frame_at
 from fastattn._loops.band.tiles cimport BandTiles, Patch
-from fastattn._loops.core.arrays cimport Array
+from fastattn._loops.core.arrays cimport Array, address
 
 
 # The rows of one tile call.
@@ -18,6 +19,7 @@ cdef struct Place:
     int64_t head
     int64_t inputs  # the entry's own number of input times
     int64_t outputs
+    const Stream* stream  # null unless the entries are streams
 
 
 # Whose times a walk's steps are.
@@ -43,6 +45,7 @@ cdef struct Band:
     int64_t entries
     int64_t heads
     const int64_t* offsets  # whose differences are the entries' input lengths; null if all full
+    const Stream* streams  # one for each entry, or null. Their rows are packed, with no entry axis
     char* zero_frame  # read by taps outside the input; null to repeat the nearest frame
     double scale
     bint accumulate
@@ -68,3 +71,33 @@ cdef struct Band:
 cdef inline int64_t chain_stride(const Band* band, const Array* array) noexcept nogil:
     """From one step of a chain to the next. Where there is no next, the product could overflow."""
     return band.dilation * array.strides[0] if band.dilation < array.shape[0] else 0
+
+
+cdef inline char* input_row(
+    const Band* band, const Place* at, const Array* array, int64_t time
+) noexcept nogil:
+    """Of the patch's first head. A stream's arrays are columns of frames that start with a key."""
+    cdef char* first = address(array, 0, at.entry, at.head)
+    if at.stream:
+        return frame_at(at.stream, time) + (first - band.keys.data)
+    return first + time * array.strides[0]
+
+
+cdef inline char* output_row(const Place* at, const Array* array) noexcept nogil:
+    """Of the patch's first step and head."""
+    return address(array, at.time + (at.stream.output_row if at.stream else 0), at.entry, at.head)
+
+
+cdef inline int64_t step_time(const Band* band, const Place* at, int64_t step) noexcept nogil:
+    """The time of a step's query."""
+    return at.time + step * band.dilation + (at.stream.due if at.stream else 0)
+
+
+cdef inline char* tap_row(
+    const Band* band, const Place* at, const Array* array, int64_t position
+) noexcept nogil:
+    """What step s reads at its tap `position` - s."""
+    cdef int64_t time = band.origin + step_time(band, at, position)
+    if band.zero_frame and not 0 <= time < at.inputs:
+        return band.zero_frame
+    return input_row(band, at, array, min(max(time, 0), at.inputs - 1))

@@ -6,7 +6,8 @@ from fastattn._loops.core.lookahead cimport Lookahead
 
 
 cdef extern from "band/tiles.h" namespace "fastattn" nogil:
-    const int64_t kBandSteps
+    enum:
+        kBandSteps
 
     ctypedef struct Patch:
         int64_t steps
@@ -32,7 +33,7 @@ cdef extern from "band/tiles.h" namespace "fastattn" nogil:
         int64_t position
 
     cppclass BandTiles:
-        void dot_products(Patch, int64_t, double, Grid, Window, Grid) const
+        void dot_products(Patch, int64_t, double, Window, bint, Window, Grid) const
         void weighted_sum(Patch, int64_t, double, Scales, Window, Grid, bint) const
         void softmax(Patch, Grid) const
         void softmax_backward(Patch, Grid, Grid) const

@@ -32,6 +32,9 @@ cdef inline void band_task(const void* job, int64_t task, char* scratch) noexcep
     at.time = task % band.chains + task // band.chains * band.stretch * band.dilation
     at.inputs = band.offsets[at.entry + 1] - band.offsets[at.entry] if band.offsets else band.inputs
     at.outputs = band.outputs - (band.inputs - at.inputs)
+    at.stream = &band.streams[at.entry] if band.streams else NULL
+    if at.stream:
+        at.inputs, at.outputs = at.stream.seen + at.stream.count, at.stream.outputs
 
     cdef int64_t end = at.inputs if band.times & INPUTS else at.outputs
     cdef int64_t left = min(ceil_div(end - at.time, band.dilation), band.stretch)
@@ -81,7 +84,7 @@ cdef inline int64_t plan_walk(Band* band, Step step, Times whose) noexcept:
     band.step, band.times = step, whose
     band.head_block = ceil_div(band.heads, blocks)
     band.chains = min(band.dilation, times)
-    band.work = step_work(band) * times * band.entries
+    band.work = step_work(band) * (band.output.shape[0] if band.streams else times * band.entries)
     cdef int64_t walks = band.chains * band.entries * ceil_div(band.heads, band.head_block)
     cdef int64_t patches = ceil_div(steps * walks, kBandSteps * tasks_wanted(band.work))
     band.stretch = steps if whose == BOTH else min(patches * kBandSteps, STEPS_PER_TASK)

@@ -10,11 +10,11 @@ namespace {
 // Taps past the last repeat it, and land in the scratch row's padding.
 template <class T, int kSteps, int kTaps>
 FASTATTN_INLINE void dot_tiles(const Patch& patch, int64_t step, int64_t tap, int64_t dim, T alpha,
-                               const Grid& a, const Window& b, const Grid& out) {
+                               const Window& a, const Window& b, const Grid& out) {
   constexpr int kPositions = kSteps + kTaps - 1;
   const char *steps[kSteps], *window[kPositions];
   FASTATTN_UNROLL
-  for (int s = 0; s < kSteps; ++s) steps[s] = row<char>(a, step + s, 0);
+  for (int s = 0; s < kSteps; ++s) steps[s] = a.at[step + s];
   FASTATTN_UNROLL
   for (int u = 0; u < kPositions; ++u) window[u] = b.at[least(step + tap + u, b.end - 1)];
   const int64_t whole = most(dim - 1, 0) / kLanes<T> * kLanes<T>;
@@ -56,8 +56,8 @@ FASTATTN_INLINE void dot_tiles(const Patch& patch, int64_t step, int64_t tap, in
 // square of the window is transposed instead, which puts a position in each lane. Step s finds its
 // taps s lanes along, and the lanes on either side of them land in the padding.
 template <class T>
-void transposed_dot_products(const Patch patch, int64_t dim, T alpha, const Grid a, const Window b,
-                             const Grid out) {
+void transposed_dot_products(const Patch patch, int64_t dim, T alpha, const Window a,
+                             const Window b, const Grid out) {
   Fetcher fetch{*patch.ahead};
   for (int64_t first = 0; first < b.end; first += kLanes<T>) {
     const char* window[kLanes<T>];
@@ -92,13 +92,9 @@ void transposed_dot_products(const Patch patch, int64_t dim, T alpha, const Grid
 }
 
 template <class T>
-void dot_products(Patch patch, int64_t dim, double alpha, Grid a, Window b, Grid out) {
+FASTATTN_INLINE void tiled_dot_products(const Patch& patch, int64_t dim, T alpha, const Window& a,
+                                        const Window& b, const Grid& out) {
   constexpr int kTaps = kLanes<T> < 4 ? kLanes<T> : 4, kSteps = kLanes<T> / kTaps;
-  // By measurement, transposing pays for narrow rows if the window fills most of the lanes.
-  const int64_t positions = patch.taps + kBandSteps - 1;
-  if (dim <= 16 && 4 * positions > 3 * kLanes<T> * ceil_div(positions, kLanes<T>)) {
-    return transposed_dot_products<T>(patch, dim, alpha, a, b, out);
-  }
   for (int64_t tap = 0; tap < patch.taps; tap += kTaps) {
     int64_t step = 0;
     for (; step + kSteps <= patch.steps; step += kSteps) {
@@ -107,6 +103,27 @@ void dot_products(Patch patch, int64_t dim, double alpha, Grid a, Window b, Grid
     for (; step < patch.steps; ++step)
       dot_tiles<T, 1, kTaps>(patch, step, tap, dim, alpha, a, b, out);
   }
+}
+
+template <class T>
+void dot_products(Patch patch, int64_t dim, double alpha, Window a, bool biased, Window b,
+                  Grid out) {
+  // By measurement, transposing pays for narrow rows if the window fills most of the lanes.
+  const int64_t positions = patch.taps + kBandSteps - 1;
+  if (dim <= 16 && 4 * positions > 3 * kLanes<T> * ceil_div(positions, kLanes<T>)) {
+    transposed_dot_products<T>(patch, dim, alpha, a, b, out);
+  } else {
+    tiled_dot_products<T>(patch, dim, alpha, a, b, out);
+  }
+  if (!biased) return;
+  for_each_vector<T>(patch.taps, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+    for (int64_t step = 0; step < patch.steps; ++step) {
+      for (int64_t head = 0; head < patch.heads; ++head) {
+        T* const logits = row<T>(out, step, head) + k;
+        store(logits, load(logits) + lanes.load(row<T>(a, step, head) + dim + k));
+      }
+    }
+  });
 }
 
 }  // namespace

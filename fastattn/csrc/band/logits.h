@@ -25,16 +25,17 @@ void band_softmax(Patch patch, Grid x) {
     for (int64_t first = 0; first < rows; first += kLanes<T>) {
       const auto at = [&](int64_t i, int64_t v)
                           FASTATTN_LAMBDA { return row<T>(x, 0, first + i) + v * kLanes<T>; };
-      softmax_short_rows<T>(
-          least(kLanes<T>, rows - first), vectors,
-          [&](int64_t i, int64_t v) FASTATTN_LAMBDA {
-            return keep_first(patch.taps - v * kLanes<T>, load(at(i, v)), -kInfinity<T>);
-          },
-          at,
-          [&](int64_t i, int64_t v, Vec<T> y) FASTATTN_LAMBDA {
-            fetch(1);
-            store(at(i, v), y);
-          });
+      const int64_t count = least(kLanes<T>, rows - first);
+      const auto read = [&](int64_t i, int64_t v) FASTATTN_LAMBDA {
+        return keep_first(patch.taps - v * kLanes<T>, load(at(i, v)), -kInfinity<T>);
+      };
+      const auto write = [&](int64_t i, int64_t v, Vec<T> y)
+                             FASTATTN_LAMBDA { store(at(i, v), y); };
+      T factors[kLanes<T>];
+      store(factors, exp_short_rows<T>(count, vectors, read, write));
+      for (int64_t i = 0; i < count; ++i) {
+        for (int64_t v = 0; v < vectors; ++v) fetch(1), write(i, v, load(at(i, v)) * factors[i]);
+      }
     }
   };
   const int64_t vectors = ceil_div(patch.taps, kLanes<T>);

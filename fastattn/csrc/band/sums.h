@@ -65,13 +65,23 @@ void weighted_sum(Patch patch, int64_t dim, double alpha, Scales scales, Window 
   for (int64_t column = 0; column < dim; column += kBandVectors * kLanes<T>) {
     const int64_t width = least(dim - column, kBandVectors * kLanes<T>);
     with_constant<kBandVectors>(ceil_div(width, kLanes<T>), [&](auto vectors) FASTATTN_LAMBDA {
+      constexpr int kVectors = decltype(vectors)::value;
       const auto tiles = [&](auto steps, int64_t step) FASTATTN_LAMBDA {
-        weighted_sum_tiles<T, decltype(steps)::value, decltype(vectors)::value>(
-            patch, step, column, width, alpha, scales, b, out, accumulate);
+        weighted_sum_tiles<T, decltype(steps)::value, kVectors>(patch, step, column, width, alpha,
+                                                                scales, b, out, accumulate);
       };
-      if (patch.steps == kBandSteps && patch.taps >= kBandSteps - 1)
-        return tiles(Constant<kBandSteps>{}, 0);
-      for (int64_t step = 0; step < patch.steps; ++step) tiles(Constant<1>{}, step);
+      // The tallest tile that the registers hold, then shorter ones for the steps that remain.
+      int64_t step = 0;
+      const auto fill = [&](auto steps) FASTATTN_LAMBDA {
+        if constexpr (steps.value * kVectors <= 4 * kBandVectors) {
+          for (; step + steps.value <= patch.steps && patch.taps >= steps.value - 1;
+               step += steps.value)
+            tiles(steps, step);
+        }
+      };
+      fill(Constant<8>{});
+      fill(Constant<4>{});
+      fill(Constant<1>{});
     });
   }
 }

@@ -8,7 +8,7 @@ namespace fastattn {
 
 // A band tile takes several heads over a few consecutive steps of a chain. Neighbouring steps share
 // all taps but one, so each row that is loaded serves them all.
-constexpr int64_t kBandSteps = 4;
+constexpr int64_t kBandSteps = 8;
 
 struct Patch {
   int64_t steps;
@@ -44,8 +44,8 @@ struct Scales {
 // Formulas are for each step and head. Scratch rows are one head apart throughout, and padded from
 // taps + kBandSteps - 1 elements to whole vectors.
 struct BandTiles {
-  // out[j] = alpha * dot(a, b[j]), where `out` is scratch.
-  void (*dot_products)(Patch, int64_t dim, double alpha, Grid a, Window b, Grid out);
+  // out[j] = alpha * dot(a[0], b[j]), plus element dim + j of a[0] if biased. `out` is scratch.
+  void (*dot_products)(Patch, int64_t dim, double alpha, Window a, bool biased, Window b, Grid out);
   // out = alpha * sum_j scales[j] * b[j], or out += that.
   void (*weighted_sum)(Patch, int64_t dim, double alpha, Scales, Window b, Grid out,
                        bool accumulate);

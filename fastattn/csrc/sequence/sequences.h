@@ -183,57 +183,5 @@ void finish_piece(const SequenceOperands& given, int64_t begin, int64_t end, con
   });
 }
 
-// Up to this length, branches and horizontal reductions cost a sequence more than its arithmetic.
-constexpr int kShortSequence = 32;
-
-// Softmax of kLanes short sequences, without a branch: each is read and written as if it had
-// kShortSequence elements. Later sequences overwrite the excess, and what the last one spills
-// over is put back.
-template <class T>
-FASTATTN_INLINE void softmax_short_sequences(const T* x, T* out, const int64_t* offsets) {
-  constexpr int kVectors = kShortSequence / kLanes<T>;
-  constexpr int kAhead = kShortSequence * kVectorBytes;  // the most that one call can span
-  alignas(kVectorBytes) T exponentials[kLanes<T>][kShortSequence];
-  Vec<T> spilled_over[kVectors];
-  T* const end = out + offsets[kLanes<T>];
-  for (int v = 0; v < kVectors; ++v) spilled_over[v] = load(end + v * kLanes<T>);
-  typename Traits<T>::Int lengths[kLanes<T>];
-  for (int i = 0; i < kLanes<T>; ++i) lengths[i] = offsets[i + 1] - offsets[i];
-  softmax_short_rows<T>(
-      kLanes<T>, kVectors,
-      [&](int64_t i, int64_t v) FASTATTN_LAMBDA {
-        const Ints<T> positions = kLaneNumbers<T> + int(v * kLanes<T>);
-        return positions < lengths[i] ? load(x + offsets[i] + v * kLanes<T>) : splat(-kInfinity<T>);
-      },
-      [&](int64_t i, int64_t v) FASTATTN_LAMBDA { return exponentials[i] + v * kLanes<T>; },
-      [&](int64_t i, int64_t v, Vec<T> y) FASTATTN_LAMBDA {
-        if (v == 0) {
-          prefetch<kL1>(x + offsets[i], kAhead, kShortSequence * sizeof(T));
-          prefetch<kL1>(out + offsets[i], kAhead, kShortSequence * sizeof(T));
-        }
-        store(out + offsets[i] + v * kLanes<T>, y);
-      });
-  for (int v = 0; v < kVectors; ++v) store(end + v * kLanes<T>, spilled_over[v]);
-}
-
-// Both paths add in the same order, so a sequence's bits do not depend on its neighbours.
-template <class T>
-void softmax_sequences(const SequenceOperands& operands, const int64_t* offsets, int64_t first,
-                       int64_t end) {
-  constexpr auto one_by_one = whole_sequences<T, SequenceSoftmax<T>>;
-  for (; operands.columns == 1 && first + kLanes<T> <= end; first += kLanes<T>) {
-    int64_t longest = 0;
-    for (int i = 0; i < kLanes<T>; ++i) {
-      longest = most(longest, offsets[first + i + 1] - offsets[first + i]);
-    }
-    if (longest <= kShortSequence && offsets[first + kLanes<T>] + kShortSequence <= offsets[end]) {
-      softmax_short_sequences(row<T>(operands.x, 0), row<T>(operands.out, 0), offsets + first);
-    } else {
-      one_by_one(operands, offsets, first, first + kLanes<T>);
-    }
-  }
-  one_by_one(operands, offsets, first, end);
-}
-
 }  // namespace
 }  // namespace fastattn

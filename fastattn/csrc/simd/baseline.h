@@ -4,7 +4,7 @@
 //   kProductRows        attention's products, which are two vectors wide
 //   k*DecodeRows        the most rows for which decoding beats a panel
 //   kDecodeVectors      of values, against four rows of weights
-//   kBandVectors        a band's weighted sums, which are kBandSteps tall
+//   kBandVectors        a band's weighted sums, at four steps tall
 //   kStripVectors       a linear map's width, by kFloatLinearRows
 // and its operations:
 //   fma(a, b, c)        a * b + c, rounded once where the hardware can

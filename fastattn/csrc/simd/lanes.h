@@ -75,14 +75,20 @@ struct Max {
   }
 };
 
-// Every lane gets the reduction of all of v's.
-template <class Op, int kStep = 1, class V>
-FASTATTN_INLINE V reduce(V v) {
-  if constexpr (kStep == kLanesOf<V>) {
+// Every lane gets the reduction of its run of kRun lanes.
+template <class Op, int kRun, int kStep = 1, class V>
+FASTATTN_INLINE V reduce_runs(V v) {
+  if constexpr (kStep == kRun) {
     return v;
   } else {
-    return reduce<Op, 2 * kStep>(Op::of(v, shuffle<Swap<kStep>>(v, v)));
+    return reduce_runs<Op, kRun, 2 * kStep>(Op::of(v, shuffle<Swap<kStep>>(v, v)));
   }
+}
+
+// Every lane gets the reduction of all of v's.
+template <class Op, class V>
+FASTATTN_INLINE V reduce(V v) {
+  return reduce_runs<Op, kLanesOf<V>>(v);
 }
 
 // Watches vectors for infinities and NaN: x - x is 0 for a finite x, and NaN otherwise.

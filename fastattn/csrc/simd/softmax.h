@@ -8,12 +8,11 @@ namespace fastattn {
 namespace {
 
 // Softmax of up to kLanes short rows, which share their horizontal reductions and their division.
+// Row i's is its exponentials times lane i of the result.
 //   read(i, v)       vector v of row i, with -inf past the row's end
-//   stash(i, v)      where its exponentials may be kept
-//   write(i, v, y)   takes the result, in ascending order and after every read
-template <class T, class Read, class Stash, class Write>
-FASTATTN_INLINE void softmax_short_rows(int64_t rows, int64_t vectors, Read read, Stash stash,
-                                        Write write) {
+//   write(i, v, e)   takes its exponentials
+template <class T, class Read, class Write>
+FASTATTN_INLINE Vec<T> exp_short_rows(int64_t rows, int64_t vectors, Read read, Write write) {
   Vec<T> partial[kLanes<T>];
   T per_row[kLanes<T>];
   for (int64_t i = 0; i < kLanes<T>; ++i) {
@@ -26,15 +25,19 @@ FASTATTN_INLINE void softmax_short_rows(int64_t rows, int64_t vectors, Read read
     Vec<T> total{};
     for (int64_t v = 0; v < vectors; ++v) {
       const Vec<T> e = exp<T>(read(i, v) - per_row[i]);
-      store(stash(i, v), e);
+      write(i, v, e);
       total += e;
     }
     partial[i] = total;
   }
-  store(per_row, normalizer<T>(reduce_each<Sum, kLanes<T>>(partial)));
-  for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t v = 0; v < vectors; ++v) write(i, v, load(stash(i, v)) * per_row[i]);
-  }
+  return normalizer<T>(reduce_each<Sum, kLanes<T>>(partial));
+}
+
+// Softmax of each run of kRun lanes, with the bits that it would have as a row of its own.
+template <class T, int kRun>
+FASTATTN_INLINE Vec<T> softmax_runs(Vec<T> x) {
+  const Vec<T> e = exp<T>(x - reduce_runs<Max, kRun>(max(x, splat(kLowest<T>))));
+  return e * normalizer<T>(reduce_runs<Sum, kRun>(e));
 }
 
 // The maximum of x in every lane, ignoring NaN, and at least kLowest.

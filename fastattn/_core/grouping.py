@@ -1,0 +1,55 @@
+"""Rows in any order, which an `index` assigns to sequences."""
+
+import math
+
+import numpy as np
+
+from fastattn import _kernels
+from fastattn._core import checks
+from fastattn._core.checks import INT64, Array
+
+
+def check_index(rows: int, index: object, count: object) -> tuple[Array, int]:
+    """The index, and the number of sequences: `count`, or by default the largest index plus one."""
+    array = checks.integers("index", index)
+    checks.expect_shape("index", array, (rows,), "one for each row")
+    needed = int(array.view(np.uint64).max()) + 1 if rows else 0
+    if needed > 2**63:
+        raise ValueError(f"index must not be negative, got {array.min()} at row {array.argmin()}")
+    sequences = needed if count is None else checks.integer("count", count, 0)
+    if needed > sequences:
+        raise ValueError(
+            f"index must be below count, {count}, got {needed - 1} at row {array.argmax()}"
+        )
+    return array, sequences
+
+
+class Grouping:
+    """The stable order that lays the sequences end to end, and their `split` in that order.
+
+    Without `keeps_empty` it may leave out sequences that have no rows, so its size follows the rows.
+    """
+
+    def __init__(self, index: Array, count: int, keeps_empty: bool) -> None:
+        rows = len(index)
+        if count > 4 * rows and not keeps_empty:
+            present, index = np.unique(index, return_inverse=True)
+            count = len(present)
+        parts = max(min(_kernels.get_num_threads(), rows // (count + 1024)), 1)
+        lengths, self._places = np.empty(count, INT64), np.empty(rows, INT64)
+        _kernels.sort_by_index(index, np.zeros((parts, count), INT64), lengths, self._places)
+        self.split = _kernels.Split("index", lengths, True)
+
+    def sort(self, x: Array) -> Array:
+        """A contiguous copy of x, in sorted order."""
+        out = np.empty(x.shape, x.dtype)
+        _kernels.move_rows(self._places, checks.readable(_matrix(x), x.dtype), _matrix(out), True)
+        return out
+
+    def unsort(self, x: Array, out: Array) -> None:
+        """The inverse, between contiguous arrays."""
+        _kernels.move_rows(self._places, _matrix(out), _matrix(x), False)
+
+
+def _matrix(x: Array) -> Array:
+    return x.reshape(len(x), math.prod(x.shape[1:]))

@@ -1,0 +1,134 @@
+// Softmax of short sequences, which pay more for branches and reductions than for arithmetic.
+//
+// A batch of them is read into slots of one width, and written back a whole slot at a time: later
+// sequences overwrite the excess. Those too long for a slot are done again, one by one. Every path
+// adds in the same order, so a sequence's bits do not depend on its neighbours.
+#pragma once
+
+#include <type_traits>
+
+#include "sequence/sequences.h"
+
+namespace fastattn {
+namespace {
+
+constexpr int kBatch = 64, kWidestSlot = 32;
+
+// Slots of half a vector or less, which share one.
+template <class T, int kSlot>
+struct NarrowSlots {
+  alignas(kVectorBytes) T weights[kBatch][kSlot];
+
+  FASTATTN_INLINE NarrowSlots(const T* x, const T* out, const int64_t* offsets,
+                              const int32_t* lengths) {
+    constexpr int kShared = kLanes<T> / kSlot;
+    for (int i = 0; i < kBatch; ++i)
+      __builtin_memcpy(weights[i], x + offsets[i], sizeof(weights[i]));
+    for (int i = 0; i < kBatch; i += kShared) {
+      prefetch<kL1>(x + offsets[i], sizeof(weights), kVectorBytes);
+      prefetch<kL1>(out + offsets[i], sizeof(weights), kVectorBytes);
+      Ints<T> ends{};
+      FASTATTN_UNROLL
+      for (int j = 0; j < kShared; ++j)
+        ends = kLaneNumbers<T> / kSlot == j ? Ints<T>{} + lengths[i + j] : ends;
+      const Vec<T> logits =
+          kLaneNumbers<T> % kSlot < ends ? load(weights[i]) : splat(-kInfinity<T>);
+      store(weights[i], softmax_runs<T, kSlot>(logits));
+    }
+  }
+
+  FASTATTN_INLINE void write(int i, T* out) const {
+    __builtin_memcpy(out, weights[i], sizeof(weights[i]));
+  }
+};
+
+// Slots of whole vectors.
+template <class T, int kSlot>
+struct WideSlots {
+  static constexpr int kVectors = kSlot / kLanes<T>;
+  Vec<T> exponentials[kBatch][kVectors];
+  T factors[kBatch];
+
+  FASTATTN_INLINE WideSlots(const T* x, const T* out, const int64_t* offsets,
+                            const int32_t* lengths) {
+    for (int first = 0; first < kBatch; first += kLanes<T>) {
+      const auto read = [&](int64_t i, int64_t v) FASTATTN_LAMBDA {
+        const Ints<T> positions = kLaneNumbers<T> + int(v * kLanes<T>);
+        return positions < lengths[first + i] ? load(x + offsets[first + i] + v * kLanes<T>)
+                                              : splat(-kInfinity<T>);
+      };
+      const auto keep = [&](int64_t i, int64_t v, Vec<T> e) FASTATTN_LAMBDA {
+        const int64_t at = offsets[first + i] + v * kLanes<T>;
+        prefetch<kL1>(x + at, sizeof(exponentials) / 2, 1);
+        prefetch<kL1>(out + at, 0, 1);
+        exponentials[first + i][v] = e;
+      };
+      store(factors + first, exp_short_rows<T>(kLanes<T>, kVectors, read, keep));
+    }
+  }
+
+  FASTATTN_INLINE void write(int i, T* out) const {
+    for (int v = 0; v < kVectors; ++v) store(out + v * kLanes<T>, exponentials[i][v] * factors[i]);
+  }
+};
+
+template <class T, int kSlot>
+void softmax_batch(const SequenceOperands& operands, const int64_t* offsets, const int32_t* lengths,
+                   int misfits) {
+  T* const out = row<T>(operands.out, 0);
+  using Slots = std::conditional_t<(kSlot < kLanes<T>), NarrowSlots<T, kSlot>, WideSlots<T, kSlot>>;
+  const Slots slots(row<T>(operands.x, 0), out, offsets, lengths);
+  // `out` may be `x`, so what the slots spill on a misfit, or past the batch, is put back.
+  T spared[kBatch + 1][kSlot];
+  int longer[kBatch + 1];
+  for (int i = 0, n = 0; n < misfits; ++i) longer[n] = i, n += lengths[i] > kSlot;
+  longer[misfits] = kBatch;
+  for (int n = 0; n <= misfits; ++n)
+    __builtin_memcpy(spared[n], out + offsets[longer[n]], sizeof(spared[n]));
+  for (int i = 0; i < kBatch; ++i) slots.write(i, out + offsets[i]);
+  for (int n = 0; n <= misfits; ++n)
+    __builtin_memcpy(out + offsets[longer[n]], spared[n], sizeof(spared[n]));
+  for (int n = 0; n < misfits; ++n)
+    SequenceSoftmax<T>::whole(Flat<T>{operands, offsets[longer[n]], offsets[longer[n] + 1]}, 0);
+}
+
+// Takes the narrowest slot, from kSlot on, at which misfits cost less than widening it would.
+template <class T, int kSlot = 4>
+FASTATTN_INLINE bool try_softmax_batch(const SequenceOperands& operands, const int64_t* offsets,
+                                       const int32_t* lengths) {
+  int misfits = 0, too_long = 0;
+  for (int i = 0; i < kBatch; ++i)
+    misfits += lengths[i] > kSlot, too_long += lengths[i] > kWidestSlot;
+  if (3 * too_long > kBatch) return false;
+  if constexpr (kSlot < kWidestSlot) {
+    if (misfits - too_long > kBatch / 8)
+      return try_softmax_batch<T, 2 * kSlot>(operands, offsets, lengths);
+  }
+  softmax_batch<T, kSlot>(operands, offsets, lengths, misfits);
+  return true;
+}
+
+template <class T>
+void softmax_sequences(const SequenceOperands& operands, const int64_t* offsets, int64_t first,
+                       int64_t end) {
+  constexpr auto one_by_one = whole_sequences<T, SequenceSoftmax<T>>;
+  int64_t batched = operands.columns == 1 ? end : first;  // those that have room to spill
+  while (batched > first && offsets[batched] + kWidestSlot > offsets[end]) --batched;
+  for (; first + kBatch / 8 <= batched; first = least(first + kBatch, batched)) {
+    const int64_t last = least(first + kBatch, batched);
+    int64_t starts[kBatch + 1];  // a last batch is filled with empty sequences
+    int32_t lengths[kBatch];
+    const int64_t* bounds = offsets + first;
+    if (last - first < kBatch) {
+      for (int i = 0; i <= kBatch; ++i) starts[i] = offsets[least(first + i, last)];
+      bounds = starts;
+    }
+    for (int i = 0; i < kBatch; ++i) lengths[i] = bounds[i + 1] - bounds[i];
+    if (!try_softmax_batch<T>(operands, bounds, lengths))
+      one_by_one(operands, offsets, first, last);
+  }
+  one_by_one(operands, offsets, first, end);
+}
+
+}  // namespace
+}  // namespace fastattn
