@@ -4,6 +4,7 @@
 What Python calls, or what has state, is in a .pxi. The tasks and helpers are in .pxd modules.
 """
 
+include "_loops/core/recycling.pxi"
 include "_loops/core/scheduler.pxi"
 include "_loops/core/splits.pxi"
 include "_loops/core/targets.pxi"
@@ -12,7 +13,6 @@ include "_loops/attention/binding.pxi"
 include "_loops/attention/passes.pxi"
 include "_loops/band/operators.pxi"
 include "_loops/layers/linear.pxi"
-include "_loops/layers/recycling.pxi"
 include "_loops/layers/rowwise.pxi"
 include "_loops/sequence/operators.pxi"
 include "_loops/sequence/padding.pxi"

@@ -178,37 +178,37 @@ class RestrictedAttentionStreams(_Streaming):
                 f"lengths must have one for each of {len(ids)} ids and sum to the {len(frames)} "
                 f"rows of frames, got {split.count} that sum to {split.rows}"
             )
-        utterances = [self._open.get(id) or _Utterance.after(frames[:0]) for id in ids]
+        utterances = [self._open.get(name) or _Utterance.after(frames[:0]) for name in ids]
         y, counts = self._advance(utterances, frames, splits.lengths_of(split).tolist(), False)
         self._open.update(zip(ids, utterances, strict=True))
         return y, np.array(counts, np.int64)
 
-    def flush(self, id: Hashable) -> Array:
+    def flush(self, id: Hashable) -> Array:  # noqa: A002
         """End a stream: return its remaining outputs, and free its memory and its id."""
         y = self._end(self._open.get(_plain(id)))
         self._open.pop(_plain(id), None)
         return y
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {id: utterance.kept() for id, utterance in self._open.items()}
+        kept = {name: utterance.kept() for name, utterance in self._open.items()}
         return {"format": PICKLE_FORMAT, "layer": self._layer, "edges": self._edges, "kept": kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(self, state)
         _Streaming.__init__(self, state["layer"], state["edges"])
-        self._open = {id: _Utterance.after(frames) for id, frames in state["kept"].items()}
+        self._open = {name: _Utterance.after(kept) for name, kept in state["kept"].items()}
 
 
-def _plain(id: Any) -> Any:
+def _plain(name: Any) -> Any:
     """A tensor hashes by identity, and so would never find its stream again."""
-    return id.tolist() if hasattr(id, "tolist") else id
+    return name.tolist() if hasattr(name, "tolist") else name
 
 
 def _distinct(given: Iterable[Hashable]) -> list[Hashable]:
     if isinstance(given, (str, bytes, set, frozenset)):
         raise TypeError(f"ids must be a sequence with an id for each length, got {given!r}")
     try:
-        ids = [_plain(id) for id in _plain(given)]
+        ids = [_plain(name) for name in _plain(given)]
         counts = Counter(ids)
     except TypeError as error:
         raise TypeError(f"ids must be a sequence of hashable values: {error}") from None

@@ -10,7 +10,7 @@ import numpy as np
 
 import fastattn
 from benches import embedders
-from benches.families import models
+from benches.families import models, pipeline
 from benches.families.attention import (
     Shape,
     dense,
@@ -58,6 +58,20 @@ def minilm(kind: str) -> Case:
     return Case(partial(model.encode, texts), peers, float32(plain.ours), exact=plain.ours)
 
 
+def modernbert(quantize: Width) -> Case:
+    text, embedder = pipeline.long_text(), load("fastattn.models").Embedder
+    plain, rounded = (
+        partial(
+            embedder.from_pretrained(
+                pipeline.MODEL, max_length=pipeline.TOKENS, quantize=width
+            ).encode,
+            [text],
+        )
+        for width in (None, quantize)
+    )
+    return Case(rounded, [Peer("our float32", lambda _: plain)], exact=plain)
+
+
 SHAPES: dict[str, tuple[Shape, float, float]] = {  # with the int16 and int8 targets
     "minilm": ((8, 12, 128, 32), 1.25, 1.7),
     "vit": ((8, 12, 197, 64), 1.1, 1.7),
@@ -86,4 +100,13 @@ if not missing(embedders.OURS.packages):
             Target(ratio),
         )
         for kind, ratio in {"query": 1.25, "sentences": 1.25, "paragraphs": 1.6}.items()
+    ]
+    ROWS += [
+        Row(
+            f"modernbert-{width}",
+            f"ModernBERT-base, {pipeline.TOKENS:,} tokens, {width}",
+            partial(modernbert, width),
+            Target(ratio),
+        )
+        for width, ratio in zip(WIDTHS, (1.5, 2.5), strict=True)
     ]

@@ -27,7 +27,7 @@ def check_index(rows: int, index: object, count: object) -> tuple[Array, int]:
 class Grouping:
     """The stable order that lays the sequences end to end, and their `split` in that order.
 
-    Without `keeps_empty` it may leave out sequences that have no rows, so its size follows the rows.
+    Without `keeps_empty` it may leave out empty sequences, so that its size follows the rows.
     """
 
     def __init__(self, index: Array, count: int, keeps_empty: bool) -> None:
@@ -36,13 +36,13 @@ class Grouping:
             present, index = np.unique(index, return_inverse=True)
             count = len(present)
         parts = max(min(_kernels.get_num_threads(), rows // (count + 1024)), 1)
-        lengths, self._places = np.empty(count, INT64), np.empty(rows, INT64)
+        lengths, self._places = np.empty(count, INT64), _kernels.temporary((rows,), INT64)
         _kernels.sort_by_index(index, np.zeros((parts, count), INT64), lengths, self._places)
         self.split = _kernels.Split("index", lengths, True)
 
     def sort(self, x: Array) -> Array:
         """A contiguous copy of x, in sorted order."""
-        out = np.empty(x.shape, x.dtype)
+        out = _kernels.temporary(x.shape, x.dtype)
         _kernels.move_rows(self._places, checks.readable(_matrix(x), x.dtype), _matrix(out), True)
         return out
 

@@ -42,9 +42,9 @@ def pieces(packed, lengths):
 def test_any_pace_gives_the_bits_of_the_offline_layer(edges, data, layer, events):
     arrays, streams, history = Arrays(data), layer.streams(edges), {}
 
-    def end(id):
-        inputs, outputs = zip(*history.pop(id), strict=True)
-        joined = np.concatenate([*outputs, streams.flush(id)])
+    def end(name):
+        inputs, outputs = zip(*history.pop(name), strict=True)
+        joined = np.concatenate([*outputs, streams.flush(name)])
         assert_same_bits(joined, layer(np.concatenate(inputs), edges=edges))
 
     for event in events:
@@ -55,14 +55,14 @@ def test_any_pace_gives_the_bits_of_the_offline_layer(edges, data, layer, events
             x = arrays.input(sum(lengths), layer.input_dim)
             y, counts = streams.push(list(event), x, lengths=lengths)
             assert counts.sum() == len(y)
-            for id, *step in zip(event, pieces(x, lengths), pieces(y, counts), strict=True):
-                history.setdefault(id, []).append(step)
+            for name, *step in zip(event, pieces(x, lengths), pieces(y, counts), strict=True):
+                history.setdefault(name, []).append(step)
         elif event in history:
             end(event)
         else:
             assert streams.flush(event).shape == (0, layer.output_dim)
-    for id in list(history):
-        end(id)
+    for name in list(history):
+        end(name)
 
 
 def test_rows_come_as_soon_as_they_are_finished():
@@ -86,9 +86,9 @@ def test_memory_follows_the_open_streams_alone():
     x, streams = frames(50), LAYER.streams()
 
     def run():
-        for id in range(1, 300):
-            streams.push([0, id], x, lengths=[25, 25])
-            streams.flush(id)
+        for name in range(1, 300):
+            streams.push([0, name], x, lengths=[25, 25])
+            streams.flush(name)
 
     assert peak_memory(run) < 10 * x.nbytes
 
@@ -104,7 +104,7 @@ def test_a_span_far_longer_than_the_utterance_is_not_allocated():
 def test_an_id_from_an_array_is_its_value():
     streams = LAYER.streams()
     streams.push(np.array([4, 5]), frames(3), lengths=[2, 1])
-    assert [len(streams.flush(id)) for id in (4, np.array(5))] == [2, 1]
+    assert [len(streams.flush(name)) for name in (4, np.array(5))] == [2, 1]
 
 
 @pytest.mark.parametrize(

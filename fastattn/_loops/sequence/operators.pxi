@@ -7,10 +7,10 @@ from fastattn._loops.core.arrays cimport Array, rows_from, view
 from fastattn._loops.core.integers cimport ceil_div
 from fastattn._loops.core.tasks cimport Task, tasks_wanted
 from fastattn._loops.sequence.pieces cimport (
-    COLUMN_BLOCK, FLAT_BLOCK, STRIP_COLUMNS, TASK_ELEMENTS, Merge, SequenceJob, finish_task,
+    FLAT_BLOCK, STRIP_COLUMNS, TASK_ELEMENTS, Merge, SequenceJob, finish_task,
     merge_pieces_task, merge_softmax, merge_totals, reduce_task, store_total, whole_task,
 )
-from fastattn._loops.sequence.tiles cimport SequenceTiles
+from fastattn._loops.sequence.tiles cimport SequenceTiles, kColumnBlock
 from fastattn._loops.target cimport Tiles
 
 
@@ -25,7 +25,7 @@ cdef int run_sequences(
     job.operands.x, job.operands.y = rows_from(&x_view, 0), rows_from(&y_view, 0)
     job.operands.out, job.operands.columns = rows_from(&out_view, 0), x_view.dim
     job.offsets, job.count = split.offsets, split.count
-    job.block_rows = FLAT_BLOCK if x_view.dim == 1 else COLUMN_BLOCK
+    job.block_rows = FLAT_BLOCK if x_view.dim == 1 else kColumnBlock
     job.strips, job.itemsize = max(x_view.dim // STRIP_COLUMNS, 1), x_view.itemsize
     job.stats = NULL
     job.task_rows = TASK_ELEMENTS // (x_view.dim // job.strips)

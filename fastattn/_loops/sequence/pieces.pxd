@@ -15,7 +15,6 @@ from fastattn._loops.sequence.tiles cimport SequenceOperands, SequenceTiles
 
 cdef enum:
     FLAT_BLOCK = 4096  # x and out stay in L1 between passes
-    COLUMN_BLOCK = 256  # also the longest chain of additions
     TASK_ELEMENTS = 32768  # so that a thread streams through memory
     STRIP_COLUMNS = 1024
 

@@ -80,13 +80,14 @@ cdef struct MoveJob:
 
 
 cdef inline void move_range(MoveJob job, int64_t task, int64_t row_bytes) noexcept nogil:
-    cdef int64_t row
+    cdef int64_t row, later
     cdef char* own
     cdef char* place
     for row in range(task * job.task_rows, min((task + 1) * job.task_rows, job.rows)):
         own = job.in_order.data + row * job.in_order.stride
         place = job.sorted.data + job.places[row] * job.sorted.stride
-        prefetch(job.sorted.data + job.places[min(row + ROWS_AHEAD, job.rows - 1)] * job.sorted.stride)
+        later = job.places[min(row + ROWS_AHEAD, job.rows - 1)]
+        prefetch(job.sorted.data + later * job.sorted.stride)
         if job.sorting:
             memcpy(place, own, row_bytes)
         else:
@@ -107,8 +108,9 @@ def move_rows(places, in_order, sorted_rows, bint sorting):
     cdef int64_t rows = own.shape[0]
     cdef double work = <double>rows * (RANDOM_WORK + own.dim)
     cdef int64_t tasks = tasks_wanted(work)
-    cdef MoveJob job = MoveJob(
-        <const int64_t*>view(places).data, rows_from(&own, 0), rows_from(&other, 0), rows,
-        ceil_div(rows, tasks), own.dim * own.itemsize, sorting,
-    )
+    cdef MoveJob job
+    job.in_order = rows_from(&own, 0)
+    job.sorted = rows_from(&other, 0)
+    job.places, job.rows, job.sorting = <const int64_t*>view(places).data, rows, sorting
+    job.task_rows, job.row_bytes = ceil_div(rows, tasks), own.dim * own.itemsize
     run(move_task, &job, tasks, work, 0)

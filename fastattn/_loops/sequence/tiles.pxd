@@ -6,6 +6,8 @@ from fastattn._loops.core.rows cimport Rows
 
 
 cdef extern from "sequence/tiles.h" namespace "fastattn" nogil:
+    enum: kColumnBlock
+
     ctypedef struct SequenceOperands:
         Rows x
         Rows y

@@ -53,25 +53,37 @@ struct SequenceSoftmax {
     row_scale(s.of(s.operands.out), s.end - s.begin, factor);
   }
 
-  template <class Lanes>
-  static FASTATTN_INLINE Stats<T> reduce(const Columns<T, Lanes>& s) {
+  template <class Lanes, class Put>
+  static FASTATTN_INLINE Stats<T> reduce(const Columns<T, Lanes>& s, Put put) {
     Vec<T> total{}, peak = splat(kLowest<T>);
     for (int64_t i = s.begin; i < s.end; ++i) peak = max(s.get(s.operands.x, i), peak);
     for (int64_t i = s.begin; i < s.end; ++i) {
       const Vec<T> e = exp<T>(s.get(s.operands.x, i) - peak);
-      s.put(i, e);
+      put(i, e);
       total += e;
     }
     return {total, peak};
+  }
+  template <class Lanes>
+  static FASTATTN_INLINE Stats<T> reduce(const Columns<T, Lanes>& s) {
+    return reduce(s, [&](int64_t i, Vec<T> e) FASTATTN_LAMBDA { s.put(i, e); });
   }
   template <class Lanes>
   static FASTATTN_INLINE void finish(const Columns<T, Lanes>& s, Vec<T> factor) {
     for (int64_t i = s.begin; i < s.end; ++i) s.put(i, s.get(s.operands.out, i) * factor);
   }
 
-  template <class Span>
-  static FASTATTN_INLINE void whole(const Span& s, int64_t) {
+  static FASTATTN_INLINE void whole(const Flat<T>& s, int64_t) {
     finish(s, normalizer<T>(reduce(s).total));
+  }
+  // The exponentials wait on the stack, since a load stalls behind a partial store that it
+  // overlaps.
+  template <class Lanes>
+  static FASTATTN_INLINE void whole(const Columns<T, Lanes>& s, int64_t) {
+    Vec<T> terms[kColumnBlock];
+    const auto keep = [&](int64_t i, Vec<T> e) FASTATTN_LAMBDA { terms[i - s.begin] = e; };
+    const Vec<T> factor = normalizer<T>(reduce(s, keep).total);
+    for (int64_t i = s.begin; i < s.end; ++i) s.put(i, terms[i - s.begin] * factor);
   }
 };
 

@@ -13,6 +13,9 @@ struct SequenceOperands {
   int64_t columns;
 };
 
+// The most rows that are done whole, if there are several columns. It bounds a chain of additions.
+constexpr int kColumnBlock = 256;
+
 // A sequence is done whole, or, when long, in pieces: each piece is reduced to `stats`, the caller
 // merges those, and each piece is finished. `stats` is a row of totals, then a row of maxima.
 struct SequenceTiles {

@@ -1,7 +1,9 @@
-# Memory for the activations between layers.
+# Memory for temporaries, such as the activations between layers.
 #
 # malloc gives large freed blocks back to the system, and faulting them in again for every layer
 # costs a tenth of a small model's time. So the latest few are kept. The GIL guards the list.
+
+import math
 
 import numpy
 
@@ -60,6 +62,11 @@ cdef class Loan:
 
 cdef object temporary_bytes(size):
     return Loan(size) if size <= MOST_KEPT_BYTES // 2 else aligned_bytes(size)
+
+
+def temporary(tuple shape, dtype):
+    """An empty contiguous array."""
+    return numpy.ndarray(shape, dtype, temporary_bytes(math.prod(shape) * dtype.itemsize))
 
 
 def new_rows(int64_t rows, int64_t columns):
