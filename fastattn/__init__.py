@@ -18,7 +18,7 @@ from fastattn.banded import (
     restricted_attention_backward,
 )
 from fastattn.cache import KVCache
-from fastattn.fused import attention, attention_weights, ragged_attention
+from fastattn.fused import attention, attention_weights, merge_attention, ragged_attention
 from fastattn.gradients import attention_backward, ragged_attention_backward
 from fastattn.multihead import init_projections, multi_head_attention, multi_head_attention_backward
 from fastattn.padding import attention_padding_mask, sequence_mask, sequence_pad, sequence_unpad
@@ -41,6 +41,7 @@ __all__ = [
     "get_num_threads",
     "info",
     "init_projections",
+    "merge_attention",
     "multi_head_attention",
     "multi_head_attention_backward",
     "nn",

@@ -93,7 +93,16 @@ class AttentionProblem:
     def __init__(self, compute_type: np.dtype[Any], q: Array, k: Array, v: Array) -> None: ...
     def permit_rounding(self, integer_type: np.dtype[Any]) -> None: ...
     def set_scoring(
-        self, *, scale: float, softcap: float, bias: Array | None, dropout: float, seed: int
+        self,
+        *,
+        scale: float,
+        softcap: float,
+        bias: Array | None,
+        tables: Array | None,
+        slopes: Array | None,
+        sinks: Array | None,
+        dropout: float,
+        seed: int,
     ) -> None: ...
     def set_visibility(
         self,
@@ -103,10 +112,12 @@ class AttentionProblem:
         offsets: Array | None,
         left: int | None,
         right: int | None,
+        chunk: tuple[int, int | None] | None,
         mask: Array | None,
     ) -> None: ...
 
 def attention_forward(problem: AttentionProblem, output: Array, lse: Array | None) -> None: ...
+def merge_attention(parts: list[tuple[Array, Array]], output: Array, lse: Array) -> None: ...
 def attention_weights(problem: AttentionProblem, weights: Array) -> None: ...
 def attention_backward(
     problem: AttentionProblem,

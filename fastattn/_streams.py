@@ -56,6 +56,13 @@ class _Utterance:
         times = np.arange(max(self.seen - len(self.ring), 0), self.seen)
         return narrowed(self.ring.take(times, axis=0, mode="wrap"), self.dtype)
 
+    def expect_type(self, dtype: DType, name: Hashable = None) -> None:
+        if dtype != self.dtype:
+            stream = "the stream" if name is None else f"stream {name!r}"
+            raise TypeError(
+                f"frames must be {self.dtype.name}, as earlier in {stream}, got {dtype.name}"
+            )
+
     def make_room(self, frames: int, span: int) -> None:
         """The ring doubles up to `span`, which may be far longer than any utterance."""
         if self.seen + frames > len(self.ring):
@@ -79,11 +86,6 @@ class _Streaming:
         awaited = 0 if ending and self._edges != "valid" else delay
         pushes, counts = [], []
         for utterance, length in zip(utterances, lengths, strict=True):
-            if utterance.dtype != dtype:
-                raise TypeError(
-                    f"frames must be {utterance.dtype.name}, as earlier in the stream, "
-                    f"got {dtype.name}"
-                )
             if len(utterance.ring) < span:
                 utterance.make_room(length, span)
             due = max(utterance.seen - delay, first)
@@ -121,6 +123,7 @@ class RestrictedAttentionStream(_Streaming):
         if self._utterance is not None:
             shape = (len(frames), *self._batch, self._layer.input_dim)
             checks.expect_shape("frames", frames, shape, "as earlier in this stream")
+            self._utterance.expect_type(checks.result_type(frames))
         rows = _side_by_side(frames)
         utterance = self._utterance or _Utterance.after(rows[:0])
         y, _ = self._advance([utterance], rows, [len(rows)], ending=False)
@@ -138,11 +141,16 @@ class RestrictedAttentionStream(_Streaming):
         if self._utterance is not None:
             rows = self._utterance.kept()
             kept = rows.reshape(len(rows), *self._batch, self._layer.input_dim)
-        return {"_layer": self._layer, "_edges": self._edges, "_kept": kept}
+        return {**vars(self), "format": PICKLE_FORMAT, "_utterance": None, "_kept": kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _Streaming.__init__(self, state["_layer"], state["_edges"])
-        if (kept := state["_kept"]) is not None:
+        state = {"format": 1, **state}  # which the first release left out
+        check_format(self, state)
+        del state["format"]
+        kept = state.pop("_kept")
+        vars(self).update(state)
+        _Streaming.__init__(self, self._layer, self._edges)
+        if kept is not None:
             self._utterance, self._batch = _Utterance.after(_side_by_side(kept)), kept.shape[1:-1]
 
 
@@ -178,7 +186,11 @@ class RestrictedAttentionStreams(_Streaming):
                 f"lengths must have one for each of {len(ids)} ids and sum to the {len(frames)} "
                 f"rows of frames, got {split.count} that sum to {split.rows}"
             )
-        utterances = [self._open.get(name) or _Utterance.after(frames[:0]) for name in ids]
+        utterances, dtype = [], checks.result_type(frames)
+        for name in ids:
+            known = self._open.get(name)
+            utterances.append(known if known and known.seen else _Utterance.after(frames[:0]))
+            utterances[-1].expect_type(dtype, name)
         y, counts = self._advance(utterances, frames, splits.lengths_of(split).tolist(), False)
         self._open.update(zip(ids, utterances, strict=True))
         return y, np.array(counts, np.int64)

@@ -21,6 +21,8 @@ from fastattn._core.output import Output
 
 __all__ = ["sequence_softmax", "sequence_softmax_backward", "sequence_sum"]
 
+_MOST_SUMS = 2**48  # more than any address space holds
+
 
 def sequence_softmax(
     x: ArrayLike,
@@ -75,10 +77,10 @@ def sequence_sum(
     x = _rows("x", x)
     dtype = checks.result_type(x)
     x = _readable(x, checks.compute_type(dtype))
+    split = None
     if _is_indexed(lengths, offsets, index):
-        index, count = check_index(len(x), index, count)
-        grouping = Grouping(index, count, keeps_empty=0 not in x.shape[1:])
-        x, split = grouping.sort(x), grouping.split
+        checked_index, count = check_index(len(x), index, count)
+        checks.integer("count, by default the largest index plus one,", count, 0, _MOST_SUMS)
     elif count is None:
         split = splits.split_rows(len(x), lengths, offsets)
         count = split.count
@@ -86,11 +88,18 @@ def sequence_sum(
         raise ValueError(f"count needs index, since lengths and offsets fix it, got {count}")
     shape = (count, *x.shape[1:])
     result = Output(out, shape, dtype, [x], dense=_is_narrow(shape))
+    if split is None:
+        grouping = Grouping(checked_index, count, keeps_empty=0 not in shape[1:])
+        x, split = grouping.sort(x), grouping.split
     _apply(_kernels.sequence_sum, split, x, result.buffer)
     return result.finish()
 
 
 def _is_indexed(lengths: object, offsets: object, index: object) -> bool:
+    if index is None and lengths is None and offsets is None:
+        raise ValueError(
+            "exactly one of lengths and offsets, or else index, is needed, got neither"
+        )
     if index is not None and not (lengths is None and offsets is None):
         raise ValueError("index must not be given with lengths or offsets, which it replaces")
     return index is not None

@@ -57,11 +57,32 @@ def draw_dims(rng):
 def draw_shared_options(rng, keys):
     """The options that dense and ragged calls have in common."""
     window = tuple(pick(rng, None, 0, size(rng, 40), int(rng.integers(keys + 1))) for _ in range(2))
+    chunk = size(rng, 150)
     return {
         "causal": pick(rng, False, True),
         "window": pick(rng, None, None, window),
+        "chunk": pick(rng, None, None, None, chunk, (chunk, pick(rng, None, 0, 1, 4))),
         "scale": pick(rng, None, None, None, None, 0, -0.3, 2.0),
         "softcap": pick(rng, None, None, None, 0.7, 30.0),
+    }
+
+
+def draw_score_options(rng, rows, heads, entries):
+    """ALiBi, relative bias and sinks, for a q that is (*rows, dim)."""
+    options = {}
+    if rng.random() < 0.3:
+        options["alibi_slopes"] = 2 ** rng.uniform(-9, -2, (*pick(rng, (), entries), heads))
+    if rng.random() < 0.3:
+        radius = pick(rng, 0, size(rng, 20), size(rng, 200))
+        table = rng.standard_normal((*pick(rng, (heads,), rows), 2 * radius + 1))
+        table[rng.random(table.shape) < pick(rng, 0, 0, 0.2)] = -np.inf
+        options["relative_bias"] = table
+    if rng.random() < 0.3:
+        options["sinks"] = rng.choice([-np.inf, -3, 0.5, 2, 6], heads)
+    types = np.float32, np.float32, np.float64, np.float16
+    return {
+        name: guarded(x.astype(pick(rng, *types)), side=pick(rng, "start", "end"))
+        for name, x in options.items()
     }
 
 
@@ -99,8 +120,9 @@ class Problem:
 
     def visible(self):
         options = dict(self.options)
-        if "bias" in options:
-            options["bias"] = np.where(options["bias"] == -np.inf, -np.inf, 0)
+        for name in {"bias", "relative_bias"} & set(options):
+            options[name] = np.where(options[name] == -np.inf, -np.inf, 0)
+        options.update(alibi_slopes=None, sinks=None)
         return reference.attention_weights(*widen(self.q[..., :0], self.k[..., :0]), **options) > 0
 
     def unseen(self):
@@ -109,12 +131,17 @@ class Problem:
         return ~visible.reshape(*self.k.shape[:-2], -1, visible.shape[-1]).any(-2)
 
     def error_unit(self):
-        """16 * eps * S, where S is the largest |scale| * sum|q * k| + |bias| in view, or 1."""
+        """16 * eps * S, where S is the largest |scale| * sum|q * k| + |biases| in view, or 1."""
         q, k = map(np.abs, widen(self.q, self.k))
         k = np.repeat(k, q.shape[-3] // k.shape[-3], -3)
         scale = self.options["scale"]
         scale = q.shape[-1] ** -0.5 if scale is None else abs(scale)
         sizes = scale * (q @ k.swapaxes(-1, -2)) + np.abs(self.options.get("bias", 0))
+        for name in {"alibi_slopes", "relative_bias"} & set(self.options):
+            alone = {key: self.options.get(key) for key in (name, "q_offset", "kv_lengths")}
+            sizes += np.abs(
+                reference._attention._logits(q[..., :0], k[..., :0], **alone)[0][..., :-1]
+            )
         eps = np.finfo(np.float64 if self.q.itemsize == 8 else np.float32).eps
         return 16 * float(eps) * sizes.max(where=self.visible(), initial=1)
 
@@ -137,6 +164,9 @@ class Problem:
         for name in ("mask", "bias"):
             if np.ndim(array := options.get(name)) > 2:
                 options[name] = np.broadcast_to(array, self.q.shape[:-3] + array.shape[-3:])[index]
+        for name, shared_rank in ("alibi_slopes", 1), ("relative_bias", 2):
+            if np.ndim(options.get(name)) > shared_rank:
+                options[name] = options[name][index]
         return Problem(self.q[index], self.k[index], self.v[index], options)
 
 
@@ -161,6 +191,7 @@ def draw_problem(arrays, decoding, batches=((), (1,), (2,), (2,), (2, 1), (1, 2)
         keys = pick(rng, queries, size(rng, 400))
     scores = (*batch, heads, queries, keys)
     options = draw_shared_options(rng, keys)
+    options |= draw_score_options(rng, scores[:-1], heads, batch)
     offsets = rng.integers(-queries, keys + 2, batch)
     plain = None if queries == keys else keys - queries
     options["q_offset"] = pick(rng, plain, "end", "end", offsets, int(offsets.flat[0]))
@@ -192,7 +223,19 @@ class RaggedProblem:
         for i in range(len(self.starts) - 1):
             rows, keys = slice(*self.starts[i : i + 2]), slice(*self.kv_starts[i : i + 2])
             own = heads_first(self.q[rows], self.k[keys], self.v[keys])
-            yield rows, keys, Problem(*own, {**self.options, "q_offset": "end"})
+            options = self.options_for(i) | {"q_offset": "end"}
+            if np.ndim(options.get("relative_bias")) == 3:
+                (options["relative_bias"],) = heads_first(options["relative_bias"])
+            yield rows, keys, Problem(*own, options)
+
+    def options_for(self, i):
+        """Those of a ragged call on sequence i alone."""
+        options = dict(self.options)
+        if np.ndim(options.get("alibi_slopes")) == 2:
+            options["alibi_slopes"] = options["alibi_slopes"][i]
+        if np.ndim(options.get("relative_bias")) == 3:
+            options["relative_bias"] = options["relative_bias"][slice(*self.starts[i : i + 2])]
+        return options
 
 
 def heads_first(*arrays):
@@ -210,6 +253,7 @@ def draw_ragged_problem(arrays, *, max_sequences, max_queries, max_keys):
     if kv_lengths:
         split |= pick(rng, {"kv_lengths": kv_lengths}, {"kv_offsets": kv_starts})
     options = draw_shared_options(rng, 200)
+    options |= draw_score_options(rng, (starts[-1], heads), heads, (count,))
     drawn = heads, kv_heads, dim, value_dim, split, options
     arrays.draw(st.just(drawn), label="dims and options")
     q = arrays.input(starts[-1], heads, dim)

@@ -14,6 +14,7 @@ MODULES = (
     "mask",
     "tiny",
     "attention",
+    "scores",
     "gradients",
     "growth",
     "tenfold",

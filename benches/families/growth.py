@@ -1,6 +1,7 @@
 """How fused attention grows with length: no memory beyond the output, linear time in a window."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +14,12 @@ TOKENS, DIM = 32_768, 64
 HEADS, REACH, PIECE = 4, 64, 2048  # of the windowed rows
 
 
-def first_call_megabytes(threads: int) -> float:
+def first_call_megabytes(options: dict[str, Any], threads: int) -> float:
     """Scratch, stacks and code pages all count, since nothing has run before."""
     fastattn.set_num_threads(threads)
     q, k, v, out = gaussian(*[(1, 1, TOKENS, DIM)] * 4)
     before = resident_bytes("VmRSS")
-    fastattn.attention(q, k, v, causal=True, out=out)
+    fastattn.attention(q, k, v, causal=True, out=out, **options)
     return (resident_bytes("VmHWM") - before) / threads / 1e6
 
 
@@ -42,5 +43,12 @@ ROWS: list[Benchmark] = [
 ]
 if STATUS.exists():
     about = f"peak memory beyond the output at {TOKENS:,} tokens"
-    read = partial(in_fresh_process, first_call_megabytes)
-    ROWS.append(Gauge("memory", about, read, "MB a thread", ceiling=4))
+    every_option = {
+        "alibi_slopes": [0.1],
+        "relative_bias": np.ones((1, 257)),
+        "sinks": [0.0],
+        "chunk": (512, 8),
+    }
+    for name, options in ("memory", {}), ("memory-options", every_option):
+        read = partial(in_fresh_process, partial(first_call_megabytes, options))
+        ROWS.append(Gauge(name, about, read, "MB a thread", ceiling=4))

@@ -9,7 +9,7 @@ from fastattn._core.checks import Array
 from fastattn.fused import _passes
 from fastattn.fused._operands import dense_operands, ragged_operands
 from fastattn.fused._scoring import Scoring
-from fastattn.fused._visibility import QueryOffset, Visibility, Window
+from fastattn.fused._visibility import Chunk, QueryOffset, Visibility, Window
 
 
 def attention_backward(
@@ -24,10 +24,14 @@ def attention_backward(
     bias: ArrayLike | None = None,
     causal: bool = False,
     window: Window = None,
+    chunk: Chunk = None,
     q_offset: QueryOffset = None,
     kv_lengths: ArrayLike | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    relative_bias: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
     out: tuple[Array, Array, Array] | None = None,
@@ -41,9 +45,23 @@ def attention_backward(
     grad = checks.floats("grad", grad)
     return _passes.backward(
         dense_operands(q, k, v, grad),
-        Scoring(scale=scale, softcap=softcap, bias=bias, dropout=dropout, seed=seed),
+        Scoring(
+            scale=scale,
+            softcap=softcap,
+            bias=bias,
+            alibi_slopes=alibi_slopes,
+            relative_bias=relative_bias,
+            sinks=sinks,
+            dropout=dropout,
+            seed=seed,
+        ),
         Visibility(
-            causal=causal, window=window, q_offset=q_offset, kv_lengths=kv_lengths, mask=mask
+            causal=causal,
+            window=window,
+            chunk=chunk,
+            q_offset=q_offset,
+            kv_lengths=kv_lengths,
+            mask=mask,
         ),
         grad=grad,
         output=output,
@@ -66,8 +84,12 @@ def ragged_attention_backward(
     kv_offsets: ArrayLike | None = None,
     causal: bool = False,
     window: Window = None,
+    chunk: Chunk = None,
     scale: float | None = None,
     softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    relative_bias: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
     out: tuple[Array, Array, Array] | None = None,
@@ -86,8 +108,16 @@ def ragged_attention_backward(
             kv_lengths=kv_lengths,
             kv_offsets=kv_offsets,
         ),
-        Scoring(scale=scale, softcap=softcap, dropout=dropout, seed=seed),
-        Visibility(causal=causal, window=window),
+        Scoring(
+            scale=scale,
+            softcap=softcap,
+            alibi_slopes=alibi_slopes,
+            relative_bias=relative_bias,
+            sinks=sinks,
+            dropout=dropout,
+            seed=seed,
+        ),
+        Visibility(causal=causal, window=window, chunk=chunk),
         grad=grad,
         output=output,
         lse=lse,

@@ -11,7 +11,7 @@ from fastattn._core.quantize import Quantize
 from fastattn.fused import _passes
 from fastattn.fused._operands import dense_operand, dense_operands, ragged_operands
 from fastattn.fused._scoring import Scoring
-from fastattn.fused._visibility import QueryOffset, Visibility, Window
+from fastattn.fused._visibility import Chunk, QueryOffset, Visibility, Window
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -50,17 +50,21 @@ def attention(
     bias: ArrayLike | None = None,
     causal: bool = False,
     window: Window = None,
+    chunk: Chunk = None,
     q_offset: QueryOffset = None,
     kv_lengths: ArrayLike | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    relative_bias: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
     quantize: Quantize = None,
     return_lse: bool = False,
     out: Array | None = None,
 ) -> Array | tuple[Array, Array]:
-    """Return softmax(softcap(scale * q k^T) + bias) v, over the keys that each query sees.
+    """Return softmax(softcap(scale * q k^T) + biases) v, over the keys that each query sees.
 
     Arrays are (..., heads, length, dim). With fewer key heads, head h reads key head h // group.
     A query that sees nothing gives zeros.
@@ -70,12 +74,19 @@ def attention(
         bias: Floats of the same form, added to the scores. -inf hides a key.
         causal: Hide the keys after each query's position.
         window: (left, right), how many keys a query sees on each side. None leaves a side open.
+        chunk: A size C, or (C, left): a query sees its own chunk of keys and `left` earlier ones,
+            by default 0, or all of them for None.
         q_offset: The key position of the first query: an int, one per batch entry, or "end" to
-            align the last query with the last valid key. Needed with `causal` or `window` when
-            there are not as many queries as keys.
+            align the last query with the last valid key. Needed by the options that depend on
+            positions when there are not as many queries as keys.
         kv_lengths: How many keys of each batch entry are valid.
         scale: By default 1 / sqrt(dim).
         softcap: Turn each scaled score s into softcap * tanh(s / softcap).
+        alibi_slopes: (heads,), or a row for each batch entry. Adds -slope * abs(j - p), for key j
+            and a query at position p.
+        relative_bias: (heads, 2R + 1), or shaped like q with that last axis. Adds
+            table[clip(j - p, -R, R) + R].
+        sinks: (heads,). One more logit in each softmax, which has no value. `lse` includes it.
         dropout: The rate at which weights are zeroed. The rest are divided by 1 - dropout.
         seed: Chooses those weights. By default a new one is drawn.
         quantize: "int16" or "int8" permits rounding the operands of the products to that width.
@@ -85,10 +96,23 @@ def attention(
     return _passes.forward(
         dense_operands(q, k, v),
         Scoring(
-            scale=scale, softcap=softcap, bias=bias, dropout=dropout, seed=seed, quantize=quantize
+            scale=scale,
+            softcap=softcap,
+            bias=bias,
+            alibi_slopes=alibi_slopes,
+            relative_bias=relative_bias,
+            sinks=sinks,
+            dropout=dropout,
+            seed=seed,
+            quantize=quantize,
         ),
         Visibility(
-            causal=causal, window=window, q_offset=q_offset, kv_lengths=kv_lengths, mask=mask
+            causal=causal,
+            window=window,
+            chunk=chunk,
+            q_offset=q_offset,
+            kv_lengths=kv_lengths,
+            mask=mask,
         ),
         return_lse=return_lse,
         out=out,
@@ -128,8 +152,12 @@ def ragged_attention(
     kv_offsets: ArrayLike | None = None,
     causal: bool = False,
     window: Window = None,
+    chunk: Chunk = None,
     scale: float | None = None,
     softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    relative_bias: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
     quantize: Quantize = None,
@@ -146,8 +174,17 @@ def ragged_attention(
         ragged_operands(
             q, k, v, lengths=lengths, offsets=offsets, kv_lengths=kv_lengths, kv_offsets=kv_offsets
         ),
-        Scoring(scale=scale, softcap=softcap, dropout=dropout, seed=seed, quantize=quantize),
-        Visibility(causal=causal, window=window),
+        Scoring(
+            scale=scale,
+            softcap=softcap,
+            alibi_slopes=alibi_slopes,
+            relative_bias=relative_bias,
+            sinks=sinks,
+            dropout=dropout,
+            seed=seed,
+            quantize=quantize,
+        ),
+        Visibility(causal=causal, window=window, chunk=chunk),
         return_lse=return_lse,
         out=out,
     )
@@ -161,10 +198,14 @@ def attention_weights(
     bias: ArrayLike | None = None,
     causal: bool = False,
     window: Window = None,
+    chunk: Chunk = None,
     q_offset: QueryOffset = None,
     kv_lengths: ArrayLike | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    relative_bias: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
     out: Array | None = None,
@@ -173,9 +214,23 @@ def attention_weights(
     k = dense_operand("k", k)
     return _passes.weights(
         dense_operands(q, k, k[..., :0]),
-        Scoring(scale=scale, softcap=softcap, bias=bias, dropout=dropout, seed=seed),
+        Scoring(
+            scale=scale,
+            softcap=softcap,
+            bias=bias,
+            alibi_slopes=alibi_slopes,
+            relative_bias=relative_bias,
+            sinks=sinks,
+            dropout=dropout,
+            seed=seed,
+        ),
         Visibility(
-            causal=causal, window=window, q_offset=q_offset, kv_lengths=kv_lengths, mask=mask
+            causal=causal,
+            window=window,
+            chunk=chunk,
+            q_offset=q_offset,
+            kv_lengths=kv_lengths,
+            mask=mask,
         ),
         out=out,
     )

@@ -29,6 +29,15 @@ class Operands:
         self.output_shape = (*q.shape[:-1], v.shape[-1])
 
     @property
+    def heads(self) -> int:
+        return int(self.q.shape[self.head_axis])
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        """The shape of an array that has an element for each entry."""
+        return (self.q.shape[:-3] or (1,)) if self.queries is None else (self.queries.count,)
+
+    @property
     def scores_shape(self) -> tuple[int, ...]:
         return (*self.q.shape[:-1], self.k.shape[-2])
 
@@ -60,7 +69,7 @@ class Operands:
     def per_entry(self, name: str, value: ArrayLike) -> Array:
         """An integer for each batch entry, as a vector."""
         array, batch = checks.integers(name, value), self.q.shape[:-3]
-        if array.shape != (batch or (1,)):
+        if array.shape != self.batch:
             checks.expect_shape(name, array, batch, "one per batch entry")
         return array.flatten()  # a copy, so that it stays as it was checked
 

@@ -6,15 +6,19 @@ from numpy.typing import ArrayLike
 
 from fastattn._core.checks import Array
 from fastattn._core.quantize import Quantize
-from fastattn.fused._visibility import QueryOffset, Window
+from fastattn.fused._visibility import Chunk, QueryOffset, Window
 
 
 class _SharedOptions(TypedDict, total=False):
     kv_lengths: ArrayLike | None
     causal: bool
     window: Window
+    chunk: Chunk
     scale: float | None
     softcap: float | None
+    alibi_slopes: ArrayLike | None
+    relative_bias: ArrayLike | None
+    sinks: ArrayLike | None
     dropout: float
     seed: int | None
     quantize: Quantize

@@ -84,5 +84,5 @@ def _problem(
     problem = _kernels.AttentionProblem(operands.compute, *operands.views)
     inputs = [operands.q, operands.k, operands.v]
     scoring.bind(operands, problem, inputs)
-    visibility.bind(operands, problem, inputs)
+    visibility.bind(operands, problem, inputs, scoring.needs_positions)
     return problem, inputs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from fastattn.integrations._tensors import with_rank
 _AND = masking_utils.and_masks().__code__
 _LEFT_WINDOW = masking_utils.sliding_window_overlay(1).__code__
 _BOTH_WINDOWS = masking_utils.sliding_window_bidirectional_overlay(1).__code__
+_CHUNKS = masking_utils.chunked_overlay(1, torch.zeros(1)).__code__
 
 
 class _LazyMask(Tensor):  # type: ignore[misc]
@@ -56,6 +57,9 @@ class _LazyMask(Tensor):  # type: ignore[misc]
                 visible = visible.triu(offset - left)
             if right is not None:
                 visible = visible.tril(offset + right)
+            if (chunk := self.options.get("chunk")) is not None:
+                positions = torch.arange(offset, offset + queries)[:, None]
+                visible &= positions // chunk == torch.arange(keys) // chunk
             if self.options.get("mask") is not None:
                 visible = visible & self.options["mask"]
             self.dense = torch.zeros(self.shape, dtype=self.dtype)
@@ -63,26 +67,37 @@ class _LazyMask(Tensor):  # type: ignore[misc]
         return self.dense
 
 
-def _window_of(function: Callable[..., Any]) -> tuple[int | None, int | None] | None:
-    """The (left, right) that a mask function amounts to, or None for any other pattern."""
+class _Ranges(NamedTuple):
+    """The sides of a window, and the size of a chunk. None sets no limit."""
+
+    left: int | None = None
+    right: int | None = None
+    chunk: int | None = None
+
+
+def _ranges_of(function: Callable[..., Any], first_key: int) -> _Ranges | None:
+    """What a mask function amounts to, or None for any other pattern."""
     if function is masking_utils.causal_mask_function:
-        return None, 0
+        return _Ranges(right=0)
     if function is masking_utils.bidirectional_mask_function:
-        return None, None
+        return _Ranges()
     code = getattr(function, "__code__", None)
-    if not any(code is known for known in (_AND, _LEFT_WINDOW, _BOTH_WINDOWS)):
+    if not any(code is known for known in (_AND, _LEFT_WINDOW, _BOTH_WINDOWS, _CHUNKS)):
         return None
-    (argument,) = inspect.getclosurevars(function).nonlocals.values()
+    arguments = inspect.getclosurevars(function).nonlocals
+    if code is _CHUNKS:  # these start after an entry's padding, and ours at the first key
+        size, starts = arguments["chunk_size"], arguments["left_padding"]
+        return None if ((starts - first_key) % size).any() else _Ranges(chunk=size)
+    (argument,) = arguments.values()
     if code is not _AND:
         if not isinstance(argument, int) or argument < 1:
             return None
-        return (argument - 1, None) if code is _LEFT_WINDOW else (argument, argument)
-    windows = [window for part in argument if (window := _window_of(part)) is not None]
-    if len(windows) != len(argument):
+        return _Ranges(argument - 1) if code is _LEFT_WINDOW else _Ranges(argument, argument)
+    parts = [ranges for part in argument if (ranges := _ranges_of(part, first_key)) is not None]
+    lefts, rights, chunks = ({n for part in parts if (n := part[i]) is not None} for i in range(3))
+    if len(parts) != len(argument) or len(chunks) > 1:
         return None
-    lefts = [left for left, _ in windows if left is not None]
-    rights = [right for _, right in windows if right is not None]
-    return min(lefts, default=None), min(rights, default=None)
+    return _Ranges(*(min(limits, default=None) for limits in (lefts, rights, chunks)))
 
 
 def make_mask(
@@ -96,14 +111,14 @@ def make_mask(
     dtype: torch.dtype = torch.float32,
     **kwargs: Any,
 ) -> Tensor:
-    """Describe a pattern as a window and one row of keys per entry, or else as dense booleans.
+    """Describe a pattern as ranges and one row of keys per entry, or else as dense booleans.
 
     Never None, which would leave causality to a module's flag, and some are absent or wrong.
     """
     shape = batch_size, 1, q_length, kv_length
     dtype = dtype if dtype.is_floating_point else torch.float32
-    window = _window_of(mask_function)
-    if window is None or (isinstance(q_offset, Tensor) and q_offset.numel() != 1):
+    ranges = _ranges_of(mask_function, int(kv_offset))
+    if ranges is None or (isinstance(q_offset, Tensor) and q_offset.numel() != 1):
         kwargs.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
         visible = masking_utils.sdpa_mask(
             batch_size=batch_size,
@@ -122,11 +137,12 @@ def make_mask(
         padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         keys = padded[:batch_size, None, None, kv_offset : kv_offset + kv_length].bool()
         keys = None if keys.all() else keys.clone()
-    if keys is None and window == (None, None):
+    if keys is None and ranges == _Ranges():
         return _LazyMask(shape, dtype)
     # A static cache's offset is a tensor that it goes on to update in place.
     offset = int(q_offset) - int(kv_offset)
-    return _LazyMask(shape, dtype, mask=keys, window=window, q_offset=offset)
+    window = ranges.left, ranges.right
+    return _LazyMask(shape, dtype, mask=keys, window=window, chunk=ranges.chunk, q_offset=offset)
 
 
 def visibility(

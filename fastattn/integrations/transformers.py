@@ -59,6 +59,8 @@ def _attention(
     if position_bias is not None:
         bias = _tensors.with_rank(position_bias, 4)
         options["bias"] = bias + options["bias"] if "bias" in options else bias
+    if s_aux is not None:
+        options["sinks"] = _tensors.as_array("s_aux", s_aux.reshape(-1))
     options.update(
         scale=scaling, softcap=softcap, dropout=dropout, seed=_autograd.draw_seed(dropout)
     )
@@ -68,17 +70,16 @@ def _attention(
             raise NotImplementedError(
                 "fastattn needs both cu_seq_lens_q and cu_seq_lens_k, and a batch of one row"
             )
-        extras = options.get("mask"), options.get("bias"), s_aux
+        extras = options.get("mask"), options.get("bias"), options.get("chunk")
         if all(x is None for x in extras) and not output_attentions:
             return _packed(q, k, v, cu_seq_lens_q, cu_seq_lens_k, options), None
         same = _sequence_ids(cu_seq_lens_q, q)[:, None] == _sequence_ids(cu_seq_lens_k, k)
         options["mask"] = same if options.get("mask") is None else same & options["mask"]
 
     if not _autograd.needs_grad(q, k, v, options.get("bias")):
-        return _infer(q, k, v, s_aux, bool(output_attentions), options)
-    if s_aux is not None or output_attentions:
-        name = "output_attentions" if output_attentions else "s_aux"
-        raise NotImplementedError(f"fastattn supports {name} only under torch.no_grad()")
+        return _infer(q, k, v, bool(output_attentions), options)
+    if output_attentions:
+        raise NotImplementedError("fastattn supports output_attentions only under torch.no_grad()")
     return _autograd.attend(q, k, v, **options).transpose(1, 2).contiguous(), None
 
 
@@ -98,22 +99,12 @@ def _packed(
 
 
 def _infer(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, weigh: bool, options: dict[str, Any]
+    q: Tensor, k: Tensor, v: Tensor, weigh: bool, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
     """Attend without autograd, straight into the layout that the model wants."""
     mask, bias = options.pop("mask", None), options.pop("bias", None)
     options.update(_tensors.as_arrays(q=q, k=k, mask=mask, bias=bias))
     dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
     output = q.new_empty((len(q), q.shape[2], q.shape[1], v.shape[3]), dtype=dtype)
-    by_head = output.transpose(1, 2)
-    result = fastattn.attention(
-        **_tensors.as_arrays(v=v, out=by_head), **options, return_lse=sinks is not None
-    )
-    weights = _tensors.as_tensor(fastattn.attention_weights(**options)) if weigh else None
-    if sinks is not None:
-        # A sink is one more logit, with no value: the keys keep e^lse / (e^lse + e^sink).
-        share = torch.sigmoid(_tensors.as_tensor(result[1]) - sinks.reshape(-1, 1))[..., None]
-        by_head.mul_(share)
-        if weights is not None:
-            weights.mul_(share)
-    return output, weights
+    fastattn.attention(**_tensors.as_arrays(v=v, out=output.transpose(1, 2)), **options)
+    return output, _tensors.as_tensor(fastattn.attention_weights(**options)) if weigh else None

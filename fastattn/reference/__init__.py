@@ -8,6 +8,7 @@ from fastattn.reference._attention import (
     attention,
     attention_backward,
     attention_weights,
+    merge_attention,
     ragged_attention,
     ragged_attention_backward,
 )
@@ -41,6 +42,7 @@ __all__ = [
     "attention_dot_products",
     "attention_padding_mask",
     "attention_weights",
+    "merge_attention",
     "multi_head_attention",
     "multi_head_attention_backward",
     "ragged_attention",

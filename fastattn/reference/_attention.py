@@ -5,6 +5,7 @@ The options are those of `_logits`. The backward functions take no `output` or `
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,28 @@ def _in_window(queries: int, keys: int, offset: _Array, left: Any, right: Any) -
     return np.asarray((first <= ahead) & (ahead <= last))
 
 
+def _in_chunks(positions: _Array, keys: int, chunk: Any) -> _Array:
+    """p // size - left <= j // size <= p // size, where a `left` of None sets no limit."""
+    size, left = chunk if isinstance(chunk, (tuple, list)) else (chunk, 0)
+    behind = positions // int(size) - np.arange(keys) // int(size)
+    return np.asarray((behind >= 0) & (left is None or behind <= left))
+
+
+def _relative(tables: _Array, distances: _Array, shape: tuple[int, ...]) -> _Array:
+    """table[clip(distance, -R, R) + R], with a table for each head or for each query."""
+    radius, tables = tables.shape[-1] // 2, tables[:, None] if tables.ndim == 2 else tables
+    columns = np.broadcast_to(np.clip(distances, -radius, radius) + radius, shape)
+    return np.take_along_axis(np.broadcast_to(tables, (*shape[:-1], 2 * radius + 1)), columns, -1)
+
+
+def _with_sink(logits: _Array, sinks: ArrayLike | None) -> _Array:
+    """A last column for the sink, which is -inf if there is none."""
+    column = np.full((*logits.shape[:-1], 1), -np.inf, logits.dtype)
+    if sinks is not None:
+        column[...] = np.asarray(sinks)[:, None, None]
+    return np.concatenate([logits, column], -1)
+
+
 def _logits(
     q: _Array,
     k: _Array,
@@ -52,8 +75,12 @@ def _logits(
     kv_lengths: ArrayLike | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    chunk: int | tuple[int, int | None] | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    relative_bias: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
 ) -> tuple[_Array, _Array, _Array | float]:
-    """The logits (-inf where hidden), which pairs are visible, and d logit / d dot(q, k)."""
+    """The logits (-inf where hidden) and the sink's, the visible pairs, and d logit / d (q . k)."""
     queries, keys = q.shape[-2], k.shape[-2]
     scale = _key_scale(scale, q.shape[-1])
     logits = scale * (q @ _per_query_head(k, q).swapaxes(-1, -2))
@@ -70,10 +97,26 @@ def _logits(
     visible = visible & (np.arange(keys) < valid)
     if mask is not None:
         visible = visible & mask
-    if bias is not None:
-        logits, visible = logits + bias, visible & ~np.equal(bias, -np.inf)
+    positions = offset + np.arange(queries)[:, None]
+    if chunk is not None:
+        visible = visible & _in_chunks(positions, keys, chunk)
+    if alibi_slopes is not None:
+        distances = np.abs(np.arange(keys) - positions).astype(logits.dtype)
+        logits = logits - np.asarray(alibi_slopes, logits.dtype)[..., None, None] * distances
+    if relative_bias is not None:
+        relative_bias = _relative(
+            np.asarray(relative_bias), np.arange(keys) - positions, logits.shape
+        )
+    for term in (relative_bias, bias):
+        if term is not None:
+            logits, visible = logits + term, visible & ~np.equal(term, -np.inf)
     visible = np.broadcast_to(visible, logits.shape)
-    return np.where(visible, logits, -np.inf), visible, slope
+    return _with_sink(np.where(visible, logits, -np.inf), sinks), visible, slope
+
+
+def _weights(logits: _Array) -> _Array:
+    """Those of the keys. The sink takes its share, and has no value."""
+    return _softmax(logits, -1)[..., :-1]
 
 
 def _visible_product(weights: _Array, visible: _Array, x: _Array) -> _Array:
@@ -90,7 +133,7 @@ def attention_weights(q: _Array, k: _Array, **options: Any) -> _Array:
     """softmax(softcap(scale * q @ k.T) + bias) over the visible keys, and 0 for the others."""
     with np.errstate(all="ignore"):
         logits, visible, _ = _logits(q, k, **options)
-        return np.where(visible, _softmax(logits, -1), 0)
+        return np.where(visible, _weights(logits), 0)
 
 
 def attention(
@@ -108,7 +151,7 @@ def attention(
     """
     with np.errstate(all="ignore"):
         logits, visible, _ = _logits(q, k, **options)
-        output = _visible_product(_softmax(logits, -1), visible, _per_query_head(v, q))
+        output = _visible_product(_weights(logits), visible, _per_query_head(v, q))
         if not return_lse:
             return output
         peak = logits.max(-1, initial=-np.inf)
@@ -122,13 +165,21 @@ def attention_backward(
     """Gradients for q, k and v. A hidden pair adds nothing to any of them."""
     with np.errstate(all="ignore"):
         logits, visible, slope = _logits(q, k, **options)
-        weights = np.where(visible, _softmax(logits, -1), 0)
+        weights = np.where(visible, _weights(logits), 0)
         dweights = np.where(visible, grad @ _per_query_head(v, q).swapaxes(-1, -2), 0)
         ddots = np.where(visible, slope * _softmax_backward(dweights, weights, -1), 0)
         dq = _visible_product(ddots, visible, _per_query_head(k, q))
         dk = _visible_product(ddots.swapaxes(-1, -2), visible.swapaxes(-1, -2), q)
         dv = _visible_product(weights.swapaxes(-1, -2), visible.swapaxes(-1, -2), grad)
         return dq, _per_key_head(dk, k), _per_key_head(dv, v)
+
+
+def merge_attention(outputs: Sequence[_Array], lses: Sequence[_Array]) -> tuple[_Array, _Array]:
+    """The outputs' mean, weighted by softmax(lses), and log(sum(exp(lses)))."""
+    logs, parts = np.stack(lses), np.stack(outputs)
+    with np.errstate(all="ignore"):
+        terms = np.where(logs[..., None] == -np.inf, 0, _softmax(logs, 0)[..., None] * parts)
+        return terms.sum(0), np.logaddexp.reduce(logs, 0)
 
 
 def _sequence_pairs(
@@ -142,6 +193,16 @@ def _sequence_pairs(
 
 def _heads_first(rows: slice, *arrays: _Array) -> list[_Array]:
     return [x[rows].swapaxes(0, 1) for x in arrays]
+
+
+def _for_sequence(options: dict[str, Any], number: int, rows: slice) -> dict[str, Any]:
+    """The options of the dense call on one sequence."""
+    own = {**options, "q_offset": "end"}
+    if np.ndim(options.get("alibi_slopes", 0)) == 2:
+        own["alibi_slopes"] = options["alibi_slopes"][number]
+    if np.ndim(options.get("relative_bias", 0)) == 3:
+        (own["relative_bias"],) = _heads_first(rows, np.asarray(options["relative_bias"]))
+    return own
 
 
 def ragged_attention(
@@ -159,9 +220,11 @@ def ragged_attention(
     """`attention` within each sequence, its last query level with its last key."""
     output = np.empty((*q.shape[:2], v.shape[2]), np.result_type(q, k, v))
     lse = np.empty(q.shape[:2], output.dtype)
-    for rows, keys in _sequence_pairs(lengths, offsets, kv_lengths, kv_offsets):
+    for number, (rows, keys) in enumerate(
+        _sequence_pairs(lengths, offsets, kv_lengths, kv_offsets)
+    ):
         operands = _heads_first(rows, q) + _heads_first(keys, k, v)
-        parts = attention(*operands, q_offset="end", return_lse=True, **options)
+        parts = attention(*operands, return_lse=True, **_for_sequence(options, number, rows))
         output[rows], lse[rows] = (part.swapaxes(0, 1) for part in parts)
     return (output, lse) if return_lse else output
 
@@ -180,8 +243,10 @@ def ragged_attention_backward(
 ) -> tuple[_Array, _Array, _Array]:
     """`attention_backward` within each sequence."""
     dq, dk, dv = (np.empty(x.shape, np.result_type(grad, q, k, v)) for x in (q, k, v))
-    for rows, keys in _sequence_pairs(lengths, offsets, kv_lengths, kv_offsets):
+    for number, (rows, keys) in enumerate(
+        _sequence_pairs(lengths, offsets, kv_lengths, kv_offsets)
+    ):
         operands = _heads_first(rows, grad, q) + _heads_first(keys, k, v)
-        parts = attention_backward(*operands, q_offset="end", **options)
+        parts = attention_backward(*operands, **_for_sequence(options, number, rows))
         dq[rows], dk[keys], dv[keys] = (part.swapaxes(0, 1) for part in parts)
     return dq, dk, dv

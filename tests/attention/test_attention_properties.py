@@ -18,6 +18,7 @@ from attention_cases import (
     draw_pattern,
     draw_problem,
     draw_ragged_problem,
+    draw_score_options,
     draw_shared_options,
     heads_first,
     pick,
@@ -123,6 +124,7 @@ def test_short_sequences_with_many_heads(dtype, data):
     rng, kv_heads = arrays.rng, 40  # so that each task has several
     heads, queries, keys = kv_heads * pick(rng, 1, 2), size(rng, 70), size(rng, 130)
     options = {**draw_shared_options(rng, keys), "q_offset": "end"}
+    options |= draw_score_options(rng, (heads, queries), heads, ())
     for name, draw in ("mask", draw_pattern), ("bias", draw_bias):
         if rng.random() < 0.4:
             options[name] = draw(rng, (heads, queries, keys))
@@ -175,8 +177,9 @@ def test_ragged_sequences_are_as_if_alone(data):
     out, _ = arrays.output(q.shape[:-1] + v.shape[-1:])
     output, lse = attend(q, k, v, out=out, **problem.split)
     assert_same_bits_on_any_team(partial(attend, q, k, v, **problem.split))
-    for rows, keys, dense in problem.sequences():
-        alone = attend(q[rows], k[keys], v[keys], lengths=[len(q[rows])], kv_lengths=[len(k[keys])])
+    for i, (rows, keys, dense) in enumerate(problem.sequences()):
+        split = {"lengths": [len(q[rows])], "kv_lengths": [len(k[keys])]}
+        alone = attend(q[rows], k[keys], v[keys], **split, **problem.options_for(i))
         assert_same_bits(alone, (output[rows], lse[rows]))
         got = heads_first(output[rows], lse[rows])
         dense.check(*got)

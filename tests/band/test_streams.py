@@ -101,6 +101,12 @@ def test_a_span_far_longer_than_the_utterance_is_not_allocated():
     assert_same_bits(streams.flush(0), layer(x))
 
 
+def test_a_push_of_nothing_does_not_fix_the_type():
+    streams = LAYER.streams()
+    streams.push(["a"], np.empty((0, LAYER.input_dim)), lengths=[0])
+    assert streams.push(["a"], frames(3), lengths=[3])[0].dtype == np.float32
+
+
 def test_an_id_from_an_array_is_its_value():
     streams = LAYER.streams()
     streams.push(np.array([4, 5]), frames(3), lengths=[2, 1])
@@ -118,7 +124,7 @@ def test_an_id_from_an_array_is_its_value():
         (["new", "a"], frames(3), [1, 1], ValueError, "lengths"),
         (["new", "a"], frames(3), [4, -1], ValueError, "negative"),
         (["new", "a"], frames(3)[:, 1:], [2, 1], ValueError, "frames"),
-        (["new", "a"], frames(3).astype(float), [2, 1], TypeError, "float32, as earlier"),
+        (["new", "a"], frames(3).astype(float), [2, 1], TypeError, "float32, .* stream 'a'"),
     ],
 )
 def test_a_refused_push_changes_nothing(ids, x, lengths, error, message):

@@ -75,14 +75,39 @@ def test_generation(kind, cache, calls):
     assert_only_ranges(calls)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", [0, 4, 5])
+def test_chunked_attention(padding, cache, calls):
+    torch.manual_seed(0)
+    sizes = {"intermediate_size_mlp": 32, "num_local_experts": 2, "attention_chunk_size": 4}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama4_text", **TINY, **sizes))
+    mask = (torch.arange(12) >= torch.tensor([[0], [padding]])).long()
+    options = {"attention_mask": mask, "max_new_tokens": 6, "cache_implementation": cache}
+    assert_agrees(model.eval(), lambda: model.generate(IDS, **options, **GREEDY).logits, "eager")
+    if padding % 4 == 0:
+        assert calls[0]["chunk"] == 4
+        assert_only_ranges(calls)
+
+
+def test_sinks_reach_the_kernel(calls):
+    model = tiny("gpt_oss")
+    assert_agrees(model, lambda: model(IDS).logits, "eager")
+    assert_close(torch.from_numpy(calls[0]["sinks"]), model.model.layers[0].self_attn.sinks)
+    with torch.enable_grad(), pytest.raises(NotImplementedError, match="s_aux"):
+        model(IDS)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss"])
 def test_gradients(kind, calls):
     model = tiny(kind)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = "sinks" not in name
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     @torch.enable_grad()
     def gradients():
         logits = model(IDS, attention_mask=LEFT_PADDED).logits[LEFT_PADDED.bool()]
-        return torch.autograd.grad(logits.square().mean(), list(model.parameters()))
+        return torch.autograd.grad(logits.square().mean(), trained)
 
     assert_agrees(model, gradients, "eager")
     assert_only_ranges(calls)
@@ -138,9 +163,16 @@ def test_dropout(calls):
     assert all(call["dropout"] == 0.5 for call in calls)
 
 
-def test_a_model_may_read_and_edit_the_mask():
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        masking_utils.sliding_window_causal_mask_function(4),
+        masking_utils.chunked_causal_mask_function(5, torch.tensor([0, 5])),
+    ],
+    ids=["window", "chunks"],
+)
+def test_a_model_may_read_and_edit_the_mask(pattern):
     x, masks, outputs = torch.randn(2, 1, 12, 4), [], []
-    pattern = masking_utils.sliding_window_causal_mask_function(4)
     for name in "eager", "fastattn":
         mask = transformers.AttentionMaskInterface()[name](
             2, 12, 12, mask_function=pattern, attention_mask=LEFT_PADDED.bool()

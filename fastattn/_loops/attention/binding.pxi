@@ -11,7 +11,7 @@ from fastattn._loops.attention.operands cimport Entry, Operand
 from fastattn._loops.attention.problem cimport Problem
 from fastattn._loops.attention.tiles cimport MaskSpan, Scoring
 from fastattn._loops.attention.visibility cimport (
-    MASK_ROWS_PER_TASK, MaskSpanJob, Visibility, mask_span_task, place_window,
+    MASK_ROWS_PER_TASK, MaskSpanJob, Visibility, mask_span_task, place_queries,
 )
 from fastattn._loops.core.arrays cimport Array, storage_of, view
 from fastattn._loops.core.integers cimport ceil_div
@@ -79,15 +79,23 @@ cdef class AttentionProblem:
     def permit_rounding(self, integer_type):
         self.problem.integer_tiles = &tiles_for(integer_type).attention.panel
 
-    def set_scoring(self, *, double scale, double softcap, bias, double dropout, uint64_t seed):
+    def set_scoring(
+        self, *, double scale, double softcap, bias, tables, slopes, sinks, double dropout,
+        uint64_t seed,
+    ):
+        """`slopes` is (entries or 1, heads, 1, 1), and `sinks` (heads, 1, 1)."""
         cdef Scoring* scoring = &self.problem.options.scoring
         self.problem.bias, self.seed = self.operand(bias), seed
         scoring.query_scale = 1 if abs(scale) > 1 else scale
         scoring.score_scale = scale if abs(scale) > 1 else 1
         scoring.softcap, scoring.dropout = softcap, dropout
         scoring.bias_storage, scoring.bias_per_key = storage_of(bias), self.problem.bias.dim > 1
+        self.problem.tables = self.operand(tables)
+        scoring.table_storage, scoring.radius = storage_of(tables), self.problem.tables.dim // 2
+        self.problem.slopes = view_operand(slopes, (1,), self.owners)
+        self.problem.sinks = view_operand(sinks, (), self.owners)
 
-    def set_visibility(self, *, Split queries, Split keys, offsets, left, right, mask):
+    def set_visibility(self, *, Split queries, Split keys, offsets, left, right, chunk, mask):
         """Divide a ragged batch by both splits, or a dense one by at most its valid `keys`.
 
         `offsets` is the position of the first query: one, one per entry, or None to align the last
@@ -102,7 +110,7 @@ cdef class AttentionProblem:
         p.first_tasks = <int64_t*>self.allocate(p.count * sizeof(int64_t))
         for i in range(p.count):
             entry = &p.entries[i]
-            entry.index, entry.query_start, entry.key_start = i, 0, 0
+            entry.number, entry.index, entry.query_start, entry.key_start = i, i, 0, 0
             entry.queries = p.q.shape[2] if queries is None else queries.length(i)
             entry.keys = p.source.k.shape[2] if keys is None else keys.length(i)
             entry.stored_keys = p.source.k.shape[2]
@@ -116,7 +124,7 @@ cdef class AttentionProblem:
             offset = entry.keys - entry.queries
             if given.data:
                 offset = (<const int64_t*>given.data)[min(i, given.dim - 1)]
-            place_window(entry, offset, left, right)
+            place_queries(entry, offset, left, right, chunk)
         if mask is not None:
             self.set_mask(mask)
 

@@ -8,23 +8,20 @@ from libc.stdint cimport int64_t
 
 from fastattn._loops.attention.operands cimport Entry
 from fastattn._loops.attention.problem cimport Problem, find_entry, head_work
-from fastattn._loops.attention.query_blocks cimport describe_rows, keys_of_rows, move_to_next_head
-from fastattn._loops.attention.tiles cimport Query
+from fastattn._loops.attention.query_blocks cimport keys_of_rows, move_to_next_head
 from fastattn._loops.attention.visibility cimport keys_in_window
 from fastattn._loops.attention.work_items cimport (
     WorkItem, attend_item, attend_single_block, block_rows_of, count_items, find_item, form_item,
-    is_single_block, partial_bytes, partial_of, repair_item,
+    is_single_block, partial_bytes, repair_item,
 )
 from fastattn._loops.attention.workspace cimport Workspace, workspace
 from fastattn._loops.core.integers cimport ceil_div
-from fastattn._loops.core.rows cimport Rows
 from fastattn._loops.core.tasks cimport MANY_TASKS
 
 
 cdef enum:
     FEW_ROWS = 32  # which wait for memory, and so hardly notice the merge
     PART_KEYS = 512  # at least, or twice that for more rows
-    MERGED_ROWS = 8  # in a task
     TASK_WORK = 600_000  # enough that a task can prefetch most of its work items
 
 
@@ -64,18 +61,6 @@ cdef inline void forward_task(const void* job, int64_t task, char* scratch) noex
             finite = attend_item(p, &item, upcoming, False, &space)
         if not finite:
             repair_item(p, &item, &space)
-
-
-cdef inline void merge_task(const void* job, int64_t task, char* scratch) noexcept nogil:
-    cdef const Problem* p = <const Problem*>job
-    cdef const Entry* entry = find_entry(p, &task)
-    cdef int64_t rows = entry.queries * p.group, i
-    cdef Query query
-    cdef Rows partials
-    for i in range(task * MERGED_ROWS, min((task + 1) * MERGED_ROWS, p.key_heads * rows)):
-        describe_rows(p, entry, i // rows, i % rows, 1, &query)
-        partials = Rows(partial_of(p, entry, i // rows, i % rows, 0), partial_bytes(p))
-        p.tiles.merge(p.options, query, partials, entry.parts, scratch)
 
 
 cdef inline void plan_forward(const Problem* p, Entry* entry, double task_work) noexcept nogil:

@@ -19,15 +19,19 @@ cdef struct Operand:
 
 
 cdef struct Entry:
-    int64_t index
+    int64_t number
+    int64_t index  # along the arrays' first axis
     uint64_t identity  # of its first row, for dropout
     int64_t query_start
     int64_t queries
     int64_t key_start
     int64_t keys
     int64_t stored_keys  # the padding too
+    int64_t position  # of the first query, among the keys
     int64_t window_begin  # query i sees keys from i + window_begin
     int64_t window_end  # up to, but not including, i + window_end
+    int64_t chunk  # its size, or 0 for none
+    int64_t chunk_history  # the keys that a query sees before its own chunk
 
     # Set by the pass that is running.
     bint is_rounded  # to integers

@@ -2,6 +2,7 @@
 #
 # Entries go in waves, each of as many as have room for their partial results.
 
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t
 
 from fastattn._loops.attention.backward cimport (
@@ -10,19 +11,21 @@ from fastattn._loops.attention.backward cimport (
 from fastattn._loops.attention.backward_plan cimport (
     copies_bytes, plan_backward, saved_panels, shorter_side,
 )
-from fastattn._loops.attention.forward cimport (
-    MERGED_ROWS, TASK_WORK, forward_task, merge_task, plan_forward,
+from fastattn._loops.attention.forward cimport TASK_WORK, forward_task, plan_forward
+from fastattn._loops.attention.merge cimport (
+    MERGED_ROWS, MergeJob, Result, merge_parts_task, merge_results_task,
 )
 from fastattn._loops.attention.operands cimport Entry
 from fastattn._loops.attention.problem cimport Problem, head_work, number_tasks, total_work
-from fastattn._loops.attention.tiles cimport kKeyBlock
+from fastattn._loops.attention.tiles cimport Partial, kKeyBlock
 from fastattn._loops.attention.weights cimport weights_task
 from fastattn._loops.attention.work_items cimport forward_state_bytes, partial_bytes
 from fastattn._loops.attention.workspace cimport workspace_bytes
-from fastattn._loops.core.arrays cimport storage_of
+from fastattn._loops.core.arrays cimport Array, rows_from, storage_of, view
 from fastattn._loops.core.integers cimport ceil_div
-from fastattn._loops.core.tasks cimport MANY_TASKS, TASKS_PER_THREAD
+from fastattn._loops.core.tasks cimport MANY_TASKS, TASKS_PER_THREAD, tasks_wanted
 from fastattn._loops.core.threads cimport thread_count
+from fastattn._loops.target cimport Tiles
 
 
 cdef enum:
@@ -60,7 +63,9 @@ cdef int run_forward(Problem* p) except -1:
         entry = &p.entries[i]
         entry.tasks = ceil_div(entry.partial_bytes, MERGED_ROWS * entry.parts * partial_bytes(p))
         merged += entry.partial_bytes
-    return run(merge_task, p, number_tasks(p), merged / 4.0, MANY_TASKS * 8) if merged else 0
+    if not merged:
+        return 0
+    return run(merge_parts_task, p, number_tasks(p), merged / 4.0, MANY_TASKS * sizeof(Partial))
 
 
 def attention_forward(AttentionProblem problem, output, lse):
@@ -75,6 +80,28 @@ def attention_forward(AttentionProblem problem, output, lse):
     for i in range(p.count):
         plan_forward(&p, &p.entries[i], task_work)
     run_in_waves(problem, &p, run_forward)
+
+
+def merge_attention(list parts, output, lse):
+    """`parts` are pairs like the result, but all in lse's type: (rows, value_dim) and (rows, 1)."""
+    cdef const Tiles* tiles = tiles_for(lse.dtype)
+    memory = PyBytes_FromStringAndSize(NULL, (len(parts) + 1) * sizeof(Result))
+    cdef Result* result = <Result*>PyBytes_AS_STRING(memory)
+    cdef MergeJob job
+    cdef Array array
+    job.tiles, job.itemsize, job.results = &tiles.attention, tiles.itemsize, result
+    for outputs, lses in (*parts, (output, lse)):
+        array = view(lses)
+        result.lse = rows_from(&array, 0)
+        array = view(outputs)
+        result.output = rows_from(&array, 0)
+        result += 1
+    job.options.value_dim, job.options.output_storage = view(output).dim, storage_of(output)
+    job.parts, job.rows = len(parts), len(output)
+    cdef double work = <double>job.rows * job.parts * (job.options.value_dim + 32)
+    cdef int64_t tasks = tasks_wanted(work)
+    job.task_rows = ceil_div(job.rows, tasks)
+    run(merge_results_task, &job, tasks, work, job.parts * sizeof(Partial))
 
 
 def attention_weights(AttentionProblem problem, weights):

@@ -18,6 +18,9 @@ cdef struct Problem:
     int64_t group
     Operand q
     Operand bias
+    Operand tables
+    Operand slopes  # by entry number
+    Operand sinks
     Operand output
     Operand lse
     KeySource source

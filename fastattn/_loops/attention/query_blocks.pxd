@@ -43,6 +43,7 @@ cdef inline void describe_rows(
     cdef Entry own = entry[0]  # so that the stores below cannot alias it
     cdef int64_t q_stride = p.q.strides[2], output_stride = p.output.strides[2]
     cdef int64_t lse_stride = p.lse.strides[2], bias_stride = p.bias.strides[2]
+    cdef int64_t table_stride = p.tables.strides[2]
     cdef Query row
     for lead in range(min(group, count)):  # each head's rows, one query after another
         query, head = (first + lead) // group, key_head * group + (first + lead) % group
@@ -51,6 +52,9 @@ cdef inline void describe_rows(
         row.output = row_of(&p.output, index, head, position)
         row.lse = row_of(&p.lse, index, head, position)
         row.bias = row_of(&p.bias, index, head, query)
+        row.table = row_of(&p.tables, index, head, position)
+        row.slope, row.sink = row_of(&p.slopes, entry.number, head, 0), row_of(&p.sinks, 0, head, 0)
+        row.position = entry.position + query
         row.identity = entry.identity + <uint64_t>head * p.q.shape[2] + position
         row.grad = row.q_grad = NULL
         i = lead
@@ -59,6 +63,7 @@ cdef inline void describe_rows(
             rows[i] = row
             row.q, row.output = row.q + q_stride, row.output + output_stride
             row.lse, row.bias = row.lse + lse_stride, row.bias + bias_stride
+            row.table, row.position = row.table + table_stride, row.position + 1
             i, query, row.identity = i + group, query + 1, row.identity + 1
 
 
@@ -73,13 +78,20 @@ cdef inline void move_to_next_head(const Problem* p, Query* rows, int64_t count)
         rows[i].lse += lse
         rows[i].bias += bias
         rows[i].identity += identity
+    cdef int64_t table = p.group * p.tables.strides[1], slope = p.group * p.slopes.strides[1]
+    cdef int64_t sink = p.group * p.sinks.strides[1]
+    for i in range(count if table or slope or sink else 0):
+        rows[i].table += table
+        rows[i].slope += slope
+        rows[i].sink += sink
 
 
 cdef inline int64_t panel_rows(const Problem* p, const Entry* entry) noexcept nogil:
     """A panel computes the union of its rows' keys, so under a small window it should be narrow."""
-    if (entry.window_end - entry.window_begin) // 8 < p.tiles.panel_width // p.group:
-        return narrowest_panel(p)
-    return p.tiles.panel_width
+    cdef int64_t width = p.tiles.panel_width, keys = entry.window_end - entry.window_begin
+    if entry.chunk and (entry.chunk % width * p.group % width or entry.position % entry.chunk):
+        keys = min(keys, entry.chunk + entry.chunk_history)  # panels straddle chunks
+    return narrowest_panel(p) if keys // 8 < width // p.group else width
 
 
 cdef inline int64_t narrowest_panel(const Problem* p) noexcept nogil:

@@ -16,6 +16,8 @@ cdef extern from "attention/tiles.h" namespace "fastattn" nogil:
         double softcap
         Storage bias_storage
         bint bias_per_key
+        Storage table_storage
+        int64_t radius
         double dropout
 
     ctypedef struct AttentionOptions:
@@ -32,6 +34,10 @@ cdef extern from "attention/tiles.h" namespace "fastattn" nogil:
         char* output
         char* lse
         char* bias
+        char* table
+        char* slope
+        char* sink
+        int64_t position
         char* mask
         int64_t begin
         int64_t end
@@ -56,6 +62,11 @@ cdef extern from "attention/tiles.h" namespace "fastattn" nogil:
         int64_t begin
         int64_t end
         const float* scales
+
+    ctypedef struct Partial:
+        const char* output
+        double peak
+        double total
 
     ctypedef struct MaskSpan:
         int64_t begin
@@ -85,6 +96,6 @@ cdef extern from "attention/tiles.h" namespace "fastattn" nogil:
         BackwardTiles backward
         bint attend_single_block(AttentionOptions, Panel, KeyBlock, Lookahead, char*) const
         void stage(int64_t, int64_t, Storage, Rows, Rows) const
-        void merge(AttentionOptions, Query, Rows, int64_t, char*) const
+        void merge(AttentionOptions, Query, Partial*, int64_t) const
         void write_weights(AttentionOptions, Panel, KeyBlock, char*) const
         MaskSpan mask_span(const char*, int64_t) const

@@ -24,8 +24,16 @@ cdef inline int64_t clamped_sum(int64_t offset, int64_t distance) noexcept nogil
     return min(max(offset + distance, -kFar), kFar)
 
 
-cdef inline int place_window(Entry* entry, int64_t offset, left, right) except -1:
-    """The first query stands at key `offset`. A side is None when open."""
+cdef inline int place_queries(Entry* entry, int64_t offset, left, right, chunk) except -1:
+    """The first query stands at key `offset`. A side is None when open.
+
+    `chunk` is None, or its size and how many earlier chunks are seen, which is None for all.
+    """
+    entry.position, entry.chunk, entry.chunk_history = clamped_sum(offset, 0), 0, kFar
+    if chunk is not None:
+        size, earlier = chunk
+        entry.chunk = min(size, kFar)
+        entry.chunk_history = kFar if earlier is None else min(size * earlier, kFar)
     entry.window_begin = -kFar if left is None else clamped_sum(offset, -left)
     entry.window_end = kFar if right is None else clamped_sum(offset, right) + 1
     return 0
@@ -33,14 +41,26 @@ cdef inline int place_window(Entry* entry, int64_t offset, left, right) except -
 
 cdef inline int64_t keys_in_window(const Entry* entry) noexcept nogil:
     """The most that one query sees."""
-    return min(entry.keys, entry.window_end - entry.window_begin)
+    return min(
+        entry.keys, entry.window_end - entry.window_begin, entry.chunk + entry.chunk_history
+    )
+
+
+cdef inline int64_t chunk_start(const Entry* entry, int64_t query) noexcept nogil:
+    cdef int64_t position = entry.position + query, into = position % entry.chunk
+    return position - into - (entry.chunk if into < 0 else 0)
 
 
 cdef inline (int64_t, int64_t) keys_of_queries(
     const Entry* entry, int64_t first, int64_t final
 ) noexcept nogil:
-    """The range of keys that holds the windows of queries `first` to `final`, inclusive."""
-    return max(first + entry.window_begin, 0), min(final + entry.window_end, entry.keys)
+    """The range of keys that holds those seen by queries `first` to `final`, inclusive."""
+    cdef int64_t begin = max(first + entry.window_begin, 0)
+    cdef int64_t end = min(final + entry.window_end, entry.keys)
+    if entry.chunk:
+        begin = max(begin, chunk_start(entry, first) - entry.chunk_history)
+        end = min(end, chunk_start(entry, final) + entry.chunk)
+    return begin, end
 
 
 cdef inline void find_visible_keys(

@@ -178,6 +178,8 @@ cdef inline void form_item(
     for i in range(item.rows if item.entry.parts > 1 else 0):
         queries[i].lse = partial_of(p, item.entry, item.head, item.first_row + i, item.part)
         queries[i].output = queries[i].lse + 2 * p.itemsize
+        if item.part:
+            queries[i].sink = NULL  # it counts once
     form_panels(
         space.queries, item.rows, panel_rows(p, item.entry), space.states, forward_state_bytes(p)
     )

@@ -114,7 +114,7 @@ template <class T>
 void attend_backward(const AttentionOptions& options, Panel& panel, const KeyBlock& whole_block,
                      bool keys_are_finite, Rows key_grads, Rows value_grads, Lookahead& ahead,
                      char* scratch) {
-  const KeyBlock block = visible_part(panel, whole_block);
+  const KeyBlock block = visible_part<T>(options.scoring, panel, whole_block);
   const int64_t count = block.end - block.begin, skipped = block.begin - whole_block.begin;
   if (count <= 0) return;
   const BackwardState<T> state(options, panel);

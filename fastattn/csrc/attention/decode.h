@@ -58,9 +58,14 @@ T weigh_row(const AttentionOptions& options, const Query& query, const KeyBlock&
   const T headroom = options.headroom;
   Vec<T> peak = splat(running_peak), total{};
   for_each_vector<T>(count, [&](int64_t j, auto lanes) FASTATTN_LAMBDA {
-    Vec<T> score = logit.of(load(scores + j));
-    if (bias) score = add_bias<T>(score, lanes.load(bias + j));
     const Ints<T> keys = kLaneNumbers<T> + int(j);
+    Vec<T> score = logit.of(load(scores + j));
+    if (query.slope) {
+      const Vec<T> steps = __builtin_convertvector(keys, Vec<T>);
+      score = add_alibi<T>(score, splat(element<T>(query.slope)),
+                           T(block.begin - query.position) + steps);
+    }
+    if (bias) score = add_bias<T>(score, lanes.load(bias + j));
     score = ((keys >= begin) & (keys < end)) ? score : splat(-kInfinity<T>);
     store(scores + j, score);
     peak = max(score, peak);
@@ -121,7 +126,7 @@ void sum_values(const AttentionOptions& options, const KeyBlock& given, const T*
 template <class T>
 void start_decode(const AttentionOptions& options, const Panel& panel) {
   const ForwardState<T> running(options, panel);
-  running.reset();
+  running.reset(panel);
   for (int64_t i = 0; i < panel.count; ++i) {
     widen_row<T>(panel.rows[i].q, options.dim, options.query_storage, options.scoring.query_scale,
                  running.queries + i * padded<T>(options.dim));
@@ -132,7 +137,7 @@ void start_decode(const AttentionOptions& options, const Panel& panel) {
 template <class T>
 void attend_decode(const AttentionOptions& options, Panel& panel, const KeyBlock& whole_block,
                    bool skip_hidden, Lookahead&, char* scratch) {
-  const KeyBlock block = visible_part(panel, whole_block);
+  const KeyBlock block = visible_part<T>(options.scoring, panel, whole_block);
   if (block.end <= block.begin) return;
   const ForwardState<T> running(options, panel);
   const int64_t width = padded<T>(options.value_dim);

@@ -20,8 +20,15 @@ struct ForwardState {
         queries(total + kWidth<T>),
         outputs(queries + padded<T>(options.dim) * kWidth<T>) {}
 
-  FASTATTN_INLINE void reset() const {
+  // A sink is a logit that a row has met before any key.
+  FASTATTN_INLINE void reset(const Panel& panel) const {
     for (int i = 0; i < kWidth<T>; ++i) peak[i] = kLowest<T>, total[i] = 0;
+    for (int64_t first = 0; panel.rows[0].sink && first < panel.count; first += kLanes<T>) {
+      T sinks[kLanes<T>];
+      for (int i = 0; i < kLanes<T>; ++i) sinks[i] = element<T>(lane(panel, first + i).sink);
+      store(peak + first, max(load(sinks), splat(kLowest<T>)));
+      store(total + first, exp<T>(load(sinks) - load(peak + first)));
+    }
   }
 
   // What turns each row's sums into its output.
@@ -82,7 +89,7 @@ FASTATTN_INLINE void weigh_scores(Products& products, int64_t count, T* scores, 
 template <class T, class Products = FloatProducts<T>>
 void start_panel(const AttentionOptions& options, const Panel& panel) {
   const ForwardState<T> running(options, panel);
-  running.reset();
+  running.reset(panel);
   rows_to_columns<T>(panel, &Query::q, options.dim, options.query_storage,
                      options.scoring.query_scale, running.queries);
   Products::prepare_queries(options, panel, running.queries);
@@ -124,7 +131,8 @@ FASTATTN_INLINE void weigh_block(Products& products, const AttentionOptions& opt
 template <class T, class Products = FloatProducts<T>>
 void attend_panel(const AttentionOptions& options, Panel& panel, const KeyBlock& whole_block,
                   bool skip_hidden, Lookahead& ahead, char* scratch) {
-  const KeyBlock block = visible_part<Products::kKeysPerRow>(panel, whole_block);
+  const KeyBlock block =
+      visible_part<T, Products::kKeysPerRow>(options.scoring, panel, whole_block);
   if (block.end <= block.begin) return;
   const ForwardState<T> running(options, panel);
   T* const weights = reinterpret_cast<T*>(scratch);
@@ -155,22 +163,26 @@ bool finish_panel(const AttentionOptions& options, const Panel& panel, bool part
                          });
 }
 
-// output = sum of weight * partial output, where weight is in proportion to total * exp(maximum).
+// output = sum of weight * partial output, where weight is in proportion to total * exp(peak). A
+// part with no total has met no key, and its output may hold anything.
 template <class T>
-void merge_partials(const AttentionOptions& options, const Query& query, Rows partials,
-                    int64_t count, char* scratch) {
-  T* const weights = reinterpret_cast<T*>(scratch);
+void merge_partials(const AttentionOptions& options, const Query& query, Partial* parts,
+                    int64_t count) {
   Vec<T> peak = splat(kLowest<T>), total{};
-  for (int64_t i = 0; i < count; ++i) peak = max(splat(row<T>(partials, i)[0]), peak);
+  for (int64_t i = 0; i < count; ++i) peak = max(splat(T(parts[i].peak)), peak);
+  int64_t kept = 0;
   for (int64_t i = 0; i < count; ++i) {
-    weights[i] = row<T>(partials, i)[1] * exp<T>(row<T>(partials, i)[0] - peak)[0];
-    total += weights[i];
+    if (parts[i].total == 0) continue;
+    const T weight = T(parts[i].total) * exp<T>(T(parts[i].peak) - peak)[0];
+    parts[kept++] = {parts[i].output, peak[0], weight};
+    total += weight;
   }
   const Vec<T> factor = normalizer<T>(total);
   for_each_vector<T>(options.value_dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
     Vec<T> sum{};
-    for (int64_t i = 0; i < count; ++i) {
-      sum = fma(weights[i] * factor, lanes.load(row<T>(partials, i) + 2 + k), sum);
+    for (int64_t i = 0; i < kept; ++i) {
+      const T* const output = reinterpret_cast<const T*>(parts[i].output);
+      sum = fma(T(parts[i].total) * factor, lanes.load(output + k), sum);
     }
     store_stored<T>(query.output, k, lanes, options.output_storage, sum);
   });

@@ -1,6 +1,9 @@
 // What a logit is, for the forward, decode, backward and weights tiles alike:
 //
-//   logit = softcap * tanh(scale * dot(q, k) / softcap) + bias, or -inf for a hidden pair
+//   score = softcap * tanh(scale * dot(q, k) / softcap)
+//   logit = score - slope * |j - p| + (table[clip(j - p, -radius, radius) + radius] + bias)
+//
+// for key j and a query at position p, or -inf for a hidden pair.
 #pragma once
 
 #include "attention/tiles.h"
@@ -13,7 +16,7 @@ namespace {
 // What a vector of logits runs along: a panel's, or a decoded row's.
 enum Layout { kQueriesInLanes, kKeysInLanes };
 
-// From a dot product, whose query was multiplied by query_scale, to the logit before its bias.
+// From a dot product, whose query was multiplied by query_scale, to the score.
 template <class T, Layout kLayout = kQueriesInLanes>
 struct Logit {
   T scale, cap, inverse_cap;
@@ -41,38 +44,86 @@ struct Logit {
   }
 };
 
-// Whether bias_row has anything to give, and whether it gives two queries the same.
-FASTATTN_INLINE bool has_bias(const Query& query) { return query.bias || query.mask; }
-FASTATTN_INLINE bool share_bias(const Query& a, const Query& b) {
-  return a.bias == b.bias && a.mask == b.mask;
-}
-
-// A query's bias for a block of keys, with -inf in the mask's holes. That is either the bias where
-// it lies, or `spare`, which has room for a block.
 template <class T>
-FASTATTN_INLINE const T* bias_row(const Scoring& scoring, const Query& query, const KeyBlock& block,
-                                  T* spare) {
-  const int64_t count = block.end - block.begin;
-  const Storage storage = scoring.bias_storage;
-  if (query.bias && scoring.bias_per_key) {
-    const char* const bias = query.bias + block.begin * stored_bytes<T>(storage);
-    if (storage == kNative && !query.mask) return reinterpret_cast<const T*>(bias);
-    widen_row(bias, count, storage, T(1), spare);
-  } else {
-    const T bias = query.bias ? load_stored<T>(query.bias, 0, Tail<T>(1), storage)[0] : 0;
-    for (int64_t j = 0; j < count; j += kLanes<T>) store(spare + j, splat(bias));
-  }
-  if (query.mask) {
-    const char* __restrict const mask = query.mask + block.begin;
-    for (int64_t j = 0; j < count; ++j) spare[j] = mask[j] ? spare[j] : -kInfinity<T>;
-  }
-  return spare;
+FASTATTN_INLINE Vec<T> add_alibi(Vec<T> score, Vec<T> slope, Vec<T> distance) {
+  return fma(-slope, max(distance, -distance), score);
 }
 
 // By select, so that what a hidden key holds, NaN included, is forgotten.
 template <class T>
 FASTATTN_INLINE Vec<T> add_bias(Vec<T> score, Vec<T> bias) {
   return bias == -kInfinity<T> ? bias : score + bias;
+}
+
+// The elements that a row of biases may fill, since its last vector need not be aligned.
+template <class T>
+constexpr int64_t kBiasRoom = kKeyBlock + kLanes<T>;
+
+// A block's keys begin..end are inside a query's table, and the others are clipped to its ends.
+template <class T>
+struct RelativeBias {
+  const char* table;
+  Storage storage;
+  int64_t count, last, first, begin, end;  // key j is at first + j of the table's 0..last
+
+  FASTATTN_INLINE RelativeBias(const Scoring& scoring, const Query& query, const KeyBlock& block)
+      : table(query.table),
+        storage(scoring.table_storage),
+        count(block.end - block.begin),
+        last(2 * scoring.radius),
+        first(block.begin - query.position + scoring.radius),
+        begin(most(0, least(-first, count))),
+        end(most(0, least(last + 1 - first, count))) {}
+
+  FASTATTN_INLINE bool is_constant() const { return first + count <= 1 || first >= last; }
+  FASTATTN_INLINE T at(int64_t j) const {
+    return element<T>(table, most(0, least(first + j, last)), storage);
+  }
+
+  FASTATTN_INLINE const T* row(T* spare) const {
+    const char* const inside = table + (begin < end ? first + begin : 0) * stored_bytes<T>(storage);
+    if (storage == kNative && end - begin == count) return reinterpret_cast<const T*>(inside);
+    const Vec<T> before = splat(at(0)), after = splat(at(count));
+    for (int64_t j = 0; j < begin; j += kLanes<T>) store(spare + j, before);
+    widen_row(inside, end - begin, storage, T(1), spare + begin);
+    for (int64_t j = end; j < count; j += kLanes<T>) store(spare + j, after);
+    return spare;
+  }
+};
+
+// Whether bias_row has anything to give, and whether it gives two queries the same.
+FASTATTN_INLINE bool has_bias(const Query& query) {
+  return query.bias || query.mask || query.table;
+}
+FASTATTN_INLINE bool share_bias(const Query& a, const Query& b) {
+  return a.bias == b.bias && a.mask == b.mask && !a.table;
+}
+
+// A query's relative bias plus its bias for a block of keys, with -inf in the mask's holes. That is
+// either one of them where it lies, or `spare`, which has kBiasRoom.
+template <class T>
+FASTATTN_INLINE const T* bias_row(const Scoring& scoring, const Query& query, const KeyBlock& block,
+                                  T* spare) {
+  const int64_t count = block.end - block.begin;
+  const Storage storage = scoring.bias_storage;
+  const T* const relative =
+      query.table ? RelativeBias<T>(scoring, query, block).row(spare) : nullptr;
+  if (relative && !query.bias && !query.mask) return relative;
+  const bool per_key = query.bias && scoring.bias_per_key;
+  const char* const bias = query.bias + (per_key ? block.begin * stored_bytes<T>(storage) : 0);
+  if (per_key && storage == kNative && !relative && !query.mask)
+    return reinterpret_cast<const T*>(bias);
+  const Vec<T> constant = splat(bias && !per_key ? element<T>(bias, 0, storage) : T(0));
+  for_each_vector<T>(count, [&](int64_t j, auto lanes) FASTATTN_LAMBDA {
+    Vec<T> sum = per_key ? load_stored<T>(bias, j, lanes, storage) : constant;
+    if (relative) sum = sum == -kInfinity<T> ? sum : add_bias<T>(sum, lanes.load(relative + j));
+    store(spare + j, sum);
+  });
+  if (query.mask) {
+    const char* __restrict const mask = query.mask + block.begin;
+    for (int64_t j = 0; j < count; ++j) spare[j] = mask[j] ? spare[j] : -kInfinity<T>;
+  }
+  return spare;
 }
 
 }  // namespace

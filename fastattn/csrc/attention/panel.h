@@ -79,16 +79,53 @@ FASTATTN_INLINE bool columns_to_rows(const Panel& panel, int64_t dim, const T* f
   return poison.is_absent();
 }
 
-// Adds the bias and hides the mask's holes. `spare` has room for kLanes rows of a block.
+// Adds ALiBi to the scores of kLanes queries, from `first`.
+template <class T>
+void alibi_scores(const Panel& panel, int64_t first, const KeyBlock& block, T* scores) {
+  T slopes[kLanes<T>], distances[kLanes<T>];
+  for (int i = 0; i < kLanes<T>; ++i) {
+    slopes[i] = element<T>(lane(panel, first + i).slope);
+    distances[i] = block.begin - lane(panel, first + i).position;
+  }
+  const Vec<T> slope = load(slopes), distance = load(distances);
+  Vec<T> steps{};
+  for (int64_t j = 0, count = block.end - block.begin; j < count; ++j, steps += 1) {
+    T* const score = scores + j * kWidth<T> + first;
+    store(score, add_alibi<T>(load(score), slope, distance + steps));
+  }
+}
+
+// Far from kLanes queries, their relative biases are one vector for the whole block. Adds it,
+// unless there is more to add.
+template <class T>
+FASTATTN_INLINE bool add_constant_bias(const Scoring& scoring, const Panel& panel, int64_t first,
+                                       const KeyBlock& block, T* scores) {
+  if (!panel.rows[0].table || panel.rows[0].bias || panel.has_holes) return false;
+  T biases[kLanes<T>];
+  for (int i = 0; i < kLanes<T>; ++i) {
+    const RelativeBias<T> relative(scoring, lane(panel, first + i), block);
+    if (!relative.is_constant()) return false;
+    biases[i] = relative.at(0);
+  }
+  const Vec<T> bias = load(biases);
+  for (int64_t j = 0, count = block.end - block.begin; j < count; ++j) {
+    T* const score = scores + j * kWidth<T> + first;
+    store(score, add_bias<T>(load(score), bias));
+  }
+  return true;
+}
+
+// Adds the biases and hides the mask's holes. `spare` has kBiasRoom for each lane.
 template <class T>
 void bias_scores(const Scoring& scoring, const Panel& panel, const KeyBlock& block, T* scores,
                  T* spare) {
   for (int64_t first = 0; first < panel.count; first += kLanes<T>) {
+    if (add_constant_bias(scoring, panel, first, block, scores)) continue;
     const T* rows[kLanes<T>];
     for (int i = 0; i < kLanes<T>; ++i) {
       const Query &query = lane(panel, first + i), &before = lane(panel, first + most(i - 1, 0));
       const bool repeats = i > 0 && share_bias(query, before);
-      rows[i] = repeats ? rows[i - 1] : bias_row(scoring, query, block, spare + i * kKeyBlock);
+      rows[i] = repeats ? rows[i - 1] : bias_row(scoring, query, block, spare + i * kBiasRoom<T>);
     }
     for_each_vector<T>(block.end - block.begin, [&](int64_t j, auto lanes) FASTATTN_LAMBDA {
       Vec<T> square[kLanes<T>];
@@ -183,6 +220,8 @@ FASTATTN_INLINE void score_panel(const AttentionOptions& options, const Panel& p
       store(scores + at, logit.of(load(scores + at), slopes ? slopes + at : nullptr));
     }
   }
+  for (int v = 0; panel.rows[0].slope && v < kVectors; ++v)
+    alibi_scores(panel, v * kLanes<T>, block, scores);
   if (panel.has_holes || has_bias(panel.rows[0]))
     bias_scores(options.scoring, panel, block, scores, spare);
   clip_scores(panel, block, scores);

@@ -39,7 +39,7 @@ struct OutputProduct : Product<T> {
 template <class T>
 bool attend_single_block(const AttentionOptions& options, const Panel& panel,
                          const KeyBlock& whole_block, Lookahead& ahead, char* scratch) {
-  const KeyBlock block = visible_part(panel, whole_block);
+  const KeyBlock block = visible_part<T>(options.scoring, panel, whole_block);
   start_panel<T>(options, panel);
   if (block.end <= block.begin) return finish_panel<T>(options, panel, false);
   const ForwardState<T> running(options, panel);

@@ -19,6 +19,8 @@ struct Scoring {
   double softcap;      // 0 for none
   Storage bias_storage;
   bool bias_per_key;  // or one for the whole row
+  Storage table_storage;
+  int64_t radius;  // a table of relative biases has 2 * radius + 1
   double dropout;
 };
 
@@ -38,6 +40,10 @@ struct Query {
   char* output;
   char* lse;           // may be null
   char* bias;          // may be null; at key 0
+  char* table;         // of relative biases; may be null
+  char* slope;         // ALiBi's; may be null
+  char* sink;          // may be null
+  int64_t position;    // among the keys
   char* mask;          // null unless it hides keys inside begin..end; at key 0
   int64_t begin, end;  // no key outside begin..end is visible
   char* grad;          // of the output; for the backward pass only
@@ -94,6 +100,12 @@ struct BackwardTiles {
   void (*drain)(int64_t count, int64_t dim, Rows from, Rows to);
 };
 
+// One query's result over some of its keys, whose logits have exp(peak) * total for their sum.
+struct Partial {
+  const char* output;  // in the compute type
+  double peak, total;
+};
+
 // Where a row of a boolean mask is true.
 struct MaskSpan {
   int64_t begin, end;
@@ -112,8 +124,8 @@ struct AttentionTiles {
                               char* scratch);
   // Converts rows to the compute type, and pads each with zeros to a whole vector.
   void (*stage)(int64_t count, int64_t dim, Storage, Rows from, Rows to);
-  // Joins the partial outputs of one query, each of them [maximum, total, output...].
-  void (*merge)(const AttentionOptions&, const Query&, Rows partials, int64_t count, char* scratch);
+  // Writes a query's output and lse from partial results over disjoint keys, which it spoils.
+  void (*merge)(const AttentionOptions&, const Query&, Partial*, int64_t count);
   // After a panel has attended every block, writes the weights of one to its output rows.
   void (*write_weights)(const AttentionOptions&, const Panel&, const KeyBlock&, char* scratch);
   MaskSpan (*mask_span)(const char* mask, int64_t keys);

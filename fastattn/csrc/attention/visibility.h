@@ -1,9 +1,7 @@
 // Which keys of a block a query sees.
 #pragma once
 
-#include "attention/tiles.h"
-#include "simd/exp.h"
-#include "simd/walk.h"
+#include "attention/logit.h"
 
 namespace fastattn {
 namespace {
@@ -24,10 +22,36 @@ MaskSpan mask_span(const char* mask, int64_t keys) {
   return {begin, end, begin < end && __builtin_memchr(mask + begin, 0, end - begin)};
 }
 
+// Narrows keys begin..end past those whose bias is -inf for every row of the panel. It moves by
+// whole vectors, which changes no bit: so what the bias holds for hidden pairs cannot either.
+template <class T>
+void trim_by_bias(const Scoring& scoring, const Panel& panel, int64_t& begin, int64_t& end) {
+  const Storage storage = scoring.bias_storage;
+  const auto admits = [&](int64_t key) FASTATTN_LAMBDA {
+    return element<T>(panel.rows[0].bias, key, storage) != -kInfinity<T> ||
+           element<T>(panel.rows[panel.count - 1].bias, key, storage) != -kInfinity<T>;
+  };
+  if (admits(begin) && admits(end - 1)) return;
+  Ints<T> seen[kKeyBlock / kLanes<T>] = {};
+  for (int64_t i = 0; i < panel.count; ++i) {
+    if (i > 0 && panel.rows[i].bias == panel.rows[i - 1].bias) continue;
+    const char* const bias = panel.rows[i].bias + begin * stored_bytes<T>(storage);
+    for_each_vector<T>(end - begin, [&](int64_t j, auto lanes) FASTATTN_LAMBDA {
+      const Vec<T> x = lanes.keep(load_stored<T>(bias, j, lanes, storage), -kInfinity<T>);
+      seen[j / kLanes<T>] |= Ints<T>(x) ^ Ints<T>(splat(-kInfinity<T>));
+    });
+  }
+  int64_t first = 0, vectors = ceil_div(end - begin, kLanes<T>);
+  while (vectors > 0 && is_zero(seen[vectors - 1])) --vectors;
+  while (first < vectors && is_zero(seen[first])) ++first;
+  end = least(begin + vectors * kLanes<T>, end);
+  begin += first * kLanes<T>;
+}
+
 // The part of a block from the first key that a row of the panel sees to the last. May be empty.
 // A row of values may hold those of several keys, which stay together.
-template <int kKeysPerRow = 1>
-FASTATTN_INLINE KeyBlock visible_part(const Panel& panel, KeyBlock block) {
+template <class T, int kKeysPerRow = 1>
+FASTATTN_INLINE KeyBlock visible_part(const Scoring& scoring, const Panel& panel, KeyBlock block) {
   int64_t begin = least(most(block.begin, panel.begin), block.end);
   int64_t end = least(block.end, panel.end);
   if (panel.has_holes && begin < end) {
@@ -43,6 +67,7 @@ FASTATTN_INLINE KeyBlock visible_part(const Panel& panel, KeyBlock block) {
     end = begin + span.end;
     begin += span.begin;
   }
+  if (scoring.bias_per_key && begin < end) trim_by_bias<T>(scoring, panel, begin, end);
   const int64_t skipped = (begin - block.begin) / kKeysPerRow * kKeysPerRow;
   block.keys.data += skipped * block.keys.stride;
   block.values.data += skipped / kKeysPerRow * block.values.stride;

@@ -9,7 +9,7 @@ namespace {
 template <class T>
 void write_weights(const AttentionOptions& options, const Panel& panel, const KeyBlock& whole_block,
                    char* scratch) {
-  const KeyBlock block = visible_part(panel, whole_block);
+  const KeyBlock block = visible_part<T>(options.scoring, panel, whole_block);
   const int64_t count = block.end - block.begin;
   if (count <= 0) return;
   const ForwardState<T> running(options, panel);

@@ -75,6 +75,13 @@ struct Max {
   }
 };
 
+struct Or {
+  template <class V>
+  static FASTATTN_INLINE V of(V a, V b) {
+    return a | b;
+  }
+};
+
 // Every lane gets the reduction of its run of kRun lanes.
 template <class Op, int kRun, int kStep = 1, class V>
 FASTATTN_INLINE V reduce_runs(V v) {
@@ -89,6 +96,11 @@ FASTATTN_INLINE V reduce_runs(V v) {
 template <class Op, class V>
 FASTATTN_INLINE V reduce(V v) {
   return reduce_runs<Op, kLanesOf<V>>(v);
+}
+
+template <class V>
+FASTATTN_INLINE bool is_zero(V bits) {
+  return reduce<Or>(bits)[0] == 0;
 }
 
 // Watches vectors for infinities and NaN: x - x is 0 for a finite x, and NaN otherwise.

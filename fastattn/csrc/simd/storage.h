@@ -33,6 +33,12 @@ FASTATTN_INLINE Vec<T> load_stored(const char* row, int64_t k, const Lanes& lane
   return lanes.load(reinterpret_cast<const T*>(row) + k);
 }
 
+template <class T>
+FASTATTN_INLINE T element(const char* row, int64_t k = 0, Storage storage = kNative) {
+  if (storage == kNative) return reinterpret_cast<const T*>(row)[k];
+  return load_stored<T>(row, k, Tail<T>(1), storage)[0];
+}
+
 template <class T, class Lanes>
 FASTATTN_INLINE void store_stored(char* row, int64_t k, const Lanes& lanes, Storage storage,
                                   Vec<T> v) {

@@ -1,0 +1,107 @@
+"""What each score option costs, against our own call without it.
+
+PyTorch has the same logits from compiled FlexAttention, and from a stored bias.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import fastattn
+from benches.peers import load, missing
+from benches.spec import Array, Call, Case, Limit, Peer, Row, Target, gaussian
+from fastattn import reference
+
+HEADS, LENGTH, DIM, RADIUS = 8, 1024, 64, 128
+# From a head, a query and a key, as tensors of indices, to what the logit gains or whether it counts.
+Rule = Callable[[Any, Any, Any], Any]
+
+
+def with_flex(operands: list[Array], rule: Rule, hides: bool) -> Call:
+    torch, flex = load("torch"), load("torch.nn.attention.flex_attention")
+    options: dict[str, Any] = {"score_mod": lambda score, _, *at: score + rule(*at)}
+    if hides:
+        blocks = flex.create_block_mask(
+            lambda _, h, i, j: rule(h, i, j), None, None, LENGTH, LENGTH, "cpu"
+        )
+        options = {"block_mask": blocks}
+    return partial(
+        torch.compile(flex.flex_attention, dynamic=False),
+        *map(torch.from_numpy, operands),
+        **options,
+    )
+
+
+def stored_bias(rule: Rule, hides: bool) -> Any:
+    torch = load("torch")
+    positions = torch.arange(LENGTH)
+    values = rule(torch.arange(HEADS)[:, None, None], positions[:, None], positions)
+    return (torch.where(values, 0, -torch.inf) if hides else values).expand(1, HEADS, -1, -1)
+
+
+def with_stored_bias(operands: list[Array], rule: Rule, hides: bool) -> Call:
+    torch = load("torch")
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return partial(attend, *map(torch.from_numpy, operands), stored_bias(rule, hides))
+
+
+def case(option: dict[str, Any], rule: Rule | None, hides: bool = False, **plain: Any) -> Case:
+    *operands, out = gaussian(*[(1, HEADS, LENGTH, DIM)] * 4)
+    attend = partial(fastattn.attention, *operands, out=out)
+    peers = []
+    if rule is not None:
+        peers = [
+            Peer("FlexAttention", lambda _: with_flex(operands, rule, hides), ["torch"]),
+            Peer(
+                "PyTorch, stored bias", lambda _: with_stored_bias(operands, rule, hides), ["torch"]
+            ),
+        ]
+    without = Limit("without", lambda _: (partial(attend, **plain), 1.0))
+    return Case(
+        partial(attend, **option), peers, without, partial(reference.attention, *operands, **option)
+    )
+
+
+def for_peers(array: Array) -> Any:
+    return None if missing(["torch"]) else load("torch").from_numpy(array)
+
+
+def alibi() -> Case:
+    slopes = 2 ** -np.arange(1, HEADS + 1, dtype=np.float32)
+    tensor = for_peers(slopes)
+    return case({"alibi_slopes": slopes}, lambda h, i, j: -tensor[h] * (j - i).abs())
+
+
+def relative() -> Case:
+    (table,) = gaussian((HEADS, 2 * RADIUS + 1))
+    tensor = for_peers(table)
+    return case(
+        {"relative_bias": table}, lambda h, i, j: tensor[h, (j - i).clamp(-RADIUS, RADIUS) + RADIUS]
+    )
+
+
+def sinks() -> Case:
+    return case({"sinks": gaussian((HEADS,))[0]}, None)
+
+
+def chunks() -> Case:
+    def sees(_: Any, i: Any, j: Any) -> Any:
+        return (j // 32 <= i // 32) & (j // 32 >= i // 32 - 4)
+
+    return case({"chunk": (32, 4)}, sees, hides=True)
+
+
+def causal_bias() -> Case:
+    bias = np.triu(np.full((LENGTH, LENGTH), -np.inf, np.float32), 1)
+    return case({"bias": bias}, lambda _, i, j: j <= i, hides=True, causal=True)
+
+
+ROWS = [
+    Row("alibi", "(1, 8, 1024, 64), with alibi_slopes", alibi, Target(share=0.92)),
+    Row("relative", "the same, with a relative_bias of R = 128", relative, Target(share=0.9)),
+    Row("sinks", "the same, with sinks", sinks, Target(share=0.95)),
+    Row("chunks", "the same, with chunk=(32, 4)", chunks, Target(share=5)),
+    Row("causal-bias", "a bias of 0 and -inf, against causal=True", causal_bias, Target(share=0.8)),
+]
