@@ -15,7 +15,7 @@ from benches.spec import Array, Call, Case, Limit, Peer, Row, Target, gaussian
 from fastattn import reference
 
 HEADS, LENGTH, DIM, RADIUS = 8, 1024, 64, 128
-# From a head, a query and a key, as tensors of indices, to what the logit gains or whether it counts.
+# From a head, a query and a key, as tensors, to what the logit gains or whether it counts.
 Rule = Callable[[Any, Any, Any], Any]
 
 

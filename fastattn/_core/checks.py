@@ -52,7 +52,7 @@ def is_float(dtype: DType) -> bool:
 def floats(name: str, value: object, gpu: bool = False) -> Array:
     """View a data operand."""
     array = value if type(value) is np.ndarray else as_array(name, value, gpu)  # saves a call
-    if not is_float(array.dtype):
+    if array.dtype is not FLOAT32 and not is_float(array.dtype):
         raise TypeError(
             f"{name} must be float16, bfloat16, float32 or float64, got {array.dtype.name}"
         )
@@ -63,7 +63,7 @@ def result_type(first: Array, *others: Array) -> DType:
     """The widest type of the data operands; float16 with bfloat16 gives float32."""
     dtype = first.dtype
     for other in others:
-        if other.dtype != dtype and other.dtype.char != dtype.char:
+        if other.dtype is not dtype and other.dtype.char != dtype.char:
             dtype = FLOAT64 if 8 in (dtype.itemsize, other.itemsize) else FLOAT32
     return dtype if dtype.isnative else dtype.newbyteorder()
 

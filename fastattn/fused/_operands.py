@@ -17,20 +17,19 @@ class Operands:
     keys: Split | None = None
 
     def __init__(self, q: Array, k: Array, v: Array, *other_data: Array) -> None:
-        checks.expect_shape("k", k, (*k.shape[:-1], q.shape[-1]), "the dim of q")
-        checks.expect_shape("v", v, (*k.shape[:-1], v.shape[-1]), "one per key")
-        heads, key_heads = q.shape[self.head_axis], k.shape[self.head_axis]
+        q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+        if k_shape[-1] != q_shape[-1] or k_shape[:-1] != v_shape[:-1]:
+            checks.expect_shape("k", k, (*k_shape[:-1], q_shape[-1]), "the dim of q")
+            checks.expect_shape("v", v, (*k_shape[:-1], v_shape[-1]), "one per key")
+        heads, key_heads = q_shape[self.head_axis], k_shape[self.head_axis]
         if heads % key_heads if key_heads else heads:
             raise ValueError(f"q must have a multiple of the {key_heads} heads of k, got {heads}")
         self.dtype = checks.result_type(q, k, v, *other_data)
         self.compute = checks.compute_type(self.dtype)
         self.q, self.k, self.v = self.readable(q), self.readable(k), self.readable(v)
         self.views = self.by_head(self.q), self.by_head(self.k), self.by_head(self.v)
-        self.output_shape = (*q.shape[:-1], v.shape[-1])
-
-    @property
-    def heads(self) -> int:
-        return int(self.q.shape[self.head_axis])
+        self.output_shape = (*q_shape[:-1], v_shape[-1])
+        self.heads: int = heads
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -43,6 +42,8 @@ class Operands:
 
     def readable(self, array: Array) -> Array:
         """The array as the kernels can read it: in the compute type or, for float32, in 16 bits."""
+        if array.dtype is self.compute and (flags := array.flags).c_contiguous and flags.aligned:
+            return array
         if self.compute is FLOAT32 and array.dtype.char not in "fd":
             return checks.readable(array, checks.result_type(array))
         return checks.readable(array, self.compute)
@@ -93,7 +94,8 @@ class RaggedOperands(Operands):
 
 def dense_operands(q: ArrayLike, k: ArrayLike, v: ArrayLike, *other_data: Array) -> Operands:
     q, k, v = dense_operand("q", q), dense_operand("k", k), dense_operand("v", v)
-    checks.expect_shape("k", k, (*q.shape[:-3], *k.shape[-3:]), "the leading axes of q")
+    if k.shape[:-3] != q.shape[:-3]:
+        checks.expect_shape("k", k, (*q.shape[:-3], *k.shape[-3:]), "the leading axes of q")
     return Operands(q, k, v, *other_data)
 
 

@@ -83,10 +83,10 @@ class Visibility:
             queries, keys = operands.scores_shape[-2:]
             if queries != keys:
                 raise ValueError(
-                    f"q_offset must be given to place {queries} queries among {keys} keys, as causal, "
-                    "window, chunk, alibi_slopes and relative_bias need: 0 aligns the first query "
-                    "with the first key, as PyTorch does, and 'end' the last with the last, as a "
-                    "cache needs"
+                    f"q_offset must be given to place {queries} queries among {keys} keys, as "
+                    "causal, window, chunk, alibi_slopes and relative_bias need: 0 aligns the "
+                    "first query with the first key, as PyTorch does, and 'end' the last with the "
+                    "last, as a cache needs"
                 )
         return _AT_START
 

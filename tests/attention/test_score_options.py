@@ -1,4 +1,4 @@
-"""ALiBi, relative bias, sinks and chunks, by known values. The property tests draw their mixtures."""
+"""ALiBi, relative bias, sinks and chunks, by known values. The property tests mix them."""
 
 import numpy as np
 import pytest

@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t
 
 from fastattn._loops.attention.keys cimport expect_keys, read_block
-from fastattn._loops.attention.operands cimport Entry
+from fastattn._loops.attention.operands cimport Entry, Operand, row_of
 from fastattn._loops.attention.problem cimport Problem
 from fastattn._loops.attention.query_blocks cimport (
     BLOCK_ROWS, ROUNDED_BLOCK_ROWS, QueryBlock, describe_rows, expect_queries, form_panels,
@@ -12,7 +12,7 @@ from fastattn._loops.attention.query_blocks cimport (
 from fastattn._loops.attention.tiles cimport ForwardTiles, KeyBlock, Query, kKeyBlock
 from fastattn._loops.attention.workspace cimport Workspace, padded_bytes
 from fastattn._loops.core.integers cimport ceil_div
-from fastattn._loops.core.lookahead cimport Lookahead, forget
+from fastattn._loops.core.lookahead cimport Lookahead, expect, forget
 from fastattn._loops.core.rows cimport kNative
 
 
@@ -68,6 +68,24 @@ cdef inline WorkItem find_item(const Problem* p, const Entry* entry, int64_t num
     return item
 
 
+cdef inline void expect_block(
+    Lookahead* ahead, const Problem* p, const WorkItem* item, int64_t begin, int64_t end
+) noexcept nogil:
+    """Queue the first block of keys begin..end, and the item's biases for it."""
+    cdef const Operand* bias = &p.bias
+    cdef int64_t queries = ceil_div(item.rows, p.group) if bias.strides[2] else 1, member
+    cdef char* first
+    expect_keys(ahead, &p.source, item.entry, item.head, begin, end)
+    for member in range(0 if bias.dim <= 1 else p.group if bias.strides[1] else 1):
+        first = row_of(
+            bias, item.entry.index, item.head * p.group + member, item.first_row // p.group
+        )
+        expect(
+            ahead[0], first + begin * bias.itemsize, bias.strides[2], queries,
+            min(end - begin, kKeyBlock) * bias.itemsize,
+        )
+
+
 cdef inline void expect_after(
     Lookahead* ahead, const Problem* p, const WorkItem* item, const WorkItem* following
 ) noexcept nogil:
@@ -76,7 +94,7 @@ cdef inline void expect_after(
     if following:
         item = following
         expect_queries(ahead, p, &p.q, item.entry, item.head, item.first_row, item.rows)
-        expect_keys(ahead, &p.source, item.entry, item.head, item.begin_key, item.end_key)
+        expect_block(ahead, p, item, item.begin_key, item.end_key)
 
 
 cdef inline bint is_decoded(const Problem* p, const WorkItem* item) noexcept nogil:
@@ -111,7 +129,7 @@ cdef inline bint attend_item(
         begin = block.end
         forget(ahead)
         if begin < end:
-            expect_keys(&ahead, &p.source, item.entry, item.head, begin, end)
+            expect_block(&ahead, p, item, begin, end)
         else:
             expect_after(&ahead, p, item, following)
         for n in range(queries.count):

@@ -129,8 +129,13 @@ void bias_scores(const Scoring& scoring, const Panel& panel, const KeyBlock& blo
     }
     for_each_vector<T>(block.end - block.begin, [&](int64_t j, auto lanes) FASTATTN_LAMBDA {
       Vec<T> square[kLanes<T>];
+      Ints<T> bits{};
       FASTATTN_UNROLL
-      for (int i = 0; i < kLanes<T>; ++i) square[i] = lanes.load(rows[i] + j);
+      for (int i = 0; i < kLanes<T>; ++i) {
+        square[i] = lanes.load(rows[i] + j);
+        bits |= Ints<T>(square[i]);
+      }
+      if (is_zero(bits)) return;  // as where a bias stands for a mask
       transpose(square);
       FASTATTN_UNROLL
       for (int i = 0; i < kLanes<T>; ++i) {

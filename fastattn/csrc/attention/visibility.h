@@ -37,6 +37,7 @@ void trim_by_bias(const Scoring& scoring, const Panel& panel, int64_t& begin, in
     if (i > 0 && panel.rows[i].bias == panel.rows[i - 1].bias) continue;
     const char* const bias = panel.rows[i].bias + begin * stored_bytes<T>(storage);
     for_each_vector<T>(end - begin, [&](int64_t j, auto lanes) FASTATTN_LAMBDA {
+      prefetch(bias, (kKeyBlock + j) * stored_bytes<T>(storage), 1);  // likely hidden too
       const Vec<T> x = lanes.keep(load_stored<T>(bias, j, lanes, storage), -kInfinity<T>);
       seen[j / kLanes<T>] |= Ints<T>(x) ^ Ints<T>(splat(-kInfinity<T>));
     });
