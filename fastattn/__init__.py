@@ -17,12 +17,19 @@ from fastattn.banded import (
     restricted_attention,
     restricted_attention_backward,
 )
-from fastattn.cache import KVCache
-from fastattn.fused import attention, attention_weights, merge_attention, ragged_attention
+from fastattn.cache import KVCache, PagedKVCache
+from fastattn.fused import (
+    attention,
+    attention_weights,
+    merge_attention,
+    paged_attention,
+    ragged_attention,
+)
 from fastattn.gradients import attention_backward, ragged_attention_backward
 from fastattn.multihead import init_projections, multi_head_attention, multi_head_attention_backward
 from fastattn.padding import attention_padding_mask, sequence_mask, sequence_pad, sequence_unpad
 from fastattn.restricted import RestrictedAttention
+from fastattn.rotary import rope
 from fastattn.runtime import get_num_threads, info, set_num_threads
 from fastattn.sequence import sequence_softmax, sequence_softmax_backward, sequence_sum
 
@@ -30,6 +37,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "KVCache",
+    "PagedKVCache",
     "RestrictedAttention",
     "apply_scales_to_input",
     "apply_scales_to_output",
@@ -45,11 +53,13 @@ __all__ = [
     "multi_head_attention",
     "multi_head_attention_backward",
     "nn",
+    "paged_attention",
     "ragged_attention",
     "ragged_attention_backward",
     "reference",
     "restricted_attention",
     "restricted_attention_backward",
+    "rope",
     "sequence_mask",
     "sequence_pad",
     "sequence_softmax",

@@ -10,6 +10,7 @@ include "_loops/core/splits.pxi"
 include "_loops/core/targets.pxi"
 
 include "_loops/attention/binding.pxi"
+include "_loops/attention/pages.pxi"
 include "_loops/attention/passes.pxi"
 include "_loops/band/operators.pxi"
 include "_loops/layers/linear.pxi"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
@@ -11,7 +10,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn._core import checks, splits
+from fastattn._core import checks, names, splits
 from fastattn._core.checks import Array, DType
 from fastattn._core.output import narrowed
 from fastattn._core.pickles import PICKLE_FORMAT, check_format
@@ -180,7 +179,7 @@ class RestrictedAttentionStreams(_Streaming):
         frames = checks.floats("frames", frames)
         if frames.ndim != 2 or frames.shape[1] != self._layer.input_dim:
             raise checks.wrong_shape("frames", frames, f"(rows, {self._layer.input_dim})")
-        split, ids = splits.split_by("lengths", lengths, are_lengths=True), _distinct(ids)
+        split, ids = splits.split_by("lengths", lengths, are_lengths=True), names.distinct(ids)
         if (split.count, split.rows) != (len(ids), len(frames)):
             raise ValueError(
                 f"lengths must have one for each of {len(ids)} ids and sum to the {len(frames)} "
@@ -197,8 +196,8 @@ class RestrictedAttentionStreams(_Streaming):
 
     def flush(self, id: Hashable) -> Array:  # noqa: A002
         """End a stream: return its remaining outputs, and free its memory and its id."""
-        y = self._end(self._open.get(_plain(id)))
-        self._open.pop(_plain(id), None)
+        y = self._end(self._open.get(names.plain("id", id)))
+        self._open.pop(names.plain("id", id), None)
         return y
 
     def __getstate__(self) -> dict[str, Any]:
@@ -209,21 +208,3 @@ class RestrictedAttentionStreams(_Streaming):
         check_format(self, state)
         _Streaming.__init__(self, state["layer"], state["edges"])
         self._open = {name: _Utterance.after(kept) for name, kept in state["kept"].items()}
-
-
-def _plain(name: Any) -> Any:
-    """A tensor hashes by identity, and so would never find its stream again."""
-    return name.tolist() if hasattr(name, "tolist") else name
-
-
-def _distinct(given: Iterable[Hashable]) -> list[Hashable]:
-    if isinstance(given, (str, bytes, set, frozenset)):
-        raise TypeError(f"ids must be a sequence with an id for each length, got {given!r}")
-    try:
-        ids = [_plain(name) for name in _plain(given)]
-        counts = Counter(ids)
-    except TypeError as error:
-        raise TypeError(f"ids must be a sequence of hashable values: {error}") from None
-    if len(counts) < len(ids):
-        raise ValueError(f"ids must differ, got {counts.most_common(1)[0][0]!r} more than once")
-    return ids

@@ -15,6 +15,7 @@ MODULES = (
     "tiny",
     "attention",
     "scores",
+    "decoding",
     "gradients",
     "growth",
     "tenfold",

@@ -20,4 +20,4 @@ class Rope:
 
     def __call__(self, x: Array, split: _kernels.Split) -> None:
         """Rotate x, (tokens, heads, size), in place by each token's position in its sequence."""
-        _kernels.rotate(split, self._table, x)
+        _kernels.rotate_by_table(split, self._table, x)

@@ -38,6 +38,13 @@ def split_rows(rows: int, lengths: object, offsets: object, prefix: str = "") ->
     return split
 
 
+def split_steps(rows: int, lengths: object, offsets: object = None) -> Split:
+    """The same, where by default each sequence has one row, as in a decoding step."""
+    if lengths is None and offsets is None:
+        return Split("offsets", np.arange(rows + 1, dtype=INT64), False)
+    return split_rows(rows, lengths, offsets)
+
+
 def entry_lengths(name: str, value: object, entries: int, limit: int) -> Split:
     """The real length of each entry of a batch that is padded to `limit`."""
     split = split_by(name, value, are_lengths=True)

@@ -11,8 +11,7 @@ from fastattn._core import checks
 from fastattn._core.checks import INT64, Array, DType
 from fastattn._core.output import narrowed
 from fastattn._core.pickles import PICKLE_FORMAT, check_format
-
-_ALIGNMENT = 64  # bytes: a cache line, and the widest vector
+from fastattn.cache._storage import ALIGNMENT, stored_type
 
 
 class KVCache:
@@ -47,7 +46,7 @@ class KVCache:
         dim = checks.integer("dim", dim, 0)
         value_dim = dim if value_dim is None else checks.integer("value_dim", value_dim, 0)
         rows = (batch, kv_heads, checks.integer("capacity", capacity, 0))
-        self._memory, self._keys, self._values = _allocate(rows, dim, value_dim, _stored(dtype))
+        self._memory, self._keys, self._values = _allocate(rows, dim, value_dim, stored_type(dtype))
         self._lengths = [0] * batch
         self._longest = 0
 
@@ -146,29 +145,11 @@ class KVCache:
         self._lengths = [keys.shape[1] for keys, _ in state["entries"]]
         self._longest = max(self._lengths, default=0)
         self._memory, self._keys, self._values = _allocate(
-            (len(self._lengths), heads, self._longest), dim, value_dim, _stored(state["dtype"])
+            (len(self._lengths), heads, self._longest), dim, value_dim, stored_type(state["dtype"])
         )
         for b, (keys, values) in enumerate(state["entries"]):
             self._keys[b, :, : self._lengths[b]] = keys
             self._values[b, :, : self._lengths[b]] = values
-
-
-def _stored(dtype: Any) -> DType:
-    """The `dtype` argument, in native byte order."""
-    if isinstance(dtype, str) and dtype == "bfloat16":
-        try:
-            from ml_dtypes import bfloat16
-        except ImportError as error:
-            raise TypeError("dtype bfloat16 needs ml_dtypes: pip install ml_dtypes") from error
-        dtype = bfloat16
-    message = f"dtype must be float16, bfloat16, float32 or float64, got {dtype!r}"
-    try:
-        stored: DType = np.dtype(dtype)
-    except (TypeError, ValueError):
-        raise TypeError(message) from None
-    if dtype is None or not checks.is_float(stored):  # NumPy reads None as float64.
-        raise TypeError(message)
-    return stored if stored.isnative else stored.newbyteorder()
 
 
 def _allocate(
@@ -176,9 +157,9 @@ def _allocate(
 ) -> tuple[Array, Array, Array]:
     """One block of zeros, and the aligned key and value arrays within it."""
     column_bytes = rows[0] * rows[1] * rows[2] * dtype.itemsize
-    key_bytes = -(-column_bytes * dim // _ALIGNMENT) * _ALIGNMENT
-    memory = np.zeros(_ALIGNMENT + key_bytes + column_bytes * value_dim, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
+    key_bytes = -(-column_bytes * dim // ALIGNMENT) * ALIGNMENT
+    memory = np.zeros(ALIGNMENT + key_bytes + column_bytes * value_dim, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
     keys: Array = np.ndarray((*rows, dim), dtype, memory.data, start)
     values: Array = np.ndarray((*rows, value_dim), dtype, memory.data, start + key_bytes)
     return memory, keys, values

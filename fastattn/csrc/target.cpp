@@ -49,6 +49,7 @@ constexpr AttentionTiles attention_tiles() {
        drain_rows<T>},
       attend_single_block<T>,
       stage_rows<T>,
+      store_rows<T>,
       merge_partials<T>,
       write_weights<T>,
       mask_span,
@@ -56,7 +57,7 @@ constexpr AttentionTiles attention_tiles() {
 }
 
 template <class T>
-constexpr Tiles float_tiles(LinearTiles linear = {}, RowTiles rows = {}) {
+constexpr Tiles float_tiles(LinearTiles linear = {}, decltype(layer_norm)* norm = nullptr) {
   return {
       sizeof(T),
       attention_tiles<T>(),
@@ -66,14 +67,13 @@ constexpr Tiles float_tiles(LinearTiles linear = {}, RowTiles rows = {}) {
       sequence_tiles<T, SequenceSum<T>>(),
       mask_rows<T>,
       linear,
-      rows,
+      {norm, find_angles<T>, rotate<T>},
   };
 }
 
 constexpr Target make_target() {
   Target target{};
-  target.tiles[kFloat32] =
-      float_tiles<float>({kStripWidth, linear_strip<FloatWords>}, {layer_norm, rotate});
+  target.tiles[kFloat32] = float_tiles<float>({kStripWidth, linear_strip<FloatWords>}, layer_norm);
   target.tiles[kFloat64] = float_tiles<double>();
 #if defined(FASTATTN_HAS_INT16)
   target.tiles[kInt16].itemsize = sizeof(float);

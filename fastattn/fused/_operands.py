@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from fastattn._core import checks, splits
-from fastattn._core.checks import FLOAT32, Array
-from fastattn._kernels import Split
+from fastattn._core.checks import FLOAT32, INT64, Array
+from fastattn._kernels import AttentionProblem, Split
 
 
 class Operands:
@@ -27,7 +28,7 @@ class Operands:
         self.dtype = checks.result_type(q, k, v, *other_data)
         self.compute = checks.compute_type(self.dtype)
         self.q, self.k, self.v = self.readable(q), self.readable(k), self.readable(v)
-        self.views = self.by_head(self.q), self.by_head(self.k), self.by_head(self.v)
+        self.views = self.by_head(self.q), self.keys_by_head(self.k), self.keys_by_head(self.v)
         self.output_shape = (*q_shape[:-1], v_shape[-1])
         self.heads: int = heads
 
@@ -51,6 +52,11 @@ class Operands:
     def by_head(self, array: Array) -> Array:
         """View an array with the axes of q as the kernels' (..., head, position, dim)."""
         return array
+
+    keys_by_head = by_head
+
+    def bind(self, problem: AttentionProblem) -> None:
+        """Tell the problem whatever else it needs to find the keys."""
 
     def per_score(self, name: str, array: Array) -> Array:
         """A mask or bias with the axes of the scores, every broadcast one cut to size 1."""
@@ -91,6 +97,40 @@ class RaggedOperands(Operands):
     def by_head(self, array: Array) -> Array:
         return array.swapaxes(0, 1)
 
+    keys_by_head = by_head
+
+
+class PagedOperands(Operands):
+    """Packed queries, on keys and values that are (pages, heads, page size, dim).
+
+    `table` and `places` are private, and as `AttentionProblem.set_pages` takes them.
+    """
+
+    head_axis = 1
+
+    def __init__(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        queries: Split,
+        keys: Split,
+        table: Array,
+        places: Array,
+    ) -> None:
+        super().__init__(q, k, v)
+        self.queries, self.keys, self._pages = queries, keys, (table, places)
+
+    def by_head(self, array: Array) -> Array:
+        return array.swapaxes(0, 1)
+
+    def readable(self, array: Array) -> Array:
+        return array if array.dtype.char == "b" else super().readable(array)  # a cache's bytes
+
+    def bind(self, problem: AttentionProblem) -> None:
+        problem.set_pages(*self._pages)
+
 
 def dense_operands(q: ArrayLike, k: ArrayLike, v: ArrayLike, *other_data: Array) -> Operands:
     q, k, v = dense_operand("q", q), dense_operand("k", k), dense_operand("v", v)
@@ -109,7 +149,7 @@ def ragged_operands(
     kv_lengths: ArrayLike | None,
     kv_offsets: ArrayLike | None,
 ) -> RaggedOperands:
-    q, k, v = _ragged_operand("q", q), _ragged_operand("k", k), _ragged_operand("v", v)
+    q, k, v = packed_operand("q", q), packed_operand("k", k), packed_operand("v", v)
     queries = keys = splits.split_rows(len(q), lengths, offsets)
     if kv_lengths is not None or kv_offsets is not None:
         keys = splits.split_rows(len(k), kv_lengths, kv_offsets, "kv_")
@@ -127,6 +167,45 @@ def ragged_operands(
     return RaggedOperands(q, k, v, *other_data, queries=queries, keys=keys)
 
 
+def paged_operands(
+    q: ArrayLike,
+    key_pages: ArrayLike,
+    value_pages: ArrayLike,
+    page_table: ArrayLike,
+    kv_lengths: ArrayLike,
+    *,
+    lengths: ArrayLike | None,
+    offsets: ArrayLike | None,
+) -> PagedOperands:
+    q, k, v = (
+        packed_operand("q", q),
+        checks.floats("key_pages", key_pages),
+        checks.floats("value_pages", value_pages),
+    )
+    if k.ndim != 4 or k.shape[3] != q.shape[2]:
+        raise checks.wrong_shape("key_pages", k, f"(pages, kv_heads, page_size, {q.shape[2]})")
+    if v.shape[:-1] != k.shape[:-1]:
+        raise checks.wrong_shape("value_pages", v, f"{k.shape[:-1]}, as the keys, and then a dim")
+    table = checks.as_array("page_table", page_table)
+    if table.dtype.kind not in "iu" and table.size:
+        raise TypeError(f"page_table must hold integers, got {table.dtype.name}")
+    queries = splits.split_steps(len(q), lengths, offsets)
+    if table.ndim != 2 or len(table) != queries.count:
+        form = f"({queries.count}, most pages), with a row for each sequence of q"
+        raise checks.wrong_shape("page_table", table, form)
+    keys = splits.entry_lengths("kv_lengths", kv_lengths, len(table), table.shape[1] * k.shape[2])
+    places = np.arange(len(table))[:, None] * np.array([table.shape[1], 0], INT64)
+    return PagedOperands(
+        q,
+        k,
+        v,
+        queries=queries,
+        keys=keys,
+        table=table.astype(INT64, order="C").ravel(),
+        places=places,
+    )
+
+
 def dense_operand(name: str, value: ArrayLike) -> Array:
     array = checks.floats(name, value)
     if array.ndim < 3:
@@ -135,7 +214,7 @@ def dense_operand(name: str, value: ArrayLike) -> Array:
     return array
 
 
-def _ragged_operand(name: str, value: ArrayLike) -> Array:
+def packed_operand(name: str, value: ArrayLike) -> Array:
     array = checks.floats(name, value)
     if array.ndim != 3:
         raise checks.wrong_shape(name, array, "(tokens, heads, dim)")

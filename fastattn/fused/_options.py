@@ -10,7 +10,6 @@ from fastattn.fused._visibility import Chunk, QueryOffset, Window
 
 
 class _SharedOptions(TypedDict, total=False):
-    kv_lengths: ArrayLike | None
     causal: bool
     window: Window
     chunk: Chunk
@@ -26,12 +25,17 @@ class _SharedOptions(TypedDict, total=False):
 
 
 class DenseOptions(_SharedOptions, total=False):
+    kv_lengths: ArrayLike | None
     mask: ArrayLike | None
     bias: ArrayLike | None
     q_offset: QueryOffset
 
 
-class RaggedOptions(_SharedOptions, total=False):
+class PackedOptions(_SharedOptions, total=False):
     lengths: ArrayLike | None
     offsets: ArrayLike | None
+
+
+class RaggedOptions(PackedOptions, total=False):
+    kv_lengths: ArrayLike | None
     kv_offsets: ArrayLike | None

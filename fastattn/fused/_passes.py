@@ -85,4 +85,5 @@ def _problem(
     inputs = [operands.q, operands.k, operands.v]
     scoring.bind(operands, problem, inputs)
     visibility.bind(operands, problem, inputs, scoring.needs_positions)
+    operands.bind(problem)
     return problem, inputs

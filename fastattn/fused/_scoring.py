@@ -115,7 +115,7 @@ def _tables_by_head(tables: Array, operands: Operands) -> Array:
     """As (..., head, position, 2R + 1), with every broadcast axis cut to size 1."""
     heads, rows = (operands.heads,), operands.q.shape[:-1]
     if tables.shape[:-1] not in (heads, rows):
-        form = f"{heads} or {rows}, for each head or each query, and then an axis of 2R + 1"
+        form = f"({heads[0]}, 2R + 1) or ({', '.join(map(str, rows))}, 2R + 1)"
         raise checks.wrong_shape("relative_bias", tables, form)
     if tables.shape[-1] % 2 == 0:
         raise ValueError(

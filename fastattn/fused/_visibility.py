@@ -49,6 +49,11 @@ class Visibility:
         self.kv_lengths = kv_lengths
         self.mask = None if mask is None else _checked_mask(mask)
 
+    def limit_left(self, keys: int | None) -> None:
+        """Narrow the window to that many earlier keys, unless None."""
+        if keys is not None and (self.left is None or keys < self.left):
+            self.left = keys
+
     def bind(
         self, operands: Operands, problem: AttentionProblem, inputs: list[Array], positional: bool
     ) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fastattn._core import checks
-from fastattn.fused._visibility import Window
+from fastattn.fused._visibility import Chunk, Window
 from fastattn.integrations import _autograd, _tensors
 
 __all__ = [
@@ -98,14 +98,21 @@ def ragged_attention(
     kv_offsets: Tensor | ArrayLike | None = None,
     causal: bool = False,
     window: Window = None,
+    chunk: Chunk = None,
     scale: float | None = None,
     softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    relative_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
 ) -> Tensor:
     """`fastattn.ragged_attention` with autograd. By default PyTorch's generator draws `seed`."""
     for name, tensor in ("q", q), ("k", k), ("v", v):
         _tensors.expect_tensor(name, tensor)
+    scores = {"alibi_slopes": alibi_slopes, "relative_bias": relative_bias, "sinks": sinks}
+    for name, given in scores.items():
+        _autograd.refuse_grad(name, given)
     return _autograd.attend(
         *_tensors.autocast(q, k, v),
         ragged=True,
@@ -115,8 +122,10 @@ def ragged_attention(
         kv_offsets=kv_offsets,
         causal=causal,
         window=window,
+        chunk=chunk,
         scale=scale,
         softcap=softcap,
+        **_tensors.as_arrays(**scores),
         dropout=dropout,
         seed=_autograd.draw_seed(dropout) if seed is None else seed,
     )

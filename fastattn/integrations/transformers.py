@@ -70,7 +70,7 @@ def _attention(
             raise NotImplementedError(
                 "fastattn needs both cu_seq_lens_q and cu_seq_lens_k, and a batch of one row"
             )
-        extras = options.get("mask"), options.get("bias"), options.get("chunk")
+        extras = options.get("mask"), options.get("bias")
         if all(x is None for x in extras) and not output_attentions:
             return _packed(q, k, v, cu_seq_lens_q, cu_seq_lens_k, options), None
         same = _sequence_ids(cu_seq_lens_q, q)[:, None] == _sequence_ids(cu_seq_lens_k, k)

@@ -4,7 +4,7 @@ from fastattn.nn._attention import MultiHeadAttention
 from fastattn.nn._feed_forward import FeedForward
 from fastattn.nn._layers import TransformerDecoderLayer, TransformerEncoderLayer
 from fastattn.nn._linear import Linear
-from fastattn.nn._norm import LayerNorm
+from fastattn.nn._norm import LayerNorm, RMSNorm
 from fastattn.nn._stacks import Transformer, TransformerDecoder, TransformerEncoder
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "MultiHeadAttention",
+    "RMSNorm",
     "Transformer",
     "TransformerDecoder",
     "TransformerDecoderLayer",

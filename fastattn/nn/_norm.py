@@ -1,4 +1,4 @@
-"""Layer normalisation."""
+"""Normalisation of each row."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from fastattn import _blocks
 from fastattn._core import checks
 from fastattn._core.checks import Array
 from fastattn.nn._module import Module, Shapes, Source
-from fastattn.nn._rows import activations, as_rows, write_rows
+from fastattn.nn._rows import activations, as_rows, is_plain, write_rows
 
 
-class LayerNorm(Module):
-    """(x - mean) / sqrt(variance + eps) * gamma + beta, over the last axis."""
+class _Norm(Module):
+    _has_beta: bool
 
-    def __init__(self, size: int, *, eps: float = 1e-5) -> None:
+    def __init__(self, size: int, eps: float) -> None:
         self.size = checks.integer("size", size, 1)
-        eps = checked_eps("eps", eps)
-        self._block = _blocks.Norm(np.ones(self.size), np.zeros(self.size), eps=eps)
+        beta = np.zeros(self.size) if self._has_beta else None
+        self._block = _blocks.Norm(np.ones(self.size), beta, eps=checked_eps("eps", eps))
 
     @property
     def eps(self) -> float:
@@ -33,6 +33,8 @@ class LayerNorm(Module):
 
     def __call__(self, x: ArrayLike, *, out: Array | None = None) -> Array:
         """Normalise x, of shape (..., size). `out` may be `x`."""
+        if out is None and is_plain(x) and x.shape[1:] == (self.size,):  # as in a decoding step
+            return self._block(x, np.empty_like(x))
         array = activations("x", x, self.size)
         rows = as_rows(array)
         return write_rows(
@@ -40,14 +42,35 @@ class LayerNorm(Module):
         )
 
     def _shapes(self, prefix: str, source: Source, given: Mapping[str, Any]) -> Shapes:
-        return dict.fromkeys(_names(prefix, source), (self.size,))
+        return dict.fromkeys(self._names(prefix, source), (self.size,))
 
     def _load(self, prefix: str, source: Source, params: Mapping[str, Array]) -> None:
-        gamma, beta = _names(prefix, source)
-        self._block = _blocks.Norm(params[gamma], params[beta], eps=self.eps)
+        self._block = _blocks.Norm(*(params[x] for x in self._names(prefix, source)), eps=self.eps)
 
     def _state(self, prefix: str) -> Iterator[tuple[str, Array]]:
-        return zip(_names(prefix, "fastattn"), self._block.parameters(), strict=True)
+        return zip(self._names(prefix, "fastattn"), self._block.parameters(), strict=True)
+
+    def _names(self, prefix: str, source: Source) -> list[str]:
+        names = ("weight", "bias") if source == "torch" else ("gamma", "beta")
+        return [prefix + name for name in names[: 1 + self._has_beta]]
+
+
+class LayerNorm(_Norm):
+    """(x - mean) / sqrt(variance + eps) * gamma + beta, over the last axis."""
+
+    _has_beta = True
+
+    def __init__(self, size: int, *, eps: float = 1e-5) -> None:
+        super().__init__(size, eps)
+
+
+class RMSNorm(_Norm):
+    """x / sqrt(mean(x ** 2) + eps) * gamma, over the last axis."""
+
+    _has_beta = False
+
+    def __init__(self, size: int, *, eps: float = 1e-6) -> None:
+        super().__init__(size, eps)
 
 
 def checked_eps(name: str, value: object) -> float:
@@ -55,8 +78,3 @@ def checked_eps(name: str, value: object) -> float:
     if eps < 0:
         raise ValueError(f"{name} must not be negative, got {value}")
     return eps
-
-
-def _names(prefix: str, source: Source) -> tuple[str, str]:
-    gamma, beta = ("weight", "bias") if source == "torch" else ("gamma", "beta")
-    return prefix + gamma, prefix + beta

@@ -9,6 +9,7 @@ from fastattn.reference._attention import (
     attention_backward,
     attention_weights,
     merge_attention,
+    paged_attention,
     ragged_attention,
     ragged_attention_backward,
 )
@@ -24,6 +25,7 @@ from fastattn.reference._restricted import (
     restricted_attention_layer,
     restricted_attention_layer_backward,
 )
+from fastattn.reference._rotary import rope
 from fastattn.reference._sequence import (
     attention_padding_mask,
     sequence_mask,
@@ -45,12 +47,14 @@ __all__ = [
     "merge_attention",
     "multi_head_attention",
     "multi_head_attention_backward",
+    "paged_attention",
     "ragged_attention",
     "ragged_attention_backward",
     "restricted_attention",
     "restricted_attention_backward",
     "restricted_attention_layer",
     "restricted_attention_layer_backward",
+    "rope",
     "sequence_mask",
     "sequence_pad",
     "sequence_softmax",

@@ -229,6 +229,26 @@ def ragged_attention(
     return (output, lse) if return_lse else output
 
 
+def paged_attention(
+    q: _Array,
+    key_pages: _Array,
+    value_pages: _Array,
+    page_table: ArrayLike,
+    kv_lengths: ArrayLike,
+    **options: Any,
+) -> Any:
+    """`ragged_attention`, where key j of sequence b is at page_table[b, j // size], slot j % size."""
+    counts, size = np.asarray(kv_lengths, np.int64), key_pages.shape[2]
+    sequences = np.repeat(np.arange(len(counts)), counts)
+    keys = np.arange(len(sequences)) - (np.cumsum(counts) - counts)[sequences]
+    pages = np.asarray(page_table).astype(np.int64)[sequences, keys // size]
+    pages = np.clip(pages, 0, len(key_pages) - 1)  # those that no query sees may hold anything
+    k, v = (x[pages, :, keys % size] for x in (key_pages, value_pages))
+    if options.get("lengths") is None and options.get("offsets") is None:
+        options["lengths"] = np.ones_like(counts)
+    return ragged_attention(q, k, v, kv_lengths=counts, **options)
+
+
 def ragged_attention_backward(
     grad: _Array,
     q: _Array,

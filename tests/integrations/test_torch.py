@@ -97,6 +97,17 @@ def test_dropout_follows_the_global_seed():
             partial(ragged_attention, lengths=[2, 0, 4], softcap=2.0, dropout=0.3, seed=1),
             [(6, 2, 3), (6, 1, 3), (6, 1, 2)],
         ),
+        (
+            partial(
+                ragged_attention,
+                lengths=[2, 4],
+                chunk=3,
+                alibi_slopes=torch.tensor([0.5, 0.1]),
+                relative_bias=torch.eye(2, 3),
+                sinks=torch.ones(2),
+            ),
+            [(6, 2, 3)] * 3,
+        ),
         (restricted_attention, [(4, 6), (6, 3), (6, 2)]),
         (partial(restricted_attention, output_context=True), [(4, 6), (6, 3), (6, 2)]),
         (partial(sequence_softmax, offsets=torch.tensor([0, 2, 6])), [(6, 2)]),

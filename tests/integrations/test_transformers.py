@@ -52,6 +52,14 @@ def tiny(kind, **options):
     return AutoModelForCausalLM.from_config(config).eval()
 
 
+def llama4():
+    torch.manual_seed(0)
+    sizes = {"intermediate_size_mlp": 32, "num_local_experts": 2, "attention_chunk_size": 4}
+    return AutoModelForCausalLM.from_config(
+        AutoConfig.for_model("llama4_text", **TINY, **sizes)
+    ).eval()
+
+
 def assert_agrees(model, run, other="sdpa", tolerance=2e-4):
     model.set_attn_implementation(other)
     expected = run()
@@ -78,15 +86,22 @@ def test_generation(kind, cache, calls):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("padding", [0, 4, 5])
 def test_chunked_attention(padding, cache, calls):
-    torch.manual_seed(0)
-    sizes = {"intermediate_size_mlp": 32, "num_local_experts": 2, "attention_chunk_size": 4}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama4_text", **TINY, **sizes))
+    model = llama4()
     mask = (torch.arange(12) >= torch.tensor([[0], [padding]])).long()
     options = {"attention_mask": mask, "max_new_tokens": 6, "cache_implementation": cache}
-    assert_agrees(model.eval(), lambda: model.generate(IDS, **options, **GREEDY).logits, "eager")
+    assert_agrees(model, lambda: model.generate(IDS, **options, **GREEDY).logits, "eager")
     if padding % 4 == 0:
         assert calls[0]["chunk"] == 4
         assert_only_ranges(calls)
+
+
+def test_each_packed_sequence_has_its_own_chunks():
+    model, offsets = llama4(), torch.tensor([0, 5, 12], dtype=torch.int32)
+    expected = torch.cat([model(ids).logits for ids in IDS[:1].split([5, 7], 1)], 1)
+    model.set_attn_implementation("fastattn")
+    positions = torch.tensor([[*range(5), *range(7)]])
+    output = model(IDS[:1], position_ids=positions, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+    assert_close(output.logits, expected, atol=2e-4, rtol=2e-4)
 
 
 def test_sinks_reach_the_kernel(calls):

@@ -12,6 +12,7 @@ PACKAGE = Path(__file__).parents[2] / ROOT
 
 OPERATORS = """
     banded restricted _streams sequence padding runtime cuda _gpu fused cache gradients multihead
+    rotary
 """
 # From the bottom up. The names in one string may import each other, and any row below their own.
 # `__init__` gathers the public names, so only the top rows may import the package itself.

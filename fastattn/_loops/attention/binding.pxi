@@ -11,7 +11,8 @@ from fastattn._loops.attention.operands cimport Entry, Operand
 from fastattn._loops.attention.problem cimport Problem
 from fastattn._loops.attention.tiles cimport MaskSpan, Scoring
 from fastattn._loops.attention.visibility cimport (
-    MASK_ROWS_PER_TASK, MaskSpanJob, Visibility, mask_span_task, place_queries,
+    MASK_ROWS_PER_TASK, MaskSpanJob, Visibility, keys_of_queries, mask_span_task,
+    place_queries,
 )
 from fastattn._loops.core.arrays cimport Array, storage_of, view
 from fastattn._loops.core.integers cimport ceil_div
@@ -62,11 +63,14 @@ cdef class AttentionProblem:
         self.owners, self.batch = [], q.shape[:q.ndim - 3]
         p.tiles, p.itemsize, p.q = &tiles.attention, tiles.itemsize, self.operand(q)
         p.source.tiles, p.source.itemsize = p.tiles, p.itemsize
-        p.source.k, p.source.key_storage = self.operand(k), storage_of(k)
-        p.source.v, p.source.value_storage = self.operand(v), storage_of(v)
-        p.key_heads = p.source.k.shape[1]
+        cdef tuple key_batch = self.batch if k.ndim == q.ndim else (len(k),)  # or pages
+        p.source.k.array = view_operand(k, key_batch, self.owners)
+        p.source.v.array = view_operand(v, key_batch, self.owners)
+        p.source.k.storage = p.options.key_storage = storage_of(k)
+        p.source.v.storage = p.options.value_storage = storage_of(v)
+        p.key_heads = p.source.k.array.shape[1]
         p.group = p.q.shape[1] // p.key_heads if p.key_heads else 0
-        p.options.dim, p.options.value_dim = p.q.dim, p.source.v.dim
+        p.options.dim, p.options.value_dim = p.q.dim, p.source.v.array.dim
         p.options.query_storage, p.options.headroom = storage_of(q), 1
 
     cdef void* allocate(self, int64_t size) except NULL:
@@ -111,9 +115,10 @@ cdef class AttentionProblem:
         for i in range(p.count):
             entry = &p.entries[i]
             entry.number, entry.index, entry.query_start, entry.key_start = i, i, 0, 0
+            entry.pages = NULL
             entry.queries = p.q.shape[2] if queries is None else queries.length(i)
-            entry.keys = p.source.k.shape[2] if keys is None else keys.length(i)
-            entry.stored_keys = p.source.k.shape[2]
+            entry.keys = p.source.k.array.shape[2] if keys is None else keys.length(i)
+            entry.stored_keys = p.source.k.array.shape[2]
             if queries is not None:
                 entry.index, entry.stored_keys = 0, entry.keys
                 entry.query_start, entry.key_start = queries.offsets[i], keys.offsets[i]
@@ -127,6 +132,39 @@ cdef class AttentionProblem:
             place_queries(entry, offset, left, right, chunk)
         if mask is not None:
             self.set_mask(mask)
+
+    def set_pages(self, table, places):
+        """Find the keys in pages, and check those that are seen. This comes after the visibility.
+
+        `table` is a private vector of page numbers. A row of `places` says where in it an entry's
+        pages start, and how many have been dropped before them.
+        """
+        cdef Problem* p = &self.problem
+        cdef const int64_t* pages = <const int64_t*>view(table).data
+        cdef const int64_t* place = <const int64_t*>view(places).data
+        cdef int64_t count = p.source.k.array.shape[0], size = p.source.k.array.shape[2]
+        cdef int64_t i, page, begin, end
+        cdef Entry* entry
+        self.owners.append(table)
+        for i in range(p.count):
+            entry = &p.entries[i]
+            entry.pages, entry.first_page = pages + place[2 * i], place[2 * i + 1]
+            entry.key_start = 0
+            begin, end = keys_of_queries(entry, 0, entry.queries - 1)
+            if not entry.queries or begin >= end:
+                continue
+            if begin // size < entry.first_page:
+                raise ValueError(
+                    f"q has queries for ids[{i}] that see key {begin}, but the window has freed "
+                    f"the keys before {entry.first_page * size}"
+                )
+            begin, end = begin // size - entry.first_page, ceil_div(end, size) - entry.first_page
+            for page in range(begin, end):
+                if not 0 <= entry.pages[page] < count:
+                    raise ValueError(
+                        f"page_table[{i}, {page}] must be one of the {count} pages, "
+                        f"got {entry.pages[page]}"
+                    )
 
     cdef set_mask(self, mask):
         cdef Visibility* visibility = &self.problem.visibility

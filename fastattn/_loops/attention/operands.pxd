@@ -27,6 +27,8 @@ cdef struct Entry:
     int64_t key_start
     int64_t keys
     int64_t stored_keys  # the padding too
+    const int64_t* pages  # of its keys, or null if they lie side by side
+    int64_t first_page  # the number of pages before those
     int64_t position  # of the first query, among the keys
     int64_t window_begin  # query i sees keys from i + window_begin
     int64_t window_end  # up to, but not including, i + window_end

@@ -26,6 +26,8 @@ cdef extern from "attention/tiles.h" namespace "fastattn" nogil:
         Scoring scoring
         double headroom
         Storage query_storage
+        Storage key_storage
+        Storage value_storage
         Storage output_storage
         Storage grad_storage
 
@@ -62,6 +64,7 @@ cdef extern from "attention/tiles.h" namespace "fastattn" nogil:
         int64_t begin
         int64_t end
         const float* scales
+        char** stored
 
     ctypedef struct Partial:
         const char* output
@@ -96,6 +99,7 @@ cdef extern from "attention/tiles.h" namespace "fastattn" nogil:
         BackwardTiles backward
         bint attend_single_block(AttentionOptions, Panel, KeyBlock, Lookahead, char*) const
         void stage(int64_t, int64_t, Storage, Rows, Rows) const
+        void store(int64_t, int64_t, Storage, Rows, Rows) const
         void merge(AttentionOptions, Query, Partial*, int64_t) const
         void write_weights(AttentionOptions, Panel, KeyBlock, char*) const
         MaskSpan mask_span(const char*, int64_t) const

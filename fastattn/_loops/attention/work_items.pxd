@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t
 
-from fastattn._loops.attention.keys cimport expect_keys, read_block
+from fastattn._loops.attention.keys cimport expect_stored, locate_block, read_block
 from fastattn._loops.attention.operands cimport Entry, Operand, row_of
 from fastattn._loops.attention.problem cimport Problem
 from fastattn._loops.attention.query_blocks cimport (
@@ -68,14 +68,25 @@ cdef inline WorkItem find_item(const Problem* p, const Entry* entry, int64_t num
     return item
 
 
+cdef inline bint is_decoded(const Problem* p, const WorkItem* item) noexcept nogil:
+    return item.rows <= p.tiles.decode_width and not p.options.scoring.dropout
+
+
 cdef inline void expect_block(
     Lookahead* ahead, const Problem* p, const WorkItem* item, int64_t begin, int64_t end
 ) noexcept nogil:
-    """Queue the first block of keys begin..end, and the item's biases for it."""
+    """Queue the first block of keys begin..end, and the item's biases for it.
+
+    Decoding is bound by memory, and is slowed by fetching more than half a block ahead. So it queues
+    a block's values only when it reaches their keys.
+    """
     cdef const Operand* bias = &p.bias
     cdef int64_t queries = ceil_div(item.rows, p.group) if bias.strides[2] else 1, member
     cdef char* first
-    expect_keys(ahead, &p.source, item.entry, item.head, begin, end)
+    expect_stored(ahead, &p.source.k, item.entry, item.head, begin, end)
+    if is_decoded(p, item):
+        return
+    expect_stored(ahead, &p.source.v, item.entry, item.head, begin, end)
     for member in range(0 if bias.dim <= 1 else p.group if bias.strides[1] else 1):
         first = row_of(
             bias, item.entry.index, item.head * p.group + member, item.first_row // p.group
@@ -97,10 +108,6 @@ cdef inline void expect_after(
         expect_block(ahead, p, item, item.begin_key, item.end_key)
 
 
-cdef inline bint is_decoded(const Problem* p, const WorkItem* item) noexcept nogil:
-    return item.rows <= p.tiles.decode_width and not p.options.scoring.dropout
-
-
 cdef inline bint attend_item(
     const Problem* p, const WorkItem* item, const WorkItem* following, bint skip_hidden,
     const Workspace* space,
@@ -114,20 +121,25 @@ cdef inline bint attend_item(
     cdef Lookahead ahead
     cdef KeyBlock block
     cdef bint finite = True
-    cdef int64_t n
+    cdef int64_t n, stop
     for n in range(queries.count):
         queries.panels[n].is_fresh = True
         tiles.start(p.options, queries.panels[n])
     cdef int64_t begin = max(item.begin_key, queries.begin), end = min(item.end_key, queries.end)
     while begin < end:
-        block = read_block(
-            &p.source, item.entry, item.head, begin, min(begin + kKeyBlock, end),
-            queries.count > 1 and not rounds, space.staging,
-        )
+        forget(ahead)
+        stop = min(begin + kKeyBlock, end)
+        if is_decoded(p, item):
+            block = locate_block(&p.source, item.entry, item.head, begin, stop, space.row_table)
+            expect_stored(&ahead, &p.source.v, item.entry, item.head, begin, stop)
+        else:
+            block = read_block(
+                &p.source, item.entry, item.head, begin, stop, queries.count > 1 and not rounds,
+                space.staging,
+            )
         if rounds:
             block = tiles.round(p.options, block, space.spare_block)
-        begin = block.end
-        forget(ahead)
+        begin = stop
         if begin < end:
             expect_block(&ahead, p, item, begin, end)
         else:

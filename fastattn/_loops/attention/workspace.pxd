@@ -12,6 +12,7 @@ from fastattn._loops.core.integers cimport aligned
 
 cdef struct Workspace:
     QueryBlock* queries
+    char** row_table  # of a block of keys, then of their values
     char* for_tiles
     char* staging  # a block of keys, then their values
     char* spare_block  # as large again: the block rounded to integers, or its gradients
@@ -33,7 +34,8 @@ cdef inline int64_t tile_bytes(const Problem* p) noexcept nogil:
 cdef inline Workspace workspace(const Problem* p, char* scratch) noexcept nogil:
     cdef Workspace space
     space.queries = <QueryBlock*>scratch
-    space.for_tiles = scratch + aligned(sizeof(QueryBlock))
+    space.row_table = <char**>(scratch + aligned(sizeof(QueryBlock)))
+    space.for_tiles = <char*>(space.row_table + 2 * kKeyBlock)
     space.staging = space.for_tiles + tile_bytes(p)
     space.spare_block = space.staging + staging_bytes(p)
     space.states = space.spare_block + staging_bytes(p)
@@ -43,6 +45,6 @@ cdef inline Workspace workspace(const Problem* p, char* scratch) noexcept nogil:
 cdef inline int64_t workspace_bytes(const Problem* p, int64_t state_bytes) noexcept nogil:
     cdef int64_t rows = ROUNDED_BLOCK_ROWS if p.integer_tiles else BLOCK_ROWS
     return (
-        aligned(sizeof(QueryBlock)) + tile_bytes(p) + 2 * staging_bytes(p)
-        + rows // narrowest_panel(p) * state_bytes
+        aligned(sizeof(QueryBlock)) + 2 * kKeyBlock * sizeof(char*) + tile_bytes(p)
+        + 2 * staging_bytes(p) + rows // narrowest_panel(p) * state_bytes
     )

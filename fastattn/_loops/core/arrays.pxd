@@ -4,7 +4,8 @@ from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport int64_t
 
 from fastattn._loops.core.rows cimport (
-    Arithmetic, Rows, Storage, kBFloat16, kFloat16, kFloat32, kFloat64, kInt16, kInt8, kNative,
+    Arithmetic, Rows, Storage, kBFloat16, kBytes, kFloat16, kFloat32, kFloat64, kInt16, kInt8,
+    kNative,
 )
 
 
@@ -63,6 +64,8 @@ cdef inline Arithmetic arithmetic_of(dtype) except *:
 
 
 cdef inline Storage storage_of(array) except *:
-    """Of None, or an array of floats: the one kind that NumPy has no code for is bfloat16."""
+    """Of None, or an array: the one kind that NumPy has no code for is bfloat16."""
     cdef Py_UCS4 code = "f" if array is None else array.dtype.char
+    if code == "b":
+        return kBytes
     return kNative if code in "fd" else kFloat16 if code == "e" else kBFloat16

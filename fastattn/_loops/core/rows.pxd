@@ -5,6 +5,8 @@ from libc.stdint cimport int64_t
 
 cdef extern from "core/rows.h" namespace "fastattn" nogil:
     const int64_t kAlignment
+    const int64_t kByteGroup
+    const int64_t kByteGroupSize
 
     ctypedef enum Arithmetic:
         kFloat32
@@ -17,6 +19,7 @@ cdef extern from "core/rows.h" namespace "fastattn" nogil:
         kNative
         kFloat16
         kBFloat16
+        kBytes
 
     ctypedef struct Rows:
         char* data

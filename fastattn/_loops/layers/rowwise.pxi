@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t
 from fastattn._loops.core.arrays cimport Array, address, rows_from, view
 from fastattn._loops.core.integers cimport ceil_div, first_at_least
 from fastattn._loops.core.rows cimport Rows
-from fastattn._loops.layers.tiles cimport ROWS_PER_TASK, RowTiles
+from fastattn._loops.layers.tiles cimport ROWS_PER_TASK, Rotation, RowTiles
 
 
 cdef struct NormJob:
@@ -15,52 +15,80 @@ cdef struct NormJob:
     const float* gamma
     const float* beta
     double eps
+    bint centers
 
 
 cdef void norm_task(const void* given, int64_t task, char* scratch) noexcept nogil:
     cdef const NormJob* job = <const NormJob*>given
     cdef int64_t first = task * ROWS_PER_TASK
     job.tiles.layer_norm(
-        min(ROWS_PER_TASK, job.x.shape[0] - first), job.x.dim, job.eps, rows_from(&job.x, first),
-        job.gamma, job.beta, rows_from(&job.out, first),
+        min(ROWS_PER_TASK, job.x.shape[0] - first), job.x.dim, job.eps, job.centers,
+        rows_from(&job.x, first), job.gamma, job.beta, rows_from(&job.out, first),
     )
 
 
-def layer_norm(x, gamma, beta, double eps, out):
+def layer_norm(x, gamma, beta, double eps, bint centers, out):
     """Arrays are (rows, dim). `out` may be `x`, and `beta` None."""
     cdef NormJob job
     job.tiles, job.x, job.out, job.eps = &tiles_for(x.dtype).rows, view(x), view(out), eps
+    job.centers = centers
     job.gamma, job.beta = <const float*>view(gamma).data, <const float*>view(beta).data
     run(norm_task, &job, ceil_div(job.x.shape[0], ROWS_PER_TASK), 2.0 * x.size, 0)
 
 
+# A token's angles are the row of `table` for its place in its sequence or, with no table, come from
+# its position and the frequencies.
 cdef struct RopeJob:
     const RowTiles* tiles
+    Rotation rotation
     Array x
+    Array out
     Array table
     const int64_t* offsets
     int64_t count
+    const int64_t* positions
+    const double* frequencies
 
 
 cdef void rope_task(const void* given, int64_t task, char* scratch) noexcept nogil:
     cdef const RopeJob* job = <const RopeJob*>given
     cdef int64_t token, start
+    cdef char* angles = scratch
     for token in range(task * ROWS_PER_TASK, min((task + 1) * ROWS_PER_TASK, job.x.shape[0])):
-        start = job.offsets[first_at_least(job.offsets, job.count, token + 1) - 1]
+        if job.offsets:
+            start = job.offsets[first_at_least(job.offsets, job.count, token + 1) - 1]
+            angles = address(&job.table, token - start, 0, 0)
+        else:
+            job.tiles.find_angles(
+                job.rotation.angles, job.positions[token], job.frequencies, angles
+            )
         job.tiles.rotate(
-            job.x.shape[2], job.x.dim // 2, <const float*>address(&job.table, token - start, 0, 0),
+            job.x.shape[2], job.rotation, angles,
             Rows(address(&job.x, token, 0, 0), job.x.strides[2]),
+            Rows(address(&job.out, token, 0, 0), job.out.strides[2]),
         )
 
 
-def rotate(Split split, table, x):
-    """Turn each token of x, (tokens, heads, dim), in place by its position in its sequence.
+cdef int run_rope(RopeJob* job, x, int64_t angles, bint interleaved, out) except -1:
+    """Arrays are (tokens, heads, dim). `out` may be `x`."""
+    job.tiles, job.x, job.out = &tiles_for(x.dtype).rows, view(x), view(out)
+    job.rotation = Rotation(job.x.dim, angles, interleaved)
+    return run(rope_task, job, ceil_div(len(x), ROWS_PER_TASK), x.size, 2 * angles * x.itemsize)
 
-    The rope `table` has a row of dim / 2 cosines and dim / 2 sines for each position.
-    """
+
+def rotate_by_table(Split split, table, x):
+    """In place. `table` has a row of dim / 2 cosines and dim / 2 sines for each position."""
     cdef RopeJob job
-    job.tiles, job.x, job.table = &tiles_for(x.dtype).rows, view(x), view(table)
-    job.offsets, job.count = split.offsets, split.count
-    if split.rows != len(x) or split.longest > len(table) or job.table.dim != job.x.dim:
+    job.table, job.offsets, job.count = view(table), split.offsets, split.count
+    if split.rows != len(x) or split.longest > len(table) or job.table.dim != x.shape[2]:
         raise ValueError(f"a table of shape {table.shape} does not cover tokens of shape {x.shape}")
-    run(rope_task, &job, ceil_div(split.rows, ROWS_PER_TASK), x.size, 0)
+    run_rope(&job, x, job.table.dim // 2, False, x)
+
+
+def rotate(x, positions, frequencies, bint interleaved, out):
+    """If `interleaved`, each pair has two frequencies: its own negated, and its own."""
+    cdef RopeJob job
+    job.offsets = NULL
+    job.positions = <const int64_t*>view(positions).data
+    job.frequencies = <const double*>view(frequencies).data
+    run_rope(&job, x, len(frequencies), interleaved, out)

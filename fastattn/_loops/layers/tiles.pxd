@@ -42,9 +42,17 @@ cdef extern from "layers/tiles.h" namespace "fastattn" nogil:
         void strip(LinearOperands, int64_t, int64_t, int64_t, char*) const
         void quantize(LinearOperands, int64_t, Rows, int64_t, int64_t) const
 
+    ctypedef struct Rotation:
+        int64_t dim
+        int64_t angles
+        bint interleaved
+
     cppclass RowTiles:
-        void layer_norm(int64_t, int64_t, double, Rows, const float*, const float*, Rows) const
-        void rotate(int64_t, int64_t, const float*, Rows) const
+        void layer_norm(
+            int64_t, int64_t, double, bint, Rows, const float*, const float*, Rows
+        ) const
+        void find_angles(int64_t, double, const double*, char*) const
+        void rotate(int64_t, Rotation, const char*, Rows, Rows) const
 
 
 cdef enum:

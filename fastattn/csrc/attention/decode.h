@@ -1,12 +1,13 @@
 // The forward pass for a few query rows, too few to fill the lanes. Those hold the head dimension
 // and then the keys instead, and each key is read once for the whole group of heads.
 //
-// Every matrix here has a padded row per query. The work is bound by memory, so the two products
-// fetch for each other: the scores bring in their values, and the sums the next block of keys. The
-// caller's lookahead would run a whole block further on, which is slower.
+// Every matrix here has a padded row per query. The work is bound by memory, so keys and values are
+// read where they lie and widened in registers, and the products work through the lookahead at the
+// pace at which they read.
 #pragma once
 
 #include "attention/forward.h"
+#include "attention/stored.h"
 
 namespace fastattn {
 namespace {
@@ -15,22 +16,22 @@ template <class T>
 constexpr int kDecodeWidth = kIsFloat32<T> ? kFloatDecodeRows : kDoubleDecodeRows;
 
 // Scores of kRows queries against the whole block, a register tile of kRows x kKeys at a time.
-template <class T, int kRows>
-FASTATTN_INLINE void score_rows(const AttentionOptions& options, const KeyBlock& block,
-                                const T* queries, T* scores, Lookahead& ahead) {
+template <class T, int kRows, class Keys>
+void score_rows(const AttentionOptions& options, const KeyBlock& block, const T* queries, T* scores,
+                Lookahead& ahead) {
   constexpr int kKeys = kLanes<T> / kRows < 8 ? kLanes<T> / kRows : 8;
   const int64_t count = block.end - block.begin, dim = options.dim, query_pitch = padded<T>(dim);
   Fetcher fetch{ahead};
   for (int64_t first = 0; first < count; first += kKeys) {
-    const T* keys[kKeys];
+    const char* keys[kKeys];
     FASTATTN_UNROLL
-    for (int j = 0; j < kKeys; ++j) keys[j] = row<T>(block.keys, least(first + j, count - 1));
+    for (int j = 0; j < kKeys; ++j) keys[j] = block.stored[least(first + j, count - 1)];
     Vec<T> sums[kRows * kKeys] = {};
     for_each_vector<T>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-      fetch(lines_in(kKeys));
+      Keys::template keep_pace<kKeys>(fetch);
       FASTATTN_UNROLL
       for (int j = 0; j < kKeys; ++j) {
-        const Vec<T> key = in_register(lanes.load(keys[j] + k));
+        const Vec<T> key = in_register(Keys::load(keys[j], k, lanes));
         FASTATTN_UNROLL
         for (int i = 0; i < kRows; ++i) {
           sums[i * kKeys + j] = fma(key, load(queries + i * query_pitch + k), sums[i * kKeys + j]);
@@ -83,21 +84,21 @@ T weigh_row(const AttentionOptions& options, const Query& query, const KeyBlock&
 }
 
 // outputs[i] = decays[i] * outputs[i] + weights[i] . values, in register tiles of kRows rows.
-template <class T, int kRows, bool kSkipHidden>
-void sum_values(const AttentionOptions& options, const KeyBlock& given, const T* weights,
+template <class T, int kRows, class Values, bool kSkipHidden>
+void sum_values(const AttentionOptions& options, const KeyBlock& block, const T* weights,
                 const T* decays, T* outputs, Lookahead& ahead) {
-  const KeyBlock block = given;
+  char* const* const values = block.stored + kKeyBlock;
   const int64_t count = block.end - block.begin, dim = options.value_dim;
   Fetcher fetch{ahead};
   const auto tile = [&](auto vectors, int64_t column, auto lanes) FASTATTN_LAMBDA {
     constexpr int kVectors = decltype(vectors)::value;
     Vec<T> sums[kRows][kVectors] = {};
     for (int64_t j = 0; j < count; ++j) {
-      fetch(lines_in(kVectors));
+      Values::template keep_pace<kVectors>(fetch);
       FASTATTN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const int64_t k = column + v * kLanes<T>;
-        const Vec<T> value = in_register(lanes.load(row<T>(block.values, j) + k));
+        const Vec<T> value = in_register(Values::load(values[j], k, lanes));
         FASTATTN_UNROLL
         for (int i = 0; i < kRows; ++i) {
           sums[i][v] = add_term<T, kSkipHidden ? kInA : kUnmarked>(
@@ -117,7 +118,7 @@ void sum_values(const AttentionOptions& options, const KeyBlock& given, const T*
   constexpr int kWide = kRows < 4 ? 4 : kDecodeVectors;
   int64_t done = 0;
   for (; done + kWide * kLanes<T> <= dim; done += kWide * kLanes<T>) {
-    tile(Constant<kWide>{}, done, Whole<T>{});
+    tile(Constant<kWide>{}, done & -(kWide * kLanes<T>), Whole<T>{});  // which tells its alignment
   }
   for_each_vector<T>(dim - done, [&](int64_t k, auto lanes)
                                      FASTATTN_LAMBDA { tile(Constant<1>{}, done + k, lanes); });
@@ -136,23 +137,21 @@ void start_decode(const AttentionOptions& options, const Panel& panel) {
 
 template <class T>
 void attend_decode(const AttentionOptions& options, Panel& panel, const KeyBlock& whole_block,
-                   bool skip_hidden, Lookahead&, char* scratch) {
+                   bool skip_hidden, Lookahead& ahead, char* scratch) {
   const KeyBlock block = visible_part<T>(options.scoring, panel, whole_block);
   if (block.end <= block.begin) return;
   const ForwardState<T> running(options, panel);
   const int64_t width = padded<T>(options.value_dim);
   T* const scores = reinterpret_cast<T*>(scratch);
-  const int64_t count = block.end - block.begin;
-  Lookahead ahead;
-  forget(ahead);
-  expect(ahead, block.values.data, block.values.stride, count, options.value_dim * sizeof(T));
-  expect(ahead, row<char>(block.keys, count), block.keys.stride, count, options.dim * sizeof(T));
   int64_t done = 0;
   const auto attend = [&](auto rows) FASTATTN_LAMBDA {
     constexpr int kRows = decltype(rows)::value;
     for (; done + kRows <= panel.count; done += kRows) {
-      score_rows<T, kRows>(options, block, running.queries + done * padded<T>(options.dim), scores,
-                           ahead);
+      const T* const queries = running.queries + done * padded<T>(options.dim);
+      with_storage<T>(options.key_storage, [&](auto storage) FASTATTN_LAMBDA {
+        score_rows<T, kRows, Stored<T, decltype(storage)::value>>(options, block, queries, scores,
+                                                                  ahead);
+      });
       T decays[kRows];
       for (int i = 0; i < kRows; ++i) {
         decays[i] = weigh_row(options, panel.rows[done + i], block, skip_hidden,
@@ -160,11 +159,16 @@ void attend_decode(const AttentionOptions& options, Panel& panel, const KeyBlock
                               running.peak[done + i], running.total[done + i]);
       }
       T* const outputs = running.outputs + done * width;
-      if (!skip_hidden) sum_values<T, kRows, false>(options, block, scores, decays, outputs, ahead);
-      for (int i = 0; skip_hidden && i < kRows; ++i) {
-        sum_values<T, 1, true>(options, block, scores + i * kKeyBlock, decays + i,
-                               outputs + i * width, ahead);
-      }
+      with_storage<T>(options.value_storage, [&](auto storage) FASTATTN_LAMBDA {
+        using Values = Stored<T, decltype(storage)::value>;
+        if (!skip_hidden)
+          return sum_values<T, kRows, Values, false>(options, block, scores, decays, outputs,
+                                                     ahead);
+        for (int i = 0; i < kRows; ++i) {
+          sum_values<T, 1, Values, true>(options, block, scores + i * kKeyBlock, decays + i,
+                                         outputs + i * width, ahead);
+        }
+      });
     }
   };
   if constexpr (kDecodeWidth<T> >= 4) attend(Constant<4>{});

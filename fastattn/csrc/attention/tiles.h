@@ -30,6 +30,8 @@ struct AttentionOptions {
   Scoring scoring;
   double headroom;  // 1, or a power of two that keeps sums of huge values finite
   Storage query_storage;
+  Storage key_storage;
+  Storage value_storage;
   Storage output_storage;
   Storage grad_storage;
 };
@@ -67,6 +69,8 @@ struct KeyBlock {
   Rows values;
   int64_t begin, end;
   const float* scales;  // if rounded, the keys', and kKeyBlock further on the values'
+  char* const*
+      stored;  // for `decode`, in place of the rows: where each key lies, and values likewise
 };
 
 // A weight of 0 does not keep a hidden NaN value out of a product. So finish() reports whether the
@@ -124,6 +128,8 @@ struct AttentionTiles {
                               char* scratch);
   // Converts rows to the compute type, and pads each with zeros to a whole vector.
   void (*stage)(int64_t count, int64_t dim, Storage, Rows from, Rows to);
+  // The inverse, without the padding.
+  void (*store)(int64_t count, int64_t dim, Storage, Rows from, Rows to);
   // Writes a query's output and lse from partial results over disjoint keys, which it spoils.
   void (*merge)(const AttentionOptions&, const Query&, Partial*, int64_t count);
   // After a panel has attended every block, writes the weights of one to its output rows.

@@ -73,6 +73,7 @@ FASTATTN_INLINE KeyBlock visible_part(const Scoring& scoring, const Panel& panel
   block.keys.data += skipped * block.keys.stride;
   block.values.data += skipped / kKeysPerRow * block.values.stride;
   if (block.scales) block.scales += skipped;
+  if (block.stored) block.stored += skipped;
   block.begin += skipped;
   block.end = begin < end ? end : block.begin;
   return block;

@@ -48,8 +48,8 @@ struct Fetcher {
   ~Fetcher() { ahead.line = line, ahead.end = end; }
 
   // Prefetches the next lines into L2, in order of address, which memory serves fastest. False if
-  // there were none left.
-  __attribute__((always_inline)) bool operator()(int lines) {
+  // there were none left. A closer `spacing` sets a pace that is no whole number of lines.
+  __attribute__((always_inline)) bool operator()(int lines, int spacing = kLineBytes) {
     if (__builtin_expect(line >= end, 0)) {
       if (ahead.next == ahead.size) return false;
       Lookahead::Region& region = ahead.queue[ahead.next];
@@ -58,7 +58,7 @@ struct Fetcher {
       region.first += region.stride;
       ahead.next += --region.count == 0;
     }
-    for (int i = 0; i < lines; ++i, line += kLineBytes) {
+    for (int i = 0; i < lines; ++i, line += spacing) {
       __builtin_prefetch(reinterpret_cast<void*>(line), 0, 2);
     }
     return true;

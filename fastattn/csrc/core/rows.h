@@ -19,7 +19,9 @@ enum Arithmetic { kFloat32, kFloat64, kInt16, kInt8, kArithmetics };
 constexpr int64_t kInt16Span = 512;
 
 // How an operand lies in memory: in the arithmetic's float type or, for float32, in 16 bits.
-enum Storage { kNative, kFloat16, kBFloat16 };
+// Cached keys and values may also be in kBytes, which attention/stored.h describes.
+enum Storage { kNative, kFloat16, kBFloat16, kBytes };
+constexpr int64_t kByteGroup = 32, kByteGroupSize = 4 + kByteGroup;  // elements, and their bytes
 
 // Row i starts at data + i * stride, and its elements are adjacent.
 struct Rows {

@@ -1,4 +1,4 @@
-// Layer normalisation.
+// Layer normalisation, and its form without the mean.
 #pragma once
 
 #include "simd/walk.h"
@@ -8,8 +8,8 @@ namespace {
 
 // A large mean cannot be held to the precision of the deviations. So it is taken in two parts: a
 // rough one, and the mean of what is left, which is small.
-void layer_norm(int64_t rows, int64_t dim, double eps, Rows source, const float* gamma,
-                const float* beta, Rows target) {
+void layer_norm(int64_t rows, int64_t dim, double eps, bool centers, Rows source,
+                const float* gamma, const float* beta, Rows target) {
   for (int64_t i = 0; i < rows; ++i) {
     const float* const x = row<float>(source, i);
     float* const out = row<float>(target, i);
@@ -24,8 +24,8 @@ void layer_norm(int64_t rows, int64_t dim, double eps, Rows source, const float*
       });
       return reduce<Sum>(sums[0] + sums[1])[0] / float(dim);
     };
-    const float rough = mean_of([](F32 v) FASTATTN_LAMBDA { return v; });
-    const float rest = mean_of([&](F32 v) FASTATTN_LAMBDA { return v - rough; });
+    const float rough = centers ? mean_of([](F32 v) FASTATTN_LAMBDA { return v; }) : 0;
+    const float rest = centers ? mean_of([&](F32 v) FASTATTN_LAMBDA { return v - rough; }) : 0;
     const auto deviation = [&](F32 v) FASTATTN_LAMBDA { return v - rough - rest; };
     const float variance =
         mean_of([&](F32 v) FASTATTN_LAMBDA { return deviation(v) * deviation(v); });

@@ -61,13 +61,24 @@ struct LinearTiles {
   void (*quantize)(const LinearOperands&, int64_t dim, Rows x, int64_t begin, int64_t end);
 };
 
+// A table of angles has their cosines, and then their sines.
+struct Rotation {
+  int64_t dim;
+  int64_t angles;
+  // Whether angle k turns elements k and k + angles, or element k alone towards its neighbour k
+  // ^ 1.
+  bool interleaved;
+};
+
 struct RowTiles {
-  // out = (x - mean) / sqrt(variance + eps) * gamma + beta. `out` may be `x`, and `beta` null.
-  void (*layer_norm)(int64_t rows, int64_t dim, double eps, Rows x, const float* gamma,
-                     const float* beta, Rows out);
-  // Turns elements k and k + half of each row by an angle, given as a row of the rope table:
-  // table[k] = cos, table[half + k] = sin.
-  void (*rotate)(int64_t rows, int64_t half, const float* table, Rows x);
+  // out = (x - mean) / sqrt(variance + eps) * gamma + beta, where unless it `centers` the mean is
+  // taken as 0. `out` may be `x`, and `beta` null. For float32 only.
+  void (*layer_norm)(int64_t rows, int64_t dim, double eps, bool centers, Rows x,
+                     const float* gamma, const float* beta, Rows out);
+  // Makes the table of position * frequencies.
+  void (*find_angles)(int64_t angles, double position, const double* frequencies, char* table);
+  // Elements that no angle turns are copied. `out` may be `x`.
+  void (*rotate)(int64_t rows, Rotation, const char* table, Rows x, Rows out);
 };
 
 }  // namespace fastattn

@@ -59,6 +59,14 @@ struct Part {
   }
 };
 
+FASTATTN_INLINE F32 from_bytes(const char* from) {
+  return _mm256_cvtepi32_ps(
+      _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+}
+
+FASTATTN_INLINE F32 from_bfloat16(Halves h) {
+  return F32(Bits(_mm256_cvtepu16_epi32(__m128i(h))) << 16);
+}
 FASTATTN_INLINE F32 from_float16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
 FASTATTN_INLINE Halves to_float16(F32 x) { return Halves(_mm256_cvtps_ph(x, 0)); }
 

@@ -65,6 +65,14 @@ FASTATTN_INLINE F32 exp<float, kRough>(F32 x) {
   return exp_by({1.0f, 0.695116783f, 0.227644985f, 0.0770670526f}, x);
 }
 
+FASTATTN_INLINE F32 from_bytes(const char* from) {
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  return __builtin_convertvector(I32(_mm512_maskz_cvtepu8_epi32(0xffff, bytes)), F32);
+}
+
+FASTATTN_INLINE F32 from_bfloat16(Halves h) {
+  return F32(Bits(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(h))) << 16);
+}
 FASTATTN_INLINE F32 from_float16(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(h)); }
 FASTATTN_INLINE Halves to_float16(F32 x) { return Halves(_mm512_maskz_cvtps_ph(0xffff, x, 0)); }
 

@@ -11,6 +11,8 @@
 //   max(a, b)           a > b ? a : b, so a NaN passes only in b
 //   Part<T>(n)          loads and stores of the first n lanes, which touch no memory past them;
 //                       the other lanes load as 0
+//   from_bytes(p)       a vector of floats from as many unsigned bytes
+//   from_bfloat16(h)
 //   from_float16(h)     and to_float16(x), which rounds to nearest even
 // It may specialise exp<T>. Where int16 beats float32, it defines FASTATTN_HAS_INT16 and:
 //   dot_pairs(a, b, s)  adds to each 32-bit lane the dot product of its two int16 of a and b
@@ -91,6 +93,15 @@ struct Part {
     }
   }
 };
+
+FASTATTN_INLINE F32 from_bytes(const char* from) {
+  uint32_t word;
+  __builtin_memcpy(&word, from, sizeof(word));
+  const I32 bytes = I32(Bits{word, word >> 8, word >> 16, word >> 24} & 0xff);
+  return __builtin_convertvector(bytes, F32);
+}
+
+FASTATTN_INLINE F32 from_bfloat16(Halves h) { return F32(__builtin_convertvector(h, Bits) << 16); }
 
 constexpr uint32_t kExponentGap = (127 - 15) << 23;
 

@@ -6,8 +6,6 @@
 namespace fastattn {
 namespace {
 
-FASTATTN_INLINE F32 from_bfloat16(Halves h) { return F32(__builtin_convertvector(h, Bits) << 16); }
-
 // Rounds to nearest even.
 FASTATTN_INLINE Halves to_bfloat16(F32 x) {
   const Bits rounded = Bits(x) + 0x7fff + (Bits(x) >> 16 & 1);
@@ -58,15 +56,6 @@ FASTATTN_INLINE void widen_row(const char* from, int64_t n, Storage storage, T f
   for_each_vector<T>(n, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
     store(to + k, load_stored<T>(from, k, lanes, storage) * factor);
   });
-}
-
-template <class T>
-void stage_rows(int64_t count, int64_t dim, Storage storage, Rows from, Rows to) {
-  constexpr int kRowsAhead = 8;
-  for (int64_t i = 0; i < count; ++i) {
-    prefetch(row<char>(from, i), kRowsAhead * from.stride, dim * stored_bytes<T>(storage));
-    widen_row(row<char>(from, i), dim, storage, T(1), row<T>(to, i));
-  }
 }
 
 }  // namespace

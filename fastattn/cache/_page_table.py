@@ -1,0 +1,90 @@
+"""Which pages each sequence of a paged cache has, and how many sequences have each page."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fastattn._core.checks import INT64, Array
+
+NO_PAGES = np.empty(0, INT64)
+
+
+class Chain(NamedTuple):
+    """A sequence: the pages that it keeps, after `dropped` that a window has freed."""
+
+    length: int = 0
+    dropped: int = 0
+    pages: Array = NO_PAGES  # never written to, so that forks can share it
+
+
+class Growth(NamedTuple):
+    """What an append does to the chain of that `number`."""
+
+    number: int
+    expired: int  # pages at its start
+    copies_last: bool  # since others have it too
+    added: int  # pages, with that copy
+
+
+class PageTable:
+    """Only a sequence that gains or loses a page costs any work on arrays."""
+
+    def __init__(self, page_size: int, window: int | None) -> None:
+        self.page_size, self.window = page_size, window
+        self.owners = np.zeros(0, INT64)  # of each page
+        self.used = 0
+        self._free: list[int] = []
+
+    def widen(self, count: int) -> None:
+        self._free[:0] = range(count - 1, len(self.owners) - 1, -1)
+        self.owners = np.pad(self.owners, (0, count - len(self.owners)))
+
+    def share(self, pages: Array) -> None:
+        self.owners[pages] += 1
+
+    def release(self, pages: Array) -> None:
+        self.owners[pages] -= 1
+        freed = pages[self.owners[pages] == 0].tolist()
+        self._free += freed[::-1]
+        self.used -= len(freed)
+
+    def claim(self, count: int) -> Array:
+        kept = len(self._free) - count
+        pages = np.array(self._free[kept:][::-1], INT64)
+        del self._free[kept:]
+        self.owners[pages], self.used = 1, self.used + count
+        return pages
+
+    def pages_for(self, length: int) -> int:
+        return -(-length // self.page_size)
+
+    def unseen_pages(self, position: int) -> int:
+        """How many lie wholly before the window of a query there."""
+        return 0 if self.window is None else max(position - self.window, 0) // self.page_size
+
+    def plan(self, chains: Sequence[Chain], counts: Sequence[int]) -> tuple[list[Growth], int]:
+        """What adding `counts` rows would do, and how many pages would then be in use."""
+        plan: list[Growth] = []
+        copied: Counter[int] = Counter()
+        for index, (chain, count) in enumerate(zip(chains, counts, strict=True)):
+            expired = max(self.unseen_pages(chain.length) - chain.dropped, 0)
+            added = self.pages_for(chain.length + count) - self.pages_for(chain.length)
+            copies = False
+            if count and chain.length % self.page_size:
+                last = int(chain.pages[-1])
+                if copies := bool(self.owners[last] > 1 + copied[last]):
+                    copied[last] += 1
+            if expired or added or copies:
+                plan.append(Growth(index, expired, copies, added + copies))
+        used = self.used + sum(growth.added for growth in plan)
+        if self.window is not None and plan:
+            lost = [chains[growth.number].pages[: growth.expired] for growth in plan]
+            pages, losses = np.unique(
+                np.concatenate([*lost, [*copied.elements()]]).astype(INT64), return_counts=True
+            )
+            used -= np.count_nonzero(self.owners[pages] == losses)
+        return plan, used

@@ -1,0 +1,347 @@
+"""A cache whose sequences come and go, and keep their rows in pages that they may share."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from fastattn import _kernels
+from fastattn._core import checks, names, splits
+from fastattn._core.checks import INT64, Array
+from fastattn._core.output import narrowed
+from fastattn._core.pickles import PICKLE_FORMAT, check_format
+from fastattn._core.quantize import INT8, Quantize
+from fastattn.cache._page_table import NO_PAGES, Chain, Growth, PageTable
+from fastattn.cache._storage import Pages, stored_type
+from fastattn.fused import _passes
+from fastattn.fused._operands import PagedOperands, packed_operand
+from fastattn.fused._scoring import Scoring
+from fastattn.fused._visibility import Chunk, Visibility, Window
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from fastattn.fused._options import PackedOptions
+
+
+class PagedKVCache:
+    """The keys and values of one layer, for any number of sequences, each named by an id.
+
+    One decoding step, with a row for each sequence, is::
+
+        cache.append(ids, k, v)
+        y = cache.attend(ids, q)
+
+    A refused call changes nothing. A cache serves one thread at a time.
+
+    Args:
+        dtype: The stored type: "int8", float16, bfloat16 (with ml_dtypes), float32 or float64.
+        max_tokens: A cap on the pages in use, rounded up to a whole page.
+        window: How many earlier keys a query sees. Pages before those are freed.
+    """
+
+    def __init__(
+        self,
+        kv_heads: int,
+        dim: int,
+        *,
+        value_dim: int | None = None,
+        dtype: DTypeLike = "float32",
+        page_size: int = 32,
+        max_tokens: int | None = None,
+        window: int | None = None,
+    ) -> None:
+        kv_heads, dim = checks.integer("kv_heads", kv_heads, 1), checks.integer("dim", dim, 0)
+        value_dim = dim if value_dim is None else checks.integer("value_dim", value_dim, 0)
+        page_size, stored = (
+            checks.integer("page_size", page_size, 1),
+            stored_type(dtype, or_int8=True),
+        )
+        window = None if window is None else checks.integer("window", window, 0)
+        self._max_tokens = (
+            None if max_tokens is None else checks.integer("max_tokens", max_tokens, 0)
+        )
+        self._keys, self._values = (
+            Pages(0, kv_heads, page_size, n, stored) for n in (dim, value_dim)
+        )
+        self._table = PageTable(page_size, window)
+        self._chains: dict[Hashable, Chain] = {}
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the pages in use. One that is shared counts once."""
+        return self._table.used * (self._keys.page_bytes + self._values.page_bytes)
+
+    def length(self, id: Hashable) -> int:  # noqa: A002
+        """How many keys a sequence has, with any that the window has freed."""
+        return self._chain(names.plain("id", id)).length
+
+    def append(
+        self,
+        ids: Iterable[Hashable],
+        k: ArrayLike,
+        v: ArrayLike,
+        *,
+        lengths: ArrayLike | None = None,
+    ) -> None:
+        """Give sequence ids[i] the next lengths[i] rows of k and v, by default one.
+
+        They are (tokens, kv_heads, dim). A new id starts a sequence. Past `max_tokens`, this raises
+        MemoryError.
+        """
+        k, v = self._rows("k", k, self._keys), self._rows("v", v, self._values)
+        if len(v) != len(k):
+            raise ValueError(f"v must have the {len(k)} tokens of k, got {len(v)}")
+        ids, split = _divided("k", len(k), ids, lengths, None)
+        counts = [1] * len(ids) if lengths is None else splits.lengths_of(split).tolist()
+        chains = [self._chains.get(name) or Chain() for name in ids]
+        plan, used = self._table.plan(chains, counts)
+        if plan:
+            self._reserve(used)
+            self._grow(chains, plan)
+        table, places = _joined(chains)
+        size = self._table.page_size
+        starts = [
+            (at - dropped) * size + chain.length
+            for (at, dropped), chain in zip(places, chains, strict=True)
+        ]
+        for rows, pages in (k, self._keys), (v, self._values):
+            _kernels.store_in_pages(rows, split, table, np.array(starts, INT64), pages.rows)
+        for name, (length, dropped, own), count in zip(ids, chains, counts, strict=True):
+            self._chains[name] = Chain(length + count, dropped, own)
+
+    @overload
+    def attend(
+        self,
+        ids: Iterable[Hashable],
+        q: ArrayLike,
+        *,
+        return_lse: Literal[False] = False,
+        **options: Unpack[PackedOptions],
+    ) -> Array: ...
+    @overload
+    def attend(
+        self,
+        ids: Iterable[Hashable],
+        q: ArrayLike,
+        *,
+        return_lse: Literal[True],
+        **options: Unpack[PackedOptions],
+    ) -> tuple[Array, Array]: ...
+    @overload
+    def attend(
+        self,
+        ids: Iterable[Hashable],
+        q: ArrayLike,
+        *,
+        return_lse: bool,
+        **options: Unpack[PackedOptions],
+    ) -> Array | tuple[Array, Array]: ...
+    def attend(
+        self,
+        ids: Iterable[Hashable],
+        q: ArrayLike,
+        *,
+        lengths: ArrayLike | None = None,
+        offsets: ArrayLike | None = None,
+        causal: bool = True,
+        window: Window = None,
+        chunk: Chunk = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        alibi_slopes: ArrayLike | None = None,
+        relative_bias: ArrayLike | None = None,
+        sinks: ArrayLike | None = None,
+        dropout: float = 0.0,
+        seed: int | None = None,
+        quantize: Quantize = None,
+        return_lse: bool = False,
+        out: Array | None = None,
+    ) -> Array | tuple[Array, Array]:
+        """`paged_attention` of q, (tokens, heads, dim), on the sequences `ids`.
+
+        A sequence's last query sits at its last key, so append a step's keys first.
+        """
+        q, keys = packed_operand("q", q), self._keys.rows
+        if q.shape[2] != keys.shape[3]:
+            raise checks.wrong_shape("q", q, f"(tokens, heads, {keys.shape[3]})")
+        if q.itemsize == 8 and keys.itemsize < 8:
+            raise TypeError(f"q must not be float64 for a cache of {keys.dtype.name}")
+        ids, queries = _divided("q", len(q), ids, lengths, offsets)
+        chains = [self._chain(name) for name in ids]
+        held = _kernels.Split("lengths", np.array([chain.length for chain in chains], INT64), True)
+        table, places = _joined(chains)
+        visibility = Visibility(causal=causal, window=window, chunk=chunk)
+        visibility.limit_left(self._table.window)
+        return _passes.forward(
+            PagedOperands(
+                q,
+                keys,
+                self._values.rows,
+                queries=queries,
+                keys=held,
+                table=table,
+                places=np.array(places, INT64),
+            ),
+            Scoring(
+                scale=scale,
+                softcap=softcap,
+                alibi_slopes=alibi_slopes,
+                relative_bias=relative_bias,
+                sinks=sinks,
+                dropout=dropout,
+                seed=seed,
+                quantize=quantize,
+            ),
+            visibility,
+            return_lse=return_lse,
+            out=out,
+        )
+
+    def fork(self, source_id: Hashable, new_id: Hashable) -> None:
+        """Start a sequence as a copy of another. They share each page until one adds to it."""
+        chain, name = (
+            self._chain(names.plain("source_id", source_id)),
+            names.plain("new_id", new_id),
+        )
+        if name in self._chains:
+            raise ValueError(f"new_id must not be in the cache, got {name!r}")
+        self._table.share(chain.pages)
+        self._chains[name] = chain
+
+    def truncate(self, id: Hashable, length: int) -> None:  # noqa: A002
+        """Keep the first `length` keys of a sequence."""
+        name = names.plain("id", id)
+        chain = self._chain(name)
+        length = checks.integer("length", length, 0, chain.length)
+        dropped = chain.dropped if length else 0
+        if self._table.unseen_pages(length) < dropped:
+            raise ValueError(
+                f"length must be 0 or leave a whole window of keys, but those before "
+                f"{dropped * self._table.page_size} have been freed; got {length}"
+            )
+        kept = self._table.pages_for(length) - dropped
+        self._table.release(chain.pages[kept:])
+        self._chains[name] = Chain(length, dropped, chain.pages[:kept])
+
+    def free(self, id: Hashable) -> None:  # noqa: A002
+        """End a sequence. Its id may then start another."""
+        name = names.plain("id", id)
+        self._table.release(self._chain(name).pages)
+        del self._chains[name]
+
+    def _chain(self, name: Hashable) -> Chain:
+        if name not in self._chains:
+            raise ValueError(f"each id must be in the cache, got {name!r}")
+        return self._chains[name]
+
+    def _rows(self, name: str, value: ArrayLike, pages: Pages) -> Array:
+        """In the type from which the kernel rounds them."""
+        rows, (_, heads, _, dim), dtype = (
+            checks.floats(name, value),
+            pages.rows.shape,
+            pages.rows.dtype,
+        )
+        if rows.shape[1:] != (heads, dim):
+            raise checks.wrong_shape(name, rows, f"(tokens, {heads}, {dim})")
+        compute = checks.compute_type(dtype)
+        if rows.itemsize == 8:  # so that it is rounded once
+            rows = narrowed(rows, compute if dtype == INT8 else dtype)
+        return checks.readable(rows, compute)
+
+    def _reserve(self, used: int) -> None:
+        count = max(used, 2 * len(self._table.owners))
+        if self._max_tokens is not None:
+            count = min(count, self._table.pages_for(self._max_tokens))
+        if used > count:
+            raise MemoryError(
+                f"max_tokens allows {count} pages of {self._table.page_size}, and this append needs {used}"
+            )
+        if used > len(self._table.owners):
+            self._keys, self._values = self._keys.grown(count), self._values.grown(count)
+            self._table.widen(count)
+
+    def _grow(self, chains: list[Chain], plan: Sequence[Growth]) -> None:
+        """Every page is let go before any is claimed, so that the cap holds throughout."""
+        stores = self._keys.memory, self._values.memory
+        copies = {}
+        for index, expired, copies_last, _ in plan:
+            length, dropped, pages = chains[index]
+            end = len(pages) - copies_last
+            if copies_last:
+                copies[index] = [memory[pages[-1]].copy() for memory in stores]
+            if expired or copies_last:
+                self._table.release(np.concatenate([pages[:expired], pages[end:]]))
+            chains[index] = Chain(length, dropped + expired, pages[expired:end])
+        for index, _, _, added in plan:
+            fresh = self._table.claim(added)
+            for memory, page in zip(stores, copies.get(index, ()), strict=False):
+                memory[fresh[0]] = page
+            chains[index] = chains[index]._replace(
+                pages=np.concatenate([chains[index].pages, fresh])
+            )
+
+    def _arguments(self) -> dict[str, Any]:
+        _, heads, size, dim = self._keys.rows.shape
+        return {
+            "kv_heads": heads,
+            "dim": dim,
+            "value_dim": self._values.rows.shape[3],
+            "dtype": self._keys.rows.dtype.name,
+            "page_size": size,
+            "max_tokens": self._max_tokens,
+            "window": self._table.window,
+        }
+
+    def __repr__(self) -> str:
+        arguments = " ".join(f"{name}={value}" for name, value in self._arguments().items())
+        return f"<PagedKVCache {arguments} sequences={len(self._chains)} nbytes={self.nbytes}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The pages in use, renumbered from 0."""
+        used = np.flatnonzero(self._table.owners)
+        return {
+            "format": PICKLE_FORMAT,
+            "arguments": self._arguments(),
+            "pages": (self._keys.memory[used], self._values.memory[used]),
+            "sequences": {
+                name: (length, dropped, used.searchsorted(pages))
+                for name, (length, dropped, pages) in self._chains.items()
+            },
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format(self, state)
+        PagedKVCache.__init__(self, **state["arguments"])
+        keys, values = state["pages"]
+        self._reserve(len(keys))
+        self._keys.memory[...], self._values.memory[...] = keys, values
+        claimed = self._table.claim(len(keys))
+        for name, (length, dropped, pages) in state["sequences"].items():
+            self._chains[name] = Chain(length, dropped, claimed[pages])
+            self._table.share(claimed[pages])
+        self._table.release(claimed)
+
+
+def _divided(
+    name: str, rows: int, ids: Iterable[Hashable], lengths: object, offsets: object
+) -> tuple[list[Hashable], _kernels.Split]:
+    distinct, split = names.distinct(ids), splits.split_steps(rows, lengths, offsets)
+    if split.count != len(distinct):
+        raise ValueError(
+            f"ids must have one for each of the {split.count} sequences in {name}, which without "
+            f"lengths are its rows, got {len(distinct)}"
+        )
+    return distinct, split
+
+
+def _joined(chains: Sequence[Chain]) -> tuple[Array, list[tuple[int, int]]]:
+    """All the pages, and for each chain where its own start and how many it has dropped."""
+    places, start = [], 0
+    for _, dropped, pages in chains:
+        places.append((start, dropped))
+        start += len(pages)
+    return np.concatenate([NO_PAGES, *[chain.pages for chain in chains]]), places
