@@ -9,8 +9,8 @@ All of them share the cached pages of the system prompt.
 
 import argparse
 import json
-import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -122,7 +122,8 @@ def generate(
     model: Model, prompts: Sequence[list[int]], most_tokens: int, every: int = 3
 ) -> Iterator[tuple[int, list[int]]]:
     """Decode greedily, and give each prompt's number and answer as it ends."""
-    shared = len(os.path.commonprefix([prompt[:-1] for prompt in prompts]))  # type: ignore[arg-type]
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    shared = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
     if shared:
         model.advance({"prefix": prompts[0][:shared]})
     batch: dict[Any, list[int]] = {}

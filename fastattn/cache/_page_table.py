@@ -86,5 +86,5 @@ class PageTable:
             pages, losses = np.unique(
                 np.concatenate([*lost, [*copied.elements()]]).astype(INT64), return_counts=True
             )
-            used -= np.count_nonzero(self.owners[pages] == losses)
+            used -= int(np.count_nonzero(self.owners[pages] == losses))
         return plan, used

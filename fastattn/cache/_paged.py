@@ -257,9 +257,7 @@ class PagedKVCache:
         if self._max_tokens is not None:
             count = min(count, self._table.pages_for(self._max_tokens))
         if used > count:
-            raise MemoryError(
-                f"max_tokens allows {count} pages of {self._table.page_size}, and this append needs {used}"
-            )
+            raise MemoryError(f"max_tokens allows {count} pages, and this append needs {used}")
         if used > len(self._table.owners):
             self._keys, self._values = self._keys.grown(count), self._values.grown(count)
             self._table.widen(count)

@@ -25,9 +25,19 @@ class Operands:
         heads, key_heads = q_shape[self.head_axis], k_shape[self.head_axis]
         if heads % key_heads if key_heads else heads:
             raise ValueError(f"q must have a multiple of the {key_heads} heads of k, got {heads}")
-        self.dtype = checks.result_type(q, k, v, *other_data)
-        self.compute = checks.compute_type(self.dtype)
-        self.q, self.k, self.v = self.readable(q), self.readable(k), self.readable(v)
+        if (
+            q.dtype is k.dtype is v.dtype is FLOAT32
+            and q.flags.carray
+            and k.flags.carray
+            and v.flags.carray
+            and not other_data
+        ):
+            self.dtype = self.compute = FLOAT32  # a small call notices each microsecond
+            self.q, self.k, self.v = q, k, v
+        else:
+            self.dtype = checks.result_type(q, k, v, *other_data)
+            self.compute = checks.compute_type(self.dtype)
+            self.q, self.k, self.v = self.readable(q), self.readable(k), self.readable(v)
         self.views = self.by_head(self.q), self.keys_by_head(self.k), self.keys_by_head(self.v)
         self.output_shape = (*q_shape[:-1], v_shape[-1])
         self.heads: int = heads
@@ -43,8 +53,6 @@ class Operands:
 
     def readable(self, array: Array) -> Array:
         """The array as the kernels can read it: in the compute type or, for float32, in 16 bits."""
-        if array.dtype is self.compute and (flags := array.flags).c_contiguous and flags.aligned:
-            return array
         if self.compute is FLOAT32 and array.dtype.char not in "fd":
             return checks.readable(array, checks.result_type(array))
         return checks.readable(array, self.compute)

@@ -81,8 +81,8 @@ def paged_attention(
     slot j % page_size of page page_table[b, j // page_size]. Entries of the table that no query
     sees may hold anything.
 
-    `lengths` or `offsets` divides the queries, by default one to a sequence. A sequence's last query
-    sits at its last key. The other options are those of `attention`.
+    `lengths` or `offsets` divides the queries, by default one to a sequence. A sequence's last
+    query sits at its last key. The other options are those of `attention`.
     """
     return _passes.forward(
         paged_operands(

@@ -23,14 +23,15 @@ def forward(
     out: Array | None = None,
 ) -> Array | tuple[Array, Array]:
     problem, inputs = _problem(operands, scoring, visibility)
-    shape = operands.output_shape
-    output = Output(out, shape, operands.dtype, inputs, writes_16_bits=True)
-    if not checks.flag("return_lse", return_lse):
-        _kernels.attention_forward(problem, operands.by_head(output.buffer), None)
-        return output.finish()
+    shape, dtype = operands.output_shape, operands.dtype
+    given = None if out is None else Output(out, shape, dtype, inputs, writes_16_bits=True)
+    output = given.buffer if given else np.empty(shape, dtype)
+    if return_lse is False or not checks.flag("return_lse", return_lse):
+        _kernels.attention_forward(problem, operands.by_head(output), None)
+        return given.finish() if given else output
     lse = np.empty((*shape[:-1], 1), operands.compute)
-    _kernels.attention_forward(problem, operands.by_head(output.buffer), operands.by_head(lse))
-    return output.finish(), lse[..., 0]
+    _kernels.attention_forward(problem, operands.by_head(output), operands.by_head(lse))
+    return given.finish() if given else output, lse[..., 0]
 
 
 def forward_into(operands: Operands, scoring: Scoring, visibility: Visibility, own: Array) -> None:

@@ -40,7 +40,7 @@ class Visibility:
         mask: ArrayLike | None = None,
     ) -> None:
         # Truth is not enough: in other libraries, a string or a number here names a kind of mask.
-        if checks.flag("causal", causal) != causal:
+        if type(causal) is not bool and checks.flag("causal", causal) != causal:
             raise TypeError(f"causal must be True or False, got {causal!r}")
         self.left, right = (None, None) if window is None else _checked_window(window)
         self.right = 0 if causal else right

@@ -237,7 +237,7 @@ def paged_attention(
     kv_lengths: ArrayLike,
     **options: Any,
 ) -> Any:
-    """`ragged_attention`, where key j of sequence b is at page_table[b, j // size], slot j % size."""
+    """`ragged_attention`, with key j of sequence b at page_table[b, j // size], slot j % size."""
     counts, size = np.asarray(kv_lengths, np.int64), key_pages.shape[2]
     sequences = np.repeat(np.arange(len(counts)), counts)
     keys = np.arange(len(sequences)) - (np.cumsum(counts) - counts)[sequences]

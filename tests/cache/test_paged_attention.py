@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("isa")
 
 
 def paged(rng, k, v, kv_lengths, size):
-    """Scatter packed keys and values. Unused slots hold NaN, and unused entries no page's number."""
+    """Scatter packed keys and values. Unused slots hold NaN, and unused entries garbage."""
     needed = [-(-n // size) for n in kv_lengths]
     order = rng.permutation(sum(needed) + 2)
     pages = [np.full((len(order), x.shape[1], size, x.shape[2]), np.nan, x.dtype) for x in (k, v)]

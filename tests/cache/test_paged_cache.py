@@ -42,7 +42,7 @@ def as_stored(x, dtype):
 
 
 class CacheMachine(RuleBasedStateMachine):
-    """The model of a sequence is a list of rows, and a list of tokens for its pages, None if freed."""
+    """A sequence is modelled as its rows, and a token for each page, or None if that is freed."""
 
     @initialize(
         dtype=st.sampled_from(DTYPES),

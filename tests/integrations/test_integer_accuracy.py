@@ -15,6 +15,7 @@ from fastattn.models import Embedder
 from support import REAL_BOUNDS, relative_error, widen
 
 MINILM, MODERNBERT = "sentence-transformers/all-MiniLM-L6-v2", "answerdotai/ModernBERT-base"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = " ".join(topics["execmodel"].split())
 SENTENCES = [sentence for sentence in TEXT.split(". ") if 20 < len(sentence) < 150][:16]
 
@@ -37,13 +38,22 @@ def attention_inputs(name):
     return layers
 
 
-@pytest.mark.parametrize("name", [MINILM, MODERNBERT, "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", [MINILM, MODERNBERT, SMOLLM])
 @pytest.mark.parametrize("quantize", REAL_BOUNDS)
 def test_every_layers_attention_is_within_the_bound(int8_isa, name, quantize):
     for q, k, v, causal in attention_inputs(name):
         exact = reference.attention(*widen(q, k, v), causal=causal)
         got = fastattn.attention(q, k, v, causal=causal, quantize=quantize)
         assert relative_error(got, exact) <= REAL_BOUNDS[quantize]
+
+
+def test_an_int8_cache_is_within_its_bound():
+    for *operands, _ in attention_inputs(SMOLLM):
+        q, k, v = (x[0].swapaxes(0, 1) for x in operands)
+        cache = fastattn.PagedKVCache(*k.shape[1:], dtype="int8")
+        cache.append([0], k, v, lengths=[len(k)])
+        exact = reference.ragged_attention(*widen(q, k, v), lengths=[len(q)], causal=True)
+        assert relative_error(cache.attend([0], q, lengths=[len(q)]), exact) <= 0.02
 
 
 def embeddings(name):

@@ -1,7 +1,7 @@
 # Where a block of keys lies, and how it is stored. No other file reads k or v.
 #
-# Keys lie in runs of evenly spaced rows: one for an entry, or one for each page. A block is the same
-# keys either way, and so are the bits.
+# Keys lie in runs of evenly spaced rows: one for an entry, or one for each page. A block is the
+# same keys either way, and so are the bits.
 
 from libc.stdint cimport int64_t
 from libc.string cimport memset

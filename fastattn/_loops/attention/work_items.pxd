@@ -77,8 +77,8 @@ cdef inline void expect_block(
 ) noexcept nogil:
     """Queue the first block of keys begin..end, and the item's biases for it.
 
-    Decoding is bound by memory, and is slowed by fetching more than half a block ahead. So it queues
-    a block's values only when it reaches their keys.
+    Decoding is bound by memory, and is slowed by fetching more than half a block ahead. So it
+    queues a block's values only when it reaches their keys.
     """
     cdef const Operand* bias = &p.bias
     cdef int64_t queries = ceil_div(item.rows, p.group) if bias.strides[2] else 1, member
