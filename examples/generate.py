@@ -122,6 +122,8 @@ def generate(
     model: Model, prompts: Sequence[list[int]], most_tokens: int, every: int = 3
 ) -> Iterator[tuple[int, list[int]]]:
     """Decode greedily, and give each prompt's number and answer as it ends."""
+    for name in list(model.lengths):  # left by a call that was not run to its end
+        model.free(name)
     columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
     shared = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
     if shared:

@@ -255,9 +255,11 @@ class PagedKVCache:
     def _reserve(self, used: int) -> None:
         count = max(used, 2 * len(self._table.owners))
         if self._max_tokens is not None:
-            count = min(count, self._table.pages_for(self._max_tokens))
-        if used > count:
-            raise MemoryError(f"max_tokens allows {count} pages, and this append needs {used}")
+            most = self._table.pages_for(self._max_tokens)
+            if used > most:
+                raise MemoryError(f"max_tokens allows {most} pages, and this append needs {used}")
+            if 2 * count > most:  # so that a pool and its copy never fill more than the cap
+                count = most
         if used > len(self._table.owners):
             self._keys, self._values = self._keys.grown(count), self._values.grown(count)
             self._table.widen(count)
@@ -299,12 +301,18 @@ class PagedKVCache:
         return f"<PagedKVCache {arguments} sequences={len(self._chains)} nbytes={self.nbytes}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        """The pages in use, renumbered from 0."""
-        used = np.flatnonzero(self._table.owners)
+        """The pages in use, renumbered from 0, without what earlier owners left in them."""
+        used, size = np.flatnonzero(self._table.owners), self._keys.rows.shape[2]
+        is_unused = np.ones((len(used), size), bool)
+        for length, dropped, pages in self._chains.values():
+            places = np.arange(len(pages) * size).reshape(-1, size) + dropped * size
+            is_unused[used.searchsorted(pages)] &= places >= length
+        keys, values = self._keys.memory[used], self._values.memory[used]
+        keys.swapaxes(1, 2)[is_unused] = values.swapaxes(1, 2)[is_unused] = 0
         return {
             "format": PICKLE_FORMAT,
             "arguments": self._arguments(),
-            "pages": (self._keys.memory[used], self._values.memory[used]),
+            "pages": (keys, values),
             "sequences": {
                 name: (length, dropped, used.searchsorted(pages))
                 for name, (length, dropped, pages) in self._chains.items()
@@ -316,8 +324,8 @@ class PagedKVCache:
         PagedKVCache.__init__(self, **state["arguments"])
         keys, values = state["pages"]
         self._reserve(len(keys))
-        self._keys.memory[...], self._values.memory[...] = keys, values
         claimed = self._table.claim(len(keys))
+        self._keys.memory[claimed], self._values.memory[claimed] = keys, values
         for name, (length, dropped, pages) in state["sequences"].items():
             self._chains[name] = Chain(length, dropped, claimed[pages])
             self._table.share(claimed[pages])
@@ -329,9 +337,10 @@ def _divided(
 ) -> tuple[list[Hashable], _kernels.Split]:
     distinct, split = names.distinct(ids), splits.split_steps(rows, lengths, offsets)
     if split.count != len(distinct):
+        hint = ", one a row without lengths" if lengths is None and offsets is None else ""
         raise ValueError(
-            f"ids must have one for each of the {split.count} sequences in {name}, which without "
-            f"lengths are its rows, got {len(distinct)}"
+            f"ids must have one for each of the {split.count} sequences in {name}{hint}, "
+            f"got {len(distinct)}"
         )
     return distinct, split
 

@@ -201,7 +201,14 @@ def paged_operands(
     if table.ndim != 2 or len(table) != queries.count:
         form = f"({queries.count}, most pages), with a row for each sequence of q"
         raise checks.wrong_shape("page_table", table, form)
-    keys = splits.entry_lengths("kv_lengths", kv_lengths, len(table), table.shape[1] * k.shape[2])
+    counts = checks.integers("kv_lengths", kv_lengths)
+    checks.expect_shape("kv_lengths", counts, (len(table),), "one for each row of page_table")
+    keys = splits.split_by("kv_lengths", counts, are_lengths=True)
+    if keys.longest > table.shape[1] * k.shape[2]:
+        raise ValueError(
+            f"kv_lengths must fit page_table's {table.shape[1]} pages of {k.shape[2]} keys, "
+            f"got {keys.longest}"
+        )
     places = np.arange(len(table))[:, None] * np.array([table.shape[1], 0], INT64)
     return PagedOperands(
         q,

@@ -296,3 +296,20 @@ def test_stored_pickles_open():
     assert len(stored) == len(DTYPES)
     for cache, expected in stored:
         assert_close(cache.attend(["prompt", "fork"], ones(2, 2, 40)), expected, 1e-5)
+
+
+def test_a_pickle_holds_nothing_of_freed_or_truncated_rows():
+    cache, secret = PagedKVCache(1, 4, page_size=8), np.full((8, 1, 4), 12345, "f")
+    cache.append(["a", "b"], *[np.concatenate([secret, secret])] * 2, lengths=[8, 8])
+    cache.free("a")
+    cache.truncate("b", 1)
+    cache.append(["c"], secret[:1] * 0, secret[:1] * 0)
+    assert pickle.dumps(cache).count(secret[0, 0, 0].tobytes()) == 2 * 4
+
+
+def test_a_pool_over_half_the_cap_is_never_copied():
+    cache, rows = PagedKVCache(1, 4, page_size=8, max_tokens=128), np.ones((72, 1, 4), "f")
+    cache.append(["a"], rows, rows, lengths=[72])
+    pool = cache._keys.memory
+    cache.append(["b"], rows[:56], rows[:56], lengths=[56])
+    assert cache._keys.memory is pool

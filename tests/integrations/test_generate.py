@@ -38,6 +38,7 @@ def test_greedy_tokens_alone_and_in_any_batch(prompts, answers):
     model = example.Model()
     for prompt, answer in zip(prompts, answers, strict=True):
         assert list(example.generate(model, [prompt], TOKENS)) == [(0, answer)]
+    next(example.generate(model, prompts, 1))  # and abandoned
     for every in 0, 1, 5, 100:
         assert dict(example.generate(model, prompts, TOKENS, every)) == dict(enumerate(answers))
     assert not any(layer.cache.nbytes for layer in model.layers)
