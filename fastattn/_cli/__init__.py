@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastattn._cli import commands
+from fastattn._cli.formats import FORMATS
 
 FAILED, INTERRUPTED, PIPE_CLOSED = 1, 130, 141  # the last two as a shell reports the signals
 
@@ -68,21 +69,21 @@ def _parser() -> argparse.ArgumentParser:
     info = command("info", "print the version, instruction set and thread count as JSON")
     info.set_defaults(run=commands.info)
 
-    embed = command("embed", "write one embedding for each line of text")
+    embed = command("embed", "write one embedding for each line or record")
     embed.set_defaults(run=commands.embed)
     _add_model_arguments(embed)
     _add_file_arguments(embed)
     prompt = embed.add_mutually_exclusive_group()
-    prompt.add_argument("--prompt", metavar="TEXT", help="put this before every line")
+    prompt.add_argument("--prompt", metavar="TEXT", help="put this before every text")
     prompt.add_argument("--prompt-name", metavar="NAME", help="use this prompt of the checkpoint")
 
-    rerank = command("rerank", "score each line of text against a query")
+    rerank = command("rerank", "score each line or record against a query")
     rerank.set_defaults(run=commands.rerank)
     _add_model_arguments(rerank)
-    rerank.add_argument("query", metavar="QUERY", help="what the lines should be relevant to")
+    rerank.add_argument("query", metavar="QUERY", help="what the texts should be relevant to")
     _add_file_arguments(rerank)
     rerank.add_argument(
-        "--top", type=_positive, metavar="K", help="write only the best K lines, best first"
+        "--top", type=_positive, metavar="K", help="write only the best K texts, best first"
     )
     return parser
 
@@ -98,8 +99,10 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_file_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-i", "--input", type=_file, metavar="FILE", help="one text a line (default: stdin)")
+    add("-i", "--input", type=_file, metavar="FILE", help="lines or records (default: stdin)")
     add("-o", "--output", type=_file, metavar="FILE", help=".npy, or JSON Lines (default: stdout)")
+    add("--format", choices=FORMATS, help="of the input (default: by its name, else lines)")
+    add("--field", metavar="NAME", help="the field of a record that holds its text (text)")
     add("--encoding", type=_text_encoding, default="utf-8", help="of input without a BOM (utf-8)")
 
 

@@ -1,19 +1,22 @@
 """What each subcommand does."""
 
 import heapq
+import io
 import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import metadata
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 
 import fastattn
+from fastattn._cli.corpus import read_texts
 from fastattn._cli.destination import open_output, refuse_input_as_output
-from fastattn._cli.reading import batches, read_lines
+from fastattn._cli.formats import check_output_name, input_format
+from fastattn._cli.reading import batches
 from fastattn._cli.writing import is_npy, write_json_lines, write_npy
 from fastattn._core.checks import Array
 
@@ -57,19 +60,21 @@ def _model_options(args: Namespace) -> dict[str, Any]:
 
 @contextmanager
 def _session(args: Namespace) -> Iterator[tuple[Iterator[list[str]], BinaryIO]]:
-    """Batches of input lines, and the output. Both open before a model is fetched."""
+    """Batches of input texts, and the output. Both open before a model is fetched."""
     if args.threads:
         fastattn.set_num_threads(args.threads)
     refuse_input_as_output(args.input, args.output)
+    kind = input_format(args.input, args.format, args.field)
+    check_output_name(args.output)
     with ExitStack() as stack:
         source = stack.enter_context(args.input.open("rb")) if args.input else sys.stdin.buffer
         output = stack.enter_context(open_output(args.output))
-        lines = read_lines(source, str(args.input or "standard input"), args.encoding)
+        texts = read_texts(cast(io.BufferedIOBase, source), kind, args)
         if sys.stderr.isatty() and not (source.isatty() or output.isatty()):
             from tqdm import tqdm
 
-            lines = iter(stack.enter_context(tqdm(lines, unit=" lines", delay=2, leave=False)))
-        yield batches(lines), output
+            texts = iter(stack.enter_context(tqdm(texts, unit=" texts", delay=2, leave=False)))
+        yield batches(texts), output
 
 
 def _write_rows(blocks: Iterator[Array], output: BinaryIO, args: Namespace) -> None:

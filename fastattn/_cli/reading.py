@@ -1,8 +1,9 @@
 """Lines of text from a byte stream."""
 
 import codecs
+import io
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from typing import Any
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -12,7 +13,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
-_READ_BYTES = 1 << 16
+_IF_COMPRESSED = "If it is gzip data, unpack it or end its name in .gz"
 _BATCH_LINES, _BATCH_CHARACTERS = 1024, 1 << 20
 
 # Bad bytes decode to a lone surrogate, which no valid text holds, so that their line is known.
@@ -20,44 +21,51 @@ _UNDECODABLE = "\udfff"
 codecs.register_error("fastattn.mark", lambda error: (_UNDECODABLE, error.end))
 
 
-def read_lines(stream: BinaryIO, name: str, encoding: str) -> Iterator[str]:
-    """Yield each line without its LF or CRLF. A byte-order mark overrides `encoding`."""
-    head = stream.read(4)
+class LineError(ValueError):
+    """A fault of the input, at a line that counts from 1."""
+
+    def __init__(self, number: int, problem: str) -> None:
+        super().__init__(f"line {number}: {problem}")
+
+
+class _Rejoined(io.RawIOBase):
+    """A stream with its first bytes put back, since a pipe cannot be rewound."""
+
+    def __init__(self, head: bytes, rest: io.BufferedIOBase) -> None:
+        self._head, self._rest = io.BytesIO(head), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        # Only what has arrived: to fill the buffer would be to wait on an open pipe.
+        data = self._head.read(len(buffer)) or self._rest.read1(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def read_lines(stream: io.BufferedIOBase, encoding: str) -> Iterator[str]:
+    """Yield each line with its LF or CRLF. A byte-order mark overrides `encoding`."""
+    if not (head := stream.read(4)):
+        return
     encoding = next((codec for mark, codec in _MARKS.items() if head.startswith(mark)), encoding)
-    for number, line in enumerate(_split(_decode(head, stream, encoding)), 1):
-        text = line.removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")
-        if _UNDECODABLE in text:
-            problem = f"not valid {encoding}; name the file's encoding with --encoding"
-        elif "\0" in text:
-            problem = "holds a NUL; for UTF-16 without a BOM, pass --encoding utf-16-le (or -be)"
-        elif number == 1 and "\r" in text and not line.endswith("\n"):
-            problem = "the lines end in CR alone; convert them to LF or CRLF"
-        else:
+    whole = io.BufferedReader(_Rejoined(head, stream))
+    with io.TextIOWrapper(whole, encoding, "fastattn.mark", newline="\n") as lines:
+        for number, line in enumerate(lines, 1):
+            if _UNDECODABLE in line:
+                advice = "name the file's encoding with --encoding"
+                raise LineError(number, f"not valid {encoding}; {advice}. {_IF_COMPRESSED}")
+            if "\0" in line:
+                advice = "for UTF-16 without a BOM, pass --encoding utf-16-le (or -be)"
+                raise LineError(number, f"holds a NUL; {advice}. {_IF_COMPRESSED}")
+            if number == 1 and "\r" in line[:-1] and not line.endswith("\n"):
+                raise LineError(number, "the lines end in CR alone; convert them to LF or CRLF")
             if line != "\ufeff":  # a file of nothing but a mark is empty
-                yield text
-            continue
-        raise ValueError(f"{name}, line {number}: {problem}")
+                yield line.removeprefix("\ufeff")
 
 
-def _decode(data: bytes, stream: BinaryIO, encoding: str) -> Iterator[str]:
-    decoder = codecs.getincrementaldecoder(encoding)("fastattn.mark")
-    while data:
-        yield decoder.decode(data)
-        data = stream.read(_READ_BYTES)
-    yield decoder.decode(b"", final=True)
-
-
-def _split(pieces: Iterable[str]) -> Iterator[str]:
-    """Split after LF only. `str.splitlines` would also split at form feeds and U+2028."""
-    unfinished: list[str] = []
-    for piece in pieces:
-        *ends, rest = piece.split("\n")
-        for end in ends:
-            yield "".join([*unfinished, end, "\n"])
-            unfinished.clear()
-        unfinished.append(rest)
-    if last := "".join(unfinished):
-        yield last
+def without_ending(line: str) -> str:
+    return line.removesuffix("\n").removesuffix("\r")
 
 
 def batches(lines: Iterable[str]) -> Iterator[list[str]]:

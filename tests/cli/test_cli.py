@@ -1,6 +1,7 @@
 """The `fastattn` command, on tiny generated checkpoints."""
 
 import codecs
+import gzip
 import io
 import json
 import os
@@ -54,14 +55,20 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
+class Trickle(io.BytesIO):
+    """Splits marks, characters and CRLFs between reads, as a pipe may."""
+
+    def read1(self, _):
+        return super().read1(3)
+
+
 def lines_of(data, encoding="utf-8"):
-    return list(reading.read_lines(io.BytesIO(data), "input", encoding))
+    return list(map(reading.without_ending, reading.read_lines(Trickle(data), encoding)))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
-def test_marks_and_line_endings_do_not_change_the_lines(encoding, ending, monkeypatch):
-    monkeypatch.setattr(reading, "_READ_BYTES", 3)
+def test_marks_and_line_endings_do_not_change_the_lines(encoding, ending):
     text = PLAIN.replace("\n", ending)
     assert lines_of(f"\ufeff{text}".encode(encoding)) == TEXTS
     assert lines_of(text.encode(encoding), encoding) == TEXTS
@@ -118,6 +125,32 @@ def test_rerank(run, reranker):
     ]
 
 
+@pytest.mark.parametrize("command", ["embed", "rerank"])
+def test_records_give_the_rows_of_their_texts(run, embedder, reranker, command):
+    words = ["embed", embedder] if command == "embed" else ["rerank", reranker, "cat"]
+    corpus = "".join(f"{json.dumps({'id': n, 'text': text})}\n\n" for n, text in enumerate(TEXTS))
+    Path("in.jsonl.gz").write_bytes(gzip.compress(corpus.encode()))
+    table = "id,body\n" + "".join(f'{n},"{text}"\n' for n, text in enumerate(TEXTS))
+    expected = run(*words)
+    assert len(expected[1]) == len(TEXTS)
+    assert run(*words, "-i", "in.jsonl.gz") == expected
+    assert run(*words, "--format", "csv", "--field", "body", stdin=table.encode()) == expected
+
+
+def test_top_counts_records(run, reranker):
+    table = b'id,text\n\n7,"a\ncat"\n8,dog\n'
+    _, best, _ = run("rerank", reranker, "cat", "--top", "2", "--format", "csv", stdin=table)
+    assert {record["line"]: record["text"] for record in best} == {1: "a\ncat", 2: "dog"}
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.NPZ", "out.npy.gz"])
+def test_an_output_named_like_another_format_gets_a_warning(run, embedder, name):
+    status, _, warning = run("embed", embedder, "-o", name)
+    assert (status, warning.count("\n")) == (0, 1)
+    assert f"warning: {name} will hold plain JSON Lines" in warning
+    assert list(map(json.loads, Path(name).read_text().splitlines())) == run("embed", embedder)[1]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -125,6 +158,10 @@ def test_rerank(run, reranker):
         (["-i", "absent.txt", "-o", "old.npy"], "absent.txt: No such file"),
         (["-o", "absent/new.npy"], "absent/new.npy: No such file"),
         (["-i", "old.npy", "-o", "old.npy"], "is the input too"),
+        (["--format", "jsonl", "-o", "new.npy"], "standard input, line 4"),
+        (["--field", "body", "-o", "new.npy"], "--field needs records"),
+        (["-i", "in.parquet", "-o", "new.npy"], "Parquet files are not read"),
+        (["-i", "old.npy", "--format", "csv", "--field", "a", "-o", "new.npy"], "no field 'a'"),
         (["--prompt-name", "unheard", "-o", "new.jsonl"], "unheard"),
     ],
 )
@@ -273,3 +310,26 @@ def test_a_closed_pipe_is_quiet(embedder):
         process.stdout.close()
         _, error = process.communicate(b"a\n", timeout=60)
     assert (process.returncode, error) == (141, b"")
+
+
+@pytest.mark.parametrize(
+    ("kind", "header", "row"),
+    [("lines", b"", b"a\n"), ("jsonl", b"", b'{"text":"a"}\n'), ("csv", b"text\n", b"a\n")],
+)
+def test_an_open_pipe_gets_the_finished_batches(embedder, monkeypatch, capsys, kind, header, row):
+    class OpenPipe(io.RawIOBase):
+        """Where a real pipe would block, it notes the output so far, and ends."""
+
+        data, output = io.BytesIO(header + row * 2100), None
+
+        def readable(self):
+            return True
+
+        def readinto(self, buffer):
+            if not (count := self.data.readinto(buffer)) and self.output is None:
+                self.output = capsys.readouterr().out
+            return count
+
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(pipe := OpenPipe())))
+    assert main(["embed", embedder, "--format", kind]) == 0
+    assert (pipe.output.count("\n"), capsys.readouterr().out.count("\n")) == (2048, 52)
