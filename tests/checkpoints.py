@@ -47,6 +47,21 @@ def tiny_embedder(folder, architecture="bert"):
     return folder
 
 
+def add_dense(folder, inputs, outputs, **settings):
+    """A Dense module before the last one. Gives its weights."""
+    modules, rng = json.loads((folder / "modules.json").read_text()), np.random.default_rng(outputs)
+    path = f"{len(modules) - 1}_Dense"
+    modules.insert(-1, {"path": path, "type": "sentence_transformers.models.Dense"})
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / path).mkdir()
+    edit(folder / path / "config.json", in_features=inputs, out_features=outputs, **settings)
+    weights = {"linear.weight": rng.standard_normal((outputs, inputs), "f") / inputs**0.5}
+    if settings.get("bias", True):
+        weights["linear.bias"] = rng.standard_normal(outputs, "f")
+    save_file(weights, folder / path / "model.safetensors")
+    return weights
+
+
 def tiny_reranker(folder, architecture="bert", labels=1):
     """With one label its scores go through a sigmoid."""
     folder = _write(folder, architecture, labels)

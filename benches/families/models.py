@@ -68,6 +68,19 @@ def minilm(kind: str, int8: bool) -> Case:
     return Case(ours, peers)
 
 
+def mpnet(quantize: str | None) -> Case:
+    name, texts = "sentence-transformers/all-mpnet-base-v2", corpus("paragraphs")
+    embedder = load("fastattn.models").Embedder
+
+    def prepare(threads: int) -> Call:
+        load("torch").set_num_threads(threads)
+        return partial(load("sentence_transformers").SentenceTransformer(name).encode, texts)
+
+    exact = partial(embedder.from_pretrained(name).encode, texts) if quantize else None
+    ours = embedder.from_pretrained(name, quantize=quantize)
+    return Case(partial(ours.encode, texts), [Peer("sentence-transformers", prepare)], exact=exact)
+
+
 def modernbert() -> Case:
     """Rounding grows through 22 layers, so both sides give the mean over tokens."""
     text = pipeline.long_text()
@@ -167,6 +180,12 @@ if "fastattn" in INSTALLED:
     if not missing(["torch", "transformers"]):
         about = f"ModernBERT-base, {pipeline.TOKENS:,} tokens"
         ROWS.append(Row("modernbert", about, modernbert, Target(1.5)))
+    if "sentence-transformers" in INSTALLED:
+        about = "all-mpnet-base-v2, 96 paragraphs"
+        ROWS += [
+            Row("mpnet", about, partial(mpnet, None), Target(1.5)),
+            Row("mpnet-int16", f"{about}, int16", partial(mpnet, "int16"), Target(2.5)),
+        ]
     if any(PEERS[name].has_int8 for name in INSTALLED[1:]):
         ROWS.append(relative("int8-cosine", "1 - mean cosine with float32", int8_error))
     if STATUS.exists():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from fastattn._blocks.heads import Heads
 from fastattn._blocks.linear import Linear
+from fastattn._blocks.norm import Norm
 from fastattn._blocks.rope import Rope
 from fastattn._blocks.workspace import RaggedWorkspace, Workspace
 from fastattn._core.checks import Array
@@ -18,13 +19,14 @@ _EVERY_KEY = Visibility()
 
 @dataclass
 class Attention:
-    """output(attention(rope(q), rope(k), v)) + residual. `qkv` has the layout of `heads`."""
+    """output(attention(rope(norm(q)), rope(norm(k)), v)) + residual. `heads` lays out `qkv`."""
 
     heads: Heads
     qkv: Linear
     output: Linear
     rope: Rope | None = None
     scoring: Scoring = _SCALED_DOT_PRODUCT  # unless a call brings its own
+    head_norms: tuple[Norm, Norm] | None = None  # of each head of q, and of k
 
     def __call__(
         self,
@@ -38,6 +40,9 @@ class Attention:
         self.qkv(x, out=workspace.projected)
         if workspace.memory is not None:
             self.qkv(workspace.memory, out=workspace.kv, first=self.heads.keys_at)
+        if self.head_norms is not None:
+            for norm, heads in zip(self.head_norms, (workspace.q, workspace.k), strict=True):
+                norm(heads, out=heads)
         if self.rope is not None:
             assert isinstance(workspace, RaggedWorkspace)  # whose splits give the positions
             self.rope(workspace.q, workspace.queries)

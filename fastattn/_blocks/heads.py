@@ -9,16 +9,17 @@ from fastattn._core.checks import FLOAT32, Array
 
 
 class Heads:
-    """`count` heads of `size` features. One linear map gives all of them: [q | gap | k | v].
+    """`count` heads of `size` features, which share `kv_count` heads of keys and of values.
 
-    The gap starts the keys on a strip of their own, so that cross attention can apply each side
-    alone from the same packed weights.
+    One linear map gives all of them: [q | gap | k | v]. The gap starts the keys on a strip of their
+    own, so that cross attention can apply each side alone from the same packed weights.
     """
 
-    def __init__(self, count: int, size: int) -> None:
-        self.count, self.size, self.width = count, size, count * size
+    def __init__(self, count: int, size: int, kv_count: int | None = None) -> None:
+        self.count, self.kv_count, self.size = count, kv_count or count, size
+        self.width, self.kv_width = count * size, self.kv_count * size
         self.keys_at = -(-self.width // WIDEST_STRIP) * WIDEST_STRIP
-        self.channels = self.keys_at + 2 * self.width
+        self.channels = self.keys_at + 2 * self.kv_width
 
     def join(self, q: Array, k: Array, v: Array) -> Array:
         """The weight, or the bias, of that one map."""

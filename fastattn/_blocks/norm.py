@@ -17,7 +17,7 @@ class Norm:
         self._bias = None if bias is None else bias.astype(FLOAT32)
 
     def __call__(self, x: Array, out: Array | None = None) -> Array:
-        """`out` may be `x`."""
+        """`out` may be `x`, and if it is given they may be (rows, heads, size)."""
         if out is None:
             out = _kernels.new_rows(*x.shape)
         _kernels.layer_norm(x, self._weight, self._bias, self.eps, self._bias is not None, out)

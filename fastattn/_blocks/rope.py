@@ -9,15 +9,29 @@ from fastattn._core.checks import FLOAT32, Array
 
 
 class Rope:
-    """Rotates features i and i + size / 2 of each head by position * theta ** (-2i / size)."""
+    """Rotates features i and i + size / 2 of each head by position * frequencies[i].
 
-    def __init__(self, head_size: int, positions: int, theta: float) -> None:
-        # The angles are rounded to float32 at each step, as they are in training.
+    The angles are rounded to float32 at each step, as they are in training. Their table grows to
+    the longest sequence seen. It is replaced whole, so threads may still share the block.
+    """
+
+    def __init__(self, frequencies: Array) -> None:
+        self._frequencies = frequencies.astype(FLOAT32)
+        self._table = self._table_for(1)
+
+    @staticmethod
+    def frequencies(head_size: int, theta: float) -> Array:
+        """theta ** (-2i / head_size)."""
         exponents = np.arange(0, head_size, 2, dtype=FLOAT32) / np.float32(head_size)
-        periods = (theta ** exponents.astype(np.float64)).astype(FLOAT32)
-        angles = np.arange(positions, dtype=FLOAT32)[:, None] * (1 / periods)
-        self._table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+        periods: Array = (theta ** exponents.astype(np.float64)).astype(FLOAT32)
+        return 1 / periods
 
     def __call__(self, x: Array, split: _kernels.Split) -> None:
         """Rotate x, (tokens, heads, size), in place by each token's position in its sequence."""
-        _kernels.rotate_by_table(split, self._table, x)
+        if len(table := self._table) < split.longest:
+            self._table = table = self._table_for(1 << (split.longest - 1).bit_length())
+        _kernels.rotate_by_table(split, table, x)
+
+    def _table_for(self, positions: int) -> Array:
+        angles = np.arange(positions, dtype=FLOAT32)[:, None] * self._frequencies
+        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)

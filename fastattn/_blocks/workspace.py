@@ -33,11 +33,12 @@ class Workspace(ABC):
             self.kv = self.projected[:, heads.keys_at :]
         else:
             self.projected = new_rows(tokens, heads.width)
-            self.kv = new_rows(len(memory), 2 * heads.width)
+            self.kv = new_rows(len(memory), 2 * heads.kv_width)
         self.mixed = new_rows(tokens, heads.width)
-        width, by_head = heads.width, (-1, heads.count, heads.size)
-        self.q, self.out = self.projected[:, :width].reshape(by_head), self.mixed.reshape(by_head)
-        self.k, self.v = self.kv[:, :width].reshape(by_head), self.kv[:, width:].reshape(by_head)
+        by_head = (-1, heads.count, heads.size)
+        self.q = self.projected[:, : heads.width].reshape(by_head)
+        self.out = self.mixed.reshape(by_head)
+        self.k, self.v = self.kv.reshape(-1, 2, heads.kv_count, heads.size).swapaxes(0, 1)
 
     @abstractmethod
     def attend(self, scoring: Scoring, visibility: Visibility) -> None:
@@ -77,7 +78,7 @@ class DenseWorkspace(Workspace):
         self._cache = cache
 
         def by_entry(rows: Array, length: int) -> Array:
-            return rows.reshape(batch, length, heads.count, heads.size).swapaxes(1, 2)
+            return rows.reshape(batch, length, *rows.shape[1:]).swapaxes(1, 2)
 
         self.q, self.out = by_entry(self.q, queries), by_entry(self.out, queries)
         self.k, self.v = by_entry(self.k, keys), by_entry(self.v, keys)

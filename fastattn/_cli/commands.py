@@ -1,6 +1,5 @@
 """What each subcommand does."""
 
-import heapq
 import io
 import json
 import sys
@@ -8,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import metadata
+from itertools import chain
 from typing import Any, BinaryIO, cast
 
 import numpy as np
@@ -47,11 +47,20 @@ def rerank(args: Namespace) -> None:
         raise ValueError("--top writes JSON Lines, so --output cannot be a .npy file")
     with _session(args) as (texts, output):
         model = Reranker.from_pretrained(args.model, **_model_options(args))
-        scored = ((batch, model.predict([(args.query, text) for text in batch])) for batch in texts)
         if args.top:
-            _write_best(scored, output, args.top)
+            documents = chain.from_iterable(texts)
+            hits = model.rank(args.query, documents, top_k=args.top, return_documents=True)
+            scores = _finite(np.array([hit["score"] for hit in hits], np.float32))
+            for hit, score in zip(hits, scores, strict=True):
+                row = {
+                    "line": hit["corpus_id"] + 1,
+                    "score": float(str(score)),
+                    "text": hit["text"],
+                }
+                output.write(f"{json.dumps(row)}\n".encode())
         else:
-            _write_rows((scores for _, scores in scored), output, args)
+            blocks = (model.predict([(args.query, text) for text in batch]) for batch in texts)
+            _write_rows(blocks, output, args)
 
 
 def _model_options(args: Namespace) -> dict[str, Any]:
@@ -82,20 +91,6 @@ def _write_rows(blocks: Iterator[Array], output: BinaryIO, args: Namespace) -> N
         write_npy(blocks, output)
     else:
         write_json_lines(map(_finite, blocks), output)
-
-
-def _write_best(scored: Iterator[tuple[list[str], Array]], output: BinaryIO, count: int) -> None:
-    def records() -> Iterator[dict[str, Any]]:
-        line = 0
-        for texts, scores in scored:
-            if scores.ndim > 1:
-                raise ValueError(f"--top needs one score a line; the model gives {scores.shape[1]}")
-            for text, score in zip(texts, _finite(scores), strict=True):
-                line += 1
-                yield {"line": line, "score": float(str(score)), "text": text}
-
-    best = heapq.nlargest(count, records(), key=lambda record: record["score"])
-    output.writelines(f"{json.dumps(record)}\n".encode() for record in best)
 
 
 def _finite(block: Array) -> Array:

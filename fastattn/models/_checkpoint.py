@@ -14,16 +14,34 @@ from fastattn.models._values import Values
 Location: TypeAlias = "str | os.PathLike[str]"
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+# The hub's first models have no owner.
+_OWNERLESS = re.compile(
+    r"(distil|xlm-)?(bert|roberta)-(base|large)"
+    r"(-(cased|uncased|chinese|german|multilingual|finetuned|mnli|openai)(-.*)?)?",
+    re.IGNORECASE,
+)
 
 
 class Checkpoint:
     """The files of one revision. What the cache knows is never asked of the hub."""
 
-    def __init__(self, location: Location, revision: str | None, local_files_only: bool) -> None:
-        if not isinstance(location, (str, os.PathLike)):
-            raise TypeError(f"name_or_folder must be a str or path, got {type(location).__name__}")
-        if not isinstance(revision, str | None):
-            raise TypeError(f"revision must be a str or None, got {type(revision).__name__}")
+    def __init__(
+        self,
+        location: Location,
+        *,
+        default_owner: str,
+        revision: str | None,
+        subfolder: str | None,
+        cache_dir: Location | None,
+        token: str | bool | None,
+        local_files_only: bool,
+    ) -> None:
+        _expect("name_or_folder", location, str | os.PathLike, "a str or path")
+        _expect("revision", revision, str | None, "a str or None")
+        _expect("subfolder", subfolder, str | None, "a str or None")
+        _expect("cache_dir", cache_dir, str | os.PathLike | None, "a str, a path or None")
+        _expect("token", token, str | bool | None, "a str, a bool or None")
+        self._subfolder = subfolder or ""
         self.name = os.fspath(location)
         self._folder = Path(os.path.expanduser(self.name))  # noqa: PTH111 (Path's raises on "~typo")
         self._on_hub = not (self.name and self._folder.is_dir())
@@ -33,14 +51,17 @@ class Checkpoint:
             return
         if not isinstance(location, str) or not _HUB_NAME.fullmatch(self.name):
             raise FileNotFoundError(f"{self.name!r} is neither a folder nor a Hugging Face name")
+        if "/" not in self.name and not _OWNERLESS.fullmatch(self.name):
+            self.name = f"{default_owner}/{self.name}"
 
         from huggingface_hub import constants
 
         self._offline = local_files_only or constants.HF_HUB_OFFLINE
         self._revision = revision or "main"
-        self._downloading = False
+        self._cache = Path(cache_dir or constants.HF_HUB_CACHE).expanduser()
+        self._token, self._downloading = token, False
         # huggingface_hub takes the newline that ends a hand-written ref for part of the commit.
-        cache = Path(constants.HF_HUB_CACHE, "models--" + self.name.replace("/", "--"))
+        cache = self._cache / f"models--{self.name.replace('/', '--')}"
         if (ref := cache / "refs" / self._revision).is_file():
             self._revision = ref.read_text().strip()
 
@@ -49,6 +70,7 @@ class Checkpoint:
 
         A `rare` file is fetched only along with others, so a cached model needs no network for it.
         """
+        file = Path(self._subfolder, file).as_posix()
         if Path(file).is_absolute() or ".." in Path(file).parts:
             raise ValueError(f"{self.name} refers to {file!r}, which is outside it")
         if (self._folder / file).is_file():
@@ -58,7 +80,7 @@ class Checkpoint:
 
         from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
 
-        cached = try_to_load_from_cache(self.name, file, revision=self._revision)
+        cached = try_to_load_from_cache(self.name, file, self._cache, self._revision)
         if isinstance(cached, str):
             return self._pinned(Path(cached), file)
         if cached is _CACHED_NO_EXIST or (rare and not self._downloading):
@@ -68,15 +90,15 @@ class Checkpoint:
             return None
         return self._download(file)
 
-    def require(self, file: str) -> Path:
+    def require(self, file: str, hint: str = "") -> Path:
         path = self.find(file)
         if path is None:
-            raise self.missing(file)
+            raise self.missing(file, hint)
         return path
 
     def missing(self, file: str, hint: str = "") -> FileNotFoundError:
         cached = " in the cache, and downloads are off" if self._on_hub and self._offline else ""
-        return FileNotFoundError(f"{self.name} has no {file}{cached}{hint}")
+        return FileNotFoundError(f"{self.name} has no {Path(self._subfolder, file)}{cached}{hint}")
 
     def damaged(self, path: Path, reason: object) -> ValueError:
         advice = "delete it and fetch it again" if self._on_hub else "correct or replace it"
@@ -88,7 +110,8 @@ class Checkpoint:
 
     def warn(self) -> None:
         """Give the doubts as warnings at the line that called `from_pretrained`."""
-        if files := ", ".join(sorted(self._unfetched - {"model.safetensors"})):  # shards serve
+        sharded = Path(self._subfolder, "model.safetensors").as_posix()  # or loading had failed
+        if files := ", ".join(sorted(self._unfetched - {sharded})):
             self.doubt(
                 f"the cache does not know whether {self.name} has {files}, and downloads are off; "
                 "results may be wrong if it does, so load it once with downloads on"
@@ -98,7 +121,7 @@ class Checkpoint:
 
     def values(self, file: str, *, optional: bool = False, rare: bool = False) -> Values:
         contents = self.json(file, optional=optional, rare=rare)
-        return Values(str(self._folder / file), contents)
+        return Values(str(self._folder / self._subfolder / file), contents)
 
     def json(
         self, file: str, kind: type = dict, *, optional: bool = False, rare: bool = False
@@ -122,11 +145,14 @@ class Checkpoint:
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            path = Path(hf_hub_download(self.name, file, revision=self._revision))
+            path = hf_hub_download(
+                self.name, file, revision=self._revision, cache_dir=self._cache, token=self._token
+            )
         except errors.LocalEntryNotFoundError as error:
-            response = getattr(error.__cause__, "response", None)
-            if getattr(response, "status_code", None) == 404:
+            if _status(error.__cause__) == 404:
                 return None  # a mirror's answer, which lacks the hub's error code
+            if _status(error.__cause__):
+                raise self._refused(file, error.__cause__) from error
             raise OSError(
                 f"{file} of {self.name} is not in the cache and could not be downloaded; "
                 "local_files_only=True loads from the cache alone"
@@ -134,13 +160,31 @@ class Checkpoint:
         except errors.EntryNotFoundError:
             return None
         except errors.HfHubHTTPError as error:
-            raise OSError(
-                f"{self.name!r} is not a folder, and the hub did not give its {file}: {error}"
-            ) from error
+            raise self._refused(file, error) from error
         self._downloading = True
-        return self._pinned(path, file)
+        return self._pinned(Path(path), file)
+
+    def _refused(self, file: str, error: BaseException | None) -> OSError:
+        advice = (
+            "; check the name, or if the model is gated or private, get access and pass a token"
+            if _status(error) in (401, 403)
+            else ""
+        )
+        return OSError(
+            f"{self.name!r} is not a folder, and the hub answered {_status(error)} "
+            f"for its {file}{advice}: {error}"
+        )
 
     def _pinned(self, path: Path, file: str) -> Path:
         self._folder = path.parents[len(Path(file).parts) - 1]
         self._revision = self._folder.name  # the commit, so that all files come from the same one
         return path
+
+
+def _expect(name: str, value: object, kinds: Any, description: str) -> None:
+    if not isinstance(value, kinds):
+        raise TypeError(f"{name} must be {description}, got {type(value).__name__}")
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)

@@ -3,21 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from fastattn._core.checks import Array, flag
+from fastattn._core.checks import Array, flag, integer
+from fastattn.models._architectures.base import Architecture
 from fastattn.models._checkpoint import Checkpoint
+from fastattn.models._loader import Loader
 from fastattn.models._model import Model
-from fastattn.models._pooling import normalized, pool, without_prefix
+from fastattn.models._pooling import ACTIVATIONS, normalized, pool, without_prefix
 from fastattn.models._settings import embedder_settings
-from fastattn.models._text import Batch, batches, checked_text, gathered, numbered
+from fastattn.models._similarity import similarity
+from fastattn.models._text import Batch, batches, checked_text, gathered, numbered, reported
 from fastattn.models._truncation import encoded
 from fastattn.models._values import TEXT, Json, Values
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_ROLES = ("query", "document")  # prompts that are empty unless the checkpoint gives them
+
+
+class _Options(TypedDict, total=False):
+    """The keywords of `encode`."""
+
+    prompt_name: str | None
+    prompt: str | None
+    normalize: bool | None
+    truncate_dim: int | None
+    normalize_embeddings: bool
+    progress: bool
+    show_progress_bar: bool | None
+    batch_size: int
+    convert_to_numpy: bool
+
 
 class Embedder(Model):
-    """A sentence-transformers model: tokenizer, transformer, pooling and normalising."""
+    """A sentence-transformers model: tokenizer, transformer, pooling, dense maps, normalising."""
 
     _texts_per_item = 1
 
@@ -28,38 +52,98 @@ class Embedder(Model):
         prompt_name: str | None = None,
         prompt: str | None = None,
         normalize: bool | None = None,
+        truncate_dim: int | None = None,
+        normalize_embeddings: bool = False,
         progress: bool = False,
+        show_progress_bar: bool | None = None,
+        batch_size: int = 32,
+        convert_to_numpy: bool = True,
     ) -> Array:
-        """Float32 embeddings, (texts, hidden), or (hidden,) for one str.
+        """Float32 embeddings, (texts, width), or (width,) for one str.
 
-        Texts are read a batch at a time, and each is cut to `max_length` tokens. `prompt`, or the
-        checkpoint's prompt of that name, goes before each. None means the checkpoint's setting.
+        Texts are read a batch at a time, and each is cut to `max_length` tokens. None means the
+        checkpoint's setting.
+
+        Args:
+            prompt_name: Which of the checkpoint's prompts goes before each text.
+            prompt: What goes before each text.
+            normalize: Scale to unit length, before `truncate_dim`.
+            truncate_dim: Keep only this many leading features.
+            normalize_embeddings: Scale to unit length, after `truncate_dim`.
+            progress: Show a bar on standard error, as `show_progress_bar` does.
+            batch_size: Has no effect: batches are filled by their tokens.
+            convert_to_numpy: Must be True.
         """
         prefix, modes = self._prompt(prompt_name, prompt), self._settings["pooling"]
         unpooled = 0 if self._settings["include_prompt"] else self._tokens_in(prefix)
         normalize = (
             self._settings["normalize"] if normalize is None else flag("normalize", normalize)
         )
+        normalize_embeddings = flag("normalize_embeddings", normalize_embeddings)
+        width = self.get_embedding_dimension()
+        if truncate_dim is not None:
+            width = min(self._width, integer("truncate_dim", truncate_dim, 1))
 
         def embed(batch: Batch) -> Array:
             x, split = self._network(*batch), batch.split
             if unpooled:
                 x, split = without_prefix(x, split, unpooled)
-            pooled = np.concatenate([pool(mode, x, split) for mode in modes], axis=1)
-            return normalized(pooled) if normalize else pooled
+            x = np.concatenate([pool(mode, x, split) for mode in modes], axis=1)
+            for linear, activation in self._dense:
+                x = activation(linear(x))
+            x = (normalized(x) if normalize else x)[:, :width]
+            return normalized(x) if normalize_embeddings else x
 
         given = [texts] if isinstance(texts, str) else texts
         items = (
             (prefix + checked_text(f"texts[{index}]", text),)
             for index, text in numbered("texts", given, "a str, or a sequence or stream of them")
         )
-        work = batches("texts", self._tokenizer, items, typed=False)
-        width = self._architecture.hidden * len(modes)
-        rows = gathered(embed, work, width, given, progress=progress)
+        work = reported(
+            batches("texts", self._tokenizer, items, typed=False),
+            given,
+            progress=progress,
+            show_progress_bar=show_progress_bar,
+            batch_size=batch_size,
+            convert_to_numpy=convert_to_numpy,
+        )
+        rows = gathered(embed, work, width)
         return rows.reshape(width) if isinstance(texts, str) else rows
 
+    def encode_query(self, texts: str | Iterable[str], **options: Unpack[_Options]) -> Array:
+        """`encode`, by default with the checkpoint's "query" prompt."""
+        return self._encode_as("query", texts, options)
+
+    def encode_document(self, texts: str | Iterable[str], **options: Unpack[_Options]) -> Array:
+        """`encode`, by default with the checkpoint's "document" prompt."""
+        return self._encode_as("document", texts, options)
+
+    def similarity(self, a: ArrayLike, b: ArrayLike) -> Array:
+        """(rows of a, rows of b), by the checkpoint's measure: cosine unless it names another."""
+        return similarity(self._settings["similarity"], a, b)
+
+    def get_embedding_dimension(self) -> int:
+        """The width of what `encode` gives by default."""
+        return min(self._width, self._settings["truncate_dim"] or self._width)
+
+    get_sentence_embedding_dimension = get_embedding_dimension  # its older name
+
+    def _encode_as(self, role: str, texts: str | Iterable[str], options: _Options) -> Array:
+        if options.get("prompt") is None and options.get("prompt_name") is None:
+            options["prompt_name"] = role
+        return self.encode(texts, **options)
+
+    def _build(self, description: Json, architecture: Architecture, load: Loader) -> None:
+        super()._build(description, architecture, load)
+        self._width: int = architecture.hidden * len(self._settings["pooling"])
+        self._dense = []
+        for dense in self._settings["dense"]:
+            part, self._width = f"{dense['name']}.linear", dense["outputs"]
+            linear = load.linear(part, dense["inputs"], self._width, bias=dense["bias"])
+            self._dense.append((linear, ACTIVATIONS[dense["activation"]]))
+
     def _read_settings(self, checkpoint: Checkpoint, config: Values) -> tuple[Json, Values]:
-        return embedder_settings(checkpoint)
+        return embedder_settings(checkpoint, config)
 
     def _prompt(self, name: str | None, prompt: str | None) -> str:
         if prompt is not None:
@@ -70,7 +154,7 @@ class Embedder(Model):
         prompts, what = Values(f"{file}: prompts", self._settings["prompts"]), "prompt_name"
         if name is None:
             name, what = self._settings["default_prompt_name"], f"{file}: default_prompt_name"
-        if name is not None and not (isinstance(name, str) and name in prompts):
+        if name is not None and not (isinstance(name, str) and name in (*prompts, *_ROLES)):
             raise ValueError(f"{what} must be one of {sorted(prompts)}, got {name!r}")
         return "" if name is None else prompts.optional(name, TEXT) or ""
 

@@ -53,7 +53,7 @@ Held: TypeAlias = tuple[list[Tensor], Callable[[], Iterable[Array]]]
 
 def checkpoint_reader(weights: Weights, names: Mapping[str, str]) -> Reader:
     def read(tensor: Tensor) -> Array:
-        name = f"{names[tensor.part].format(tensor.layer)}.{tensor.kind}"
+        name = f"{names.get(tensor.part, tensor.part).format(tensor.layer)}.{tensor.kind}"
         if tensor.part in _QKV and names["query"] == names["key"]:
             return weights.read(name, tensor.shape, _QKV.index(tensor.part), len(_QKV))
         return weights.read(name, tensor.shape, table=tensor.is_table)
@@ -95,16 +95,17 @@ class Loader:
         return replace(self, layer=layer)
 
     def table(self, part: str, rows: int, width: int) -> Array:
-        tensor = Tensor(self.layer, part, "weight", (rows, width), is_table=True)
-        table = self.read(tensor)
-        self.held.append(([tensor], lambda: [table]))
-        return table
+        return self._kept(Tensor(self.layer, part, "weight", (rows, width), is_table=True))
 
     def norm(self, part: str, size: int, eps: float, *, bias: bool = True) -> Norm:
         tensors = self._weight_and_bias(part, size)
         norm = Norm(*(self._array(tensor, bias) for tensor in tensors), eps=eps)
         self.held.append((tensors, norm.parameters))
         return norm
+
+    def rms_norm(self, part: str, size: int, eps: float, *, offset: int = 0) -> Norm:
+        """Its weight is `offset` plus the tensor."""
+        return Norm(offset + self._kept(Tensor(self.layer, part, "weight", (size,))), eps=eps)
 
     def linear(
         self,
@@ -133,24 +134,67 @@ class Loader:
             self.linear("down", inner, hidden, bias=bias, quantize=quantize),
         )
 
+    def gate_up_mlp(self, hidden: int, inner: int, activation: str, *, bias: bool) -> Mlp:
+        """down(activation(gate(x)) * up(x)), of three parts with those names."""
+        gate_up = self._joined(
+            {"gate": inner, "up": inner},
+            hidden,
+            lambda *halves: np.concatenate(halves),
+            lambda joined: np.split(joined, 2),
+            bias=bias,
+            gate=activation,
+        )
+        return Mlp(gate_up, self.linear("down", inner, hidden, bias=bias, quantize=self.quantize))
+
     def attention(
-        self, hidden: int, heads: Heads, *, rope: Rope | None = None, bias: bool = True
+        self,
+        hidden: int,
+        heads: Heads,
+        *,
+        rope: Rope | None = None,
+        bias: bool = True,
+        scale: float | None = None,
+        relative_bias: Array | None = None,
+        head_norms: tuple[Norm, Norm] | None = None,
     ) -> Attention:
         """Of the parts "query", "key", "value" and "attention_output"."""
-        parts = [self._weight_and_bias(part, heads.width, hidden) for part in _QKV]
-        weights, biases = zip(*parts, strict=True)
-        qkv = Linear(
-            heads.join(*(self._array(tensor, bias) for tensor in weights)),
-            heads.join(*(self._array(tensor, bias) for tensor in biases)),
-            quantize=self.quantize,
-        )
-        self.held.append(
-            ([*weights, *biases], lambda: [x for y in qkv.parameters() for x in heads.split(y)])
-        )
+        widths = dict(zip(_QKV, (heads.width, heads.kv_width, heads.kv_width), strict=True))
+        qkv = self._joined(widths, hidden, heads.join, heads.split, bias=bias)
         output = self.linear(
             "attention_output", heads.width, hidden, bias=bias, quantize=self.quantize
         )
-        return Attention(heads, qkv, output, rope, Scoring(quantize=self.quantize))
+        scoring = Scoring(scale=scale, relative_bias=relative_bias, quantize=self.quantize)
+        return Attention(heads, qkv, output, rope, scoring, head_norms)
+
+    def _joined(
+        self,
+        outputs: Mapping[str, int],
+        inputs: int,
+        join: Callable[..., Array],
+        split: Callable[[Array], Iterable[Array]],
+        *,
+        bias: bool,
+        gate: str | None = None,
+    ) -> Linear:
+        """One map for several parts that take the same input."""
+        parts = [self._weight_and_bias(part, width, inputs) for part, width in outputs.items()]
+        weights, biases = zip(*parts, strict=True)
+        linear = Linear(
+            join(*(self._array(tensor, bias) for tensor in weights)),
+            join(*(self._array(tensor, bias) for tensor in biases)),
+            activation=gate or "identity",
+            gated=gate is not None,
+            quantize=self.quantize,
+        )
+        self.held.append(
+            ([*weights, *biases], lambda: [x for y in linear.parameters() for x in split(y)])
+        )
+        return linear
+
+    def _kept(self, tensor: Tensor) -> Array:
+        array = self.read(tensor)
+        self.held.append(([tensor], lambda: [array]))
+        return array
 
     def _weight_and_bias(self, part: str, *shape: int) -> list[Tensor]:
         return [

@@ -7,24 +7,32 @@ from typing import TYPE_CHECKING, ClassVar
 from tokenizers import Tokenizer
 
 from fastattn._core import checks
-from fastattn._core.pickles import PICKLE_FORMAT, check_format
+from fastattn._core.pickles import check_format
 from fastattn._core.quantize import Quantize, checked_quantize
 from fastattn.models._architectures import ARCHITECTURES, architecture_of
 from fastattn.models._architectures.base import Architecture
 from fastattn.models._checkpoint import Checkpoint, Location
 from fastattn.models._loader import Loader, checkpoint_reader, pickle_reader, pickled
-from fastattn.models._tokenizer import load_tokenizer
+from fastattn.models._tokenizer import load_tokenizer, shortest_length, with_max_length
 from fastattn.models._values import Json, Values
 from fastattn.models._weights import Weights
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+_FORMAT = 2
+_SETTINGS_SINCE_FORMAT_1: Json = {"dense": [], "truncate_dim": None, "similarity": "cosine"}
+# Attributes that change a model of sentence-transformers, and would do nothing here.
+_NOT_SETTABLE = (
+    *("prompts", "default_prompt_name", "truncate_dim", "similarity_fn_name", "activation_fn"),
+)
+
 
 class Model:
     """A description in plain values, which a pickle keeps, and what is built from it."""
 
     _texts_per_item: ClassVar[int]  # 0 if the model takes token ids
+    _default_owner: ClassVar[str] = "sentence-transformers"  # of a short name on the hub
     _tokenizer: Tokenizer
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -39,36 +47,48 @@ class Model:
         revision: str | None = None,
         local_files_only: bool = False,
         max_length: int | None = None,
+        token: str | bool | None = None,
+        cache_dir: Location | None = None,
+        subfolder: str | None = None,
     ) -> Self:
         """Load a local folder, or a Hugging Face model, from the cache if it is there.
 
         `quantize`, "int16" or "int8", permits integer products in the layers' linear maps and
         attention. `max_length` is the most tokens in a sequence, by default the checkpoint's.
+        The other arguments are those of `huggingface_hub.hf_hub_download`.
         """
         quantize = checked_quantize(quantize)
-        local_files_only = checks.flag("local_files_only", local_files_only)
-        checkpoint = Checkpoint(name_or_folder, revision, local_files_only)
+        checkpoint = Checkpoint(
+            name_or_folder,
+            default_owner=cls._default_owner,
+            revision=revision,
+            subfolder=subfolder,
+            cache_dir=cache_dir,
+            token=token,
+            local_files_only=checks.flag("local_files_only", local_files_only),
+        )
         config = checkpoint.values("config.json")
         architecture = architecture_of(config)
         architecture.check_overrides(config)
-        longest = architecture.longest
         if max_length is not None:
-            max_length = checks.integer("max_length", max_length, 1, longest)
+            max_length = checks.integer("max_length", max_length, 1, architecture.longest)
 
         self = cls.__new__(cls)
         settings, text = self._read_settings(checkpoint, config)
         if cls._texts_per_item:
             self._tokenizer, max_length = load_tokenizer(
-                checkpoint, text, max_length, longest, pairs=cls._texts_per_item == 2
+                checkpoint, text, max_length, architecture, pairs=cls._texts_per_item == 2
             )
         description = {
             "name": checkpoint.name,
             "config": dict(config),
             "settings": settings,
             "quantize": quantize,
-            "max_length": max_length or longest,
+            "max_length": max_length or architecture.context,
         }
-        weights = Weights(checkpoint, {known.prefix for known in ARCHITECTURES.values()})
+        prefixes = {known.prefix for known in ARCHITECTURES.values()}
+        folders = {dense["name"]: dense["folder"] for dense in settings.get("dense", [])}
+        weights = Weights(checkpoint, prefixes, folders)
         load = Loader(checkpoint_reader(weights, architecture.names), quantize)
         self._build(description, architecture, load)
         if weights.unused:
@@ -83,6 +103,27 @@ class Model:
     def max_length(self) -> int:
         """The most tokens in one sequence, special ones included."""
         return int(self._description["max_length"])
+
+    @property
+    def max_seq_length(self) -> int:
+        """`max_length` by its name in sentence-transformers. It can be set."""
+        return self.max_length
+
+    @max_seq_length.setter
+    def max_seq_length(self, value: int) -> None:
+        texts = self._texts_per_item
+        shortest = shortest_length(self._tokenizer, texts == 2) if texts else 1
+        value = checks.integer("max_seq_length", value, shortest, self._architecture.longest)
+        if texts:
+            self._tokenizer = with_max_length(self._tokenizer, value)
+        self._description: Json = self._description | {"max_length": value}
+
+    if not TYPE_CHECKING:  # which would then accept any attribute
+
+        def __setattr__(self, name: str, value: object) -> None:
+            if name in _NOT_SETTABLE:
+                raise AttributeError(f"{name} cannot be set; of the settings, max_seq_length can")
+            super().__setattr__(name, value)
 
     def _read_settings(self, checkpoint: Checkpoint, config: Values) -> tuple[Json, Values]:
         """The plain settings that the model keeps, and those that its tokenizer is made from."""
@@ -99,17 +140,20 @@ class Model:
 
     def __getstate__(self) -> Json:
         return {
-            "format": PICKLE_FORMAT,
+            "format": _FORMAT,
             "description": self._description,
             "tokenizer": self._tokenizer.to_str() if self._texts_per_item else None,
             "params": pickled(self._held),
         }
 
     def __setstate__(self, state: Json) -> None:
-        check_format(self, state)
+        check_format(self, state, _FORMAT)
         if self._texts_per_item:
             self._tokenizer = Tokenizer.from_str(state["tokenizer"])
         description = state["description"]
+        if state["format"] == 1:
+            settings = _SETTINGS_SINCE_FORMAT_1 | description["settings"]
+            description = description | {"settings": settings}
         architecture = architecture_of(Values("config.json", description["config"]))
         load = Loader(pickle_reader(state["params"]), description["quantize"])
         self._build(description, architecture, load)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from fastattn import _kernels
@@ -9,6 +11,12 @@ from fastattn._core.checks import FLOAT32, Array
 from fastattn._kernels import Split
 
 MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+# Of a Dense module's output or a reranker's logits, by their names in torch.nn.
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "Identity": np.ascontiguousarray,
+    "Sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),  # which cannot overflow
+    "Tanh": np.tanh,
+}
 
 
 def bounds(split: Split) -> tuple[Array, Array]:
@@ -21,6 +29,12 @@ def sequence_starts(split: Split) -> Array:
     """For each row, the first row of its sequence."""
     starts, ends = bounds(split)
     return starts.repeat(ends - starts)
+
+
+def last_rows(wanted: Array, split: Split) -> Array:
+    """Each sequence's last row that is `wanted`, or else its first."""
+    rows = np.where(wanted, np.arange(len(wanted)), sequence_starts(split))
+    return np.maximum.reduceat(rows, bounds(split)[0])
 
 
 def pool(mode: str, x: Array, split: Split) -> Array:

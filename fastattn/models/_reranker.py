@@ -2,58 +2,141 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeGuard
+import heapq
+import math
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, TypedDict, TypeGuard
 
 import numpy as np
 
-from fastattn._core.checks import Array
+from fastattn._core.checks import FLOAT32, Array, flag, integer
 from fastattn.models._architectures.base import Architecture
 from fastattn.models._checkpoint import Checkpoint
 from fastattn.models._loader import Loader
 from fastattn.models._model import Model
+from fastattn.models._pooling import ACTIVATIONS
 from fastattn.models._settings import reranker_settings
-from fastattn.models._text import Batch, batches, checked_text, gathered, numbered
+from fastattn.models._text import Batch, batches, checked_text, gathered, numbered, reported
 from fastattn.models._values import Json, Values
+
+if TYPE_CHECKING:
+    from typing_extensions import NotRequired
+
+
+class _Hit(TypedDict):
+    corpus_id: int
+    score: float
+    text: NotRequired[str]
 
 
 class Reranker(Model):
     """A cross-encoder, which reads a query and a passage together."""
 
     _texts_per_item = 2
+    _default_owner = "cross-encoder"
 
     def predict(
-        self, pairs: Sequence[str] | Iterable[Sequence[str]], *, progress: bool = False
+        self,
+        pairs: Sequence[str] | Iterable[Sequence[str]],
+        *,
+        logits: bool = False,
+        progress: bool = False,
+        show_progress_bar: bool | None = None,
+        batch_size: int = 32,
+        convert_to_numpy: bool = True,
     ) -> Any:
         """A float32 score for each (query, passage), or a scalar for one pair.
 
         A checkpoint with several labels adds an axis for them. A pair of more than `max_length`
-        tokens loses them from its longer text.
+        tokens loses them from its longer text. `logits` leaves out the checkpoint's activation.
+        The other keywords are those of `Embedder.encode`.
         """
+        activate = ACTIVATIONS["Identity"] if flag("logits", logits) else self._activate
         is_one = _is_sequence(pairs) and len(pairs) == 2 and isinstance(pairs[0], str)
         given = [pairs] if is_one else pairs
         items = (
             _checked_pair(f"pairs[{index}]", pair)
             for index, pair in numbered("pairs", given, "a pair, or a sequence or stream of them")
         )
-        typed = self._settings["typed"] and self._architecture.token_types > 1
-        work = batches("pairs", self._tokenizer, items, typed=typed)
+        work = reported(
+            self._batches("pairs", items),
+            given,
+            progress=progress,
+            show_progress_bar=show_progress_bar,
+            batch_size=batch_size,
+            convert_to_numpy=convert_to_numpy,
+        )
         labels = self._settings["labels"]
-        rows = gathered(self._scores, work, labels, given, progress=progress)
+        rows = gathered(lambda batch: activate(self._logits(batch)), work, labels)
         scores = rows.reshape(-1) if labels == 1 else rows
         return scores[0] if is_one else scores
 
-    def _scores(self, batch: Batch) -> Array:
-        scores = np.ascontiguousarray(self._classifier(self._network(*batch), batch.split))
-        if self._settings["activation"] == "Sigmoid":
-            scores = np.exp(-np.logaddexp(0, -scores))  # which cannot overflow
-        return np.tanh(scores) if self._settings["activation"] == "Tanh" else scores
+    def rank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_k: int | None = None,
+        return_documents: bool = False,
+        show_progress_bar: bool | None = None,
+        batch_size: int = 32,
+    ) -> list[_Hit]:
+        """The best documents first, each as {"corpus_id", "score"} and perhaps its "text".
+
+        The order is that of the logits, which differ where a sigmoid rounds to 1. Ties keep the
+        given order. With `top_k`, no more of a stream is held than those and a batch.
+        """
+        if (labels := self._settings["labels"]) != 1:
+            raise ValueError(f"ranking needs one score a pair, but the model gives {labels}")
+        query = checked_text("query", query)
+        count = sys.maxsize if top_k is None else integer("top_k", top_k, 0)
+        return_documents = flag("return_documents", return_documents)
+        unscored: deque[tuple[int, str]] = deque()
+
+        def pairs() -> Iterator[tuple[str, str]]:
+            for index, text in numbered("documents", documents, "a sequence or stream of str"):
+                unscored.append((index, text if return_documents else ""))
+                yield query, checked_text(f"documents[{index}]", text)
+
+        def scored(work: Iterable[Batch]) -> Iterator[tuple[float, int, str]]:
+            for batch in work:
+                for logit in self._logits(batch)[:, 0].tolist():
+                    index, text = unscored.popleft()
+                    if math.isnan(logit):
+                        raise ValueError(f"the model gave NaN for documents[{index}]")
+                    yield logit, index, text
+
+        work = reported(
+            self._batches("documents", pairs()),
+            documents,
+            show_progress_bar=show_progress_bar,
+            batch_size=batch_size,
+        )
+        best = heapq.nlargest(count, scored(work), key=itemgetter(0))
+        scores = self._activate(np.array([logit for logit, _, _ in best], FLOAT32)).tolist()
+        return [
+            _Hit(corpus_id=index, score=score, text=text)
+            if return_documents
+            else _Hit(corpus_id=index, score=score)
+            for (_, index, text), score in zip(best, scores, strict=True)
+        ]
+
+    def _batches(self, name: str, pairs: Iterable[tuple[str, str]]) -> Iterator[Batch]:
+        typed = self._settings["typed"] and self._architecture.token_types > 1
+        return batches(name, self._tokenizer, pairs, typed=typed)
+
+    def _logits(self, batch: Batch) -> Array:
+        return np.ascontiguousarray(self._classifier(self._network(*batch), batch))
 
     def _read_settings(self, checkpoint: Checkpoint, config: Values) -> tuple[Json, Values]:
         return reranker_settings(checkpoint, config)
 
     def _build(self, description: Json, architecture: Architecture, load: Loader) -> None:
         self._classifier = architecture.classifier(load, description["settings"]["labels"])
+        self._activate = ACTIVATIONS[description["settings"]["activation"]]
         super()._build(description, architecture, load)
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
+
 from fastattn.models._architectures import architecture_of
 from fastattn.models._checkpoint import Checkpoint
-from fastattn.models._pooling import MODES
+from fastattn.models._pooling import ACTIVATIONS, MODES
 from fastattn.models._tokenizer import BERT_CLASSES, tokenizer_class
 from fastattn.models._values import COLLECTION, FLAG, SIZE, TEXT, TEXTS, Json, Values, supported
 
@@ -39,7 +41,15 @@ _POOLING_KEYS = (
     *("pooling_mode", *_POOLING_FLAGS, "include_prompt"),
     *("embedding_dimension", "word_embedding_dimension"),
 )
-_NORMALIZE_KEYS = ("module_input_name", "module_output_name")
+_ROUTING_KEYS = ("module_input_name", "module_output_name")
+_DENSE_KEYS = ("in_features", "out_features", "bias", "activation_function", "use_residual")
+_MODULES = {
+    "SentenceTransformer": (
+        "Transformer (Pooling (Dense )*(Normalize )?)?",
+        "Transformer, Pooling, any Dense, then perhaps Normalize",
+    ),
+    "CrossEncoder": ("Transformer ", "Transformer"),
+}
 # By the kind of model: its Transformer's task, the output that it takes, and its name for that.
 _TASKS = {
     "SentenceTransformer": ("feature-extraction", "last_hidden_state", "token_embeddings"),
@@ -47,22 +57,26 @@ _TASKS = {
 }
 
 
-def embedder_settings(checkpoint: Checkpoint) -> tuple[Json, Values]:
-    """Without these files a checkpoint gets mean pooling, as in sentence-transformers."""
-    modules = _modules(checkpoint, ["Transformer", "Pooling", "Normalize"])
-    settings = _common(checkpoint, modules, "SentenceTransformer")
-    pooling = Values("", {})
+def embedder_settings(checkpoint: Checkpoint, config: Values) -> tuple[Json, Values]:
+    modules = _modules(checkpoint, "SentenceTransformer")
     if modules:
         if len(modules) < 2:
             raise ValueError(f"modules.json of {checkpoint.name} has no Pooling module")
         pooling = checkpoint.values(modules[1].read("path", TEXT) + "/config.json")
+    else:
+        _refuse_chat_template(checkpoint, "")
+        pooling = Values("", {"pooling_mode": _default_pooling(config)})
+    settings = _common(checkpoint, modules, "SentenceTransformer")
     modes = _pooling_modes(pooling)
     _drop_unknown(checkpoint, pooling, _POOLING_KEYS)
-    if len(modules) == 3 and (folder := modules[2].optional("path", TEXT)):
-        normalize = checkpoint.values(f"{folder}/config.json", rare=True)
-        _drop_unknown(checkpoint, normalize, _NORMALIZE_KEYS)
-        for key in normalize:
-            normalize.choice(key, ["sentence_embedding"], "sentence_embedding")
+
+    width, dense = architecture_of(config).hidden * len(modes), list[Json]()
+    normalize = bool(modules) and modules[-1]["type"].endswith(".Normalize")
+    for module in modules[2 : len(modules) - normalize]:
+        dense.append(_dense(checkpoint, module, f"dense{len(dense)}", width))
+        width = dense[-1]["outputs"]
+    if normalize and (folder := modules[-1].optional("path", TEXT)):
+        _check_routing(checkpoint, checkpoint.values(f"{folder}/config.json", rare=True), ())
     # Null is false here, as in sentence-transformers.
     include_prompt = "include_prompt" not in pooling or bool(
         pooling.optional("include_prompt", FLAG)
@@ -74,10 +88,45 @@ def embedder_settings(checkpoint: Checkpoint) -> tuple[Json, Values]:
     return {
         "pooling": modes,
         "include_prompt": include_prompt,
-        "normalize": len(modules) == 3,
+        "dense": dense,
+        "normalize": normalize,
+        "truncate_dim": settings.optional("truncate_dim", SIZE),
+        "similarity": settings.get("similarity_fn_name") or "cosine",
         "prompts": dict(settings.section("prompts")),
         "default_prompt_name": settings.get("default_prompt_name"),
     }, settings
+
+
+def _default_pooling(config: Values) -> str:
+    """As sentence-transformers chooses it for a checkpoint that has no modules.json."""
+    first, *_ = config.optional("architectures", TEXTS) or [""]
+    is_causal = first.endswith("ForCausalLM") and config.read("is_causal", FLAG, True)
+    return "lasttoken" if is_causal else "mean"
+
+
+def _dense(checkpoint: Checkpoint, module: Values, name: str, inputs: int) -> Json:
+    folder = module.read("path", TEXT)
+    dense = checkpoint.values(f"{folder}/config.json")
+    _check_routing(checkpoint, dense, _DENSE_KEYS)
+    dense.refuse("use_residual")
+    if dense.read("in_features", SIZE) != inputs:
+        place = dense.place("in_features")
+        raise ValueError(f"{place} must be {inputs}, as the module before it gives")
+    return {
+        "name": name,
+        "folder": folder,
+        "inputs": inputs,
+        "outputs": dense.read("out_features", SIZE),
+        "bias": bool(dense.read("bias", FLAG, True)),
+        "activation": _activation(dense, "activation_function") or "Tanh",
+    }
+
+
+def _check_routing(checkpoint: Checkpoint, module: Values, other_keys: tuple[str, ...]) -> None:
+    """A module after pooling must take and give the sentence embedding."""
+    _drop_unknown(checkpoint, module, (*_ROUTING_KEYS, *other_keys))
+    for key in _ROUTING_KEYS:
+        module.choice(key, ["sentence_embedding"], "sentence_embedding")
 
 
 def _pooling_modes(pooling: Values) -> list[str]:
@@ -98,7 +147,10 @@ def reranker_settings(checkpoint: Checkpoint, config: Values) -> tuple[Json, Val
                 f"{config.place('architectures')} has {name}, "
                 "but a Reranker needs a ...ForSequenceClassification checkpoint"
             )
-    settings = _common(checkpoint, _modules(checkpoint, ["Transformer"]), "CrossEncoder")
+    if not (modules := _modules(checkpoint, "CrossEncoder")):
+        _refuse_chat_template(checkpoint, "document")
+    settings = _common(checkpoint, modules, "CrossEncoder")
+    settings.refuse("truncate_dim")
     settings.choice("default_prompt_name", [None])
     labels = len(config.optional("id2label", COLLECTION) or ()) or config.read(
         "num_labels", SIZE, 2
@@ -117,7 +169,7 @@ def _activation(values: Values, key: str) -> str | None:
     name = values.optional(key, TEXT)
     if name and name.startswith("torch.nn."):
         name = name.rpartition(".")[2]
-    return supported(values.place(key), name, ["Identity", "Sigmoid", "Tanh"]) if name else None
+    return supported(values.place(key), name, ACTIVATIONS) if name else None
 
 
 def _gives_token_types(checkpoint: Checkpoint, config: Values) -> bool:
@@ -126,12 +178,13 @@ def _gives_token_types(checkpoint: Checkpoint, config: Values) -> bool:
     if (inputs := tokenizer.read("model_input_names", TEXTS, None)) is not None:
         return "token_type_ids" in inputs
     name = tokenizer_class(tokenizer, config)
-    return name in _TYPED_TOKENIZERS if name else config.get("model_type") == "bert"
+    return name in _TYPED_TOKENIZERS if name else config.get("model_type") in ("bert", "nomic_bert")
 
 
-def _modules(checkpoint: Checkpoint, order: list[str]) -> list[Values]:
-    """The entries of modules.json, which must be the first few of `order`."""
-    modules = []
+def _modules(checkpoint: Checkpoint, model_type: str) -> list[Values]:
+    """The entries of modules.json."""
+    modules, kinds = [], ""
+    pattern, description = _MODULES[model_type]
     for index, entry in enumerate(checkpoint.json("modules.json", list, optional=True)):
         if not isinstance(entry, dict):
             raise ValueError(f"modules.json must list objects, got {entry!r} at place {index}")
@@ -139,10 +192,11 @@ def _modules(checkpoint: Checkpoint, order: list[str]) -> list[Values]:
         _drop_unknown(checkpoint, modules[index], _ENTRY_KEYS)
         path = modules[index].read("type", TEXT, "")
         is_standard = path.startswith("sentence_transformers.")
-        if not is_standard or [path.rpartition(".")[2]] != order[index : index + 1]:
+        kinds += path.rpartition(".")[2] + " "
+        if not is_standard or not re.fullmatch(pattern, kinds):
             raise ValueError(
                 f"module {path!r} at place {index} of modules.json is not supported; "
-                f"fastattn implements {', then '.join(order)}"
+                f"fastattn implements {description}"
             )
     if modules:
         modules[0].choice("path", ["", "."], "")
@@ -152,12 +206,10 @@ def _modules(checkpoint: Checkpoint, order: list[str]) -> list[Values]:
 def _common(checkpoint: Checkpoint, modules: list[Values], model_type: str) -> Values:
     """The settings of the Transformer module and of the whole model."""
     if not modules:
-        _check_plain(checkpoint)
         return Values("", {})
     model = checkpoint.values("config_sentence_transformers.json", optional=True)
     _drop_unknown(checkpoint, model, _MODEL_KEYS)
     model.choice("model_type", [model_type], "SentenceTransformer")
-    model.refuse("truncate_dim")
 
     files = (checkpoint.values(f"sentence_{kind}_config.json", optional=True) for kind in _KINDS)
     settings = next(filter(None, files), Values("", {}))
@@ -172,14 +224,18 @@ def _common(checkpoint: Checkpoint, modules: list[Values], model_type: str) -> V
     return settings
 
 
-def _check_plain(checkpoint: Checkpoint) -> None:
-    """Without modules.json, sentence-transformers takes these for signs of a generative model."""
-    checkpoint.values("tokenizer_config.json", optional=True).refuse("chat_template")
-    if template := checkpoint.find("chat_template.jinja", rare=True):
-        raise ValueError(f"{template} is not supported")
-    config = checkpoint.values("config.json")
-    if any(name.endswith("ForCausalLM") for name in config.optional("architectures", TEXTS) or ()):
-        config.refuse("architectures")
+def _refuse_chat_template(checkpoint: Checkpoint, role: str) -> None:
+    """Without modules.json, sentence-transformers puts texts through a template with this role."""
+    config = checkpoint.values("tokenizer_config.json", optional=True)
+    templates = {config.place("chat_template"): config.get("chat_template")}
+    if path := checkpoint.find("chat_template.jinja", rare=True):
+        templates[str(path)] = path.read_bytes()
+    for place, template in templates.items():
+        if template and role in str(template):
+            raise ValueError(
+                f"{place} is not supported: fastattn applies no chat template; "
+                "Encoder takes the token ids of a text that you have formatted"
+            )
 
 
 def _drop_unknown(checkpoint: Checkpoint, values: Values, known: tuple[str, ...]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from fastattn._core.checks import FLOAT32, Array, flag
+from fastattn._core.checks import FLOAT32, Array, flag, integer
 from fastattn._kernels import Split
 from fastattn.models._truncation import encoded
 
@@ -80,17 +80,27 @@ def batches(
         yield batch()
 
 
-def gathered(
-    compute: Callable[[Batch], Array],
+def reported(
     work: Iterable[Batch],
-    width: int,
     items: object,
     *,
-    progress: bool,
-) -> Array:
+    progress: bool = False,
+    show_progress_bar: bool | None = None,
+    batch_size: int = 32,
+    convert_to_numpy: bool = True,
+) -> Iterable[Batch]:
+    """`work`, with any progress bar. It checks the arguments that change no result."""
+    integer("batch_size", batch_size, 1)
+    if not flag("convert_to_numpy", convert_to_numpy):
+        raise ValueError("convert_to_numpy must be True: results are always NumPy arrays")
+    has_bar = show_progress_bar is not None and flag("show_progress_bar", show_progress_bar)
+    if flag("progress", progress) or has_bar:
+        return _with_progress(work, operator.length_hint(items) or None)
+    return work
+
+
+def gathered(compute: Callable[[Batch], Array], work: Iterable[Batch], width: int) -> Array:
     """The rows of all batches, in a buffer that grows in place: joining would need them twice."""
-    if flag("progress", progress):
-        work = _with_progress(work, operator.length_hint(items) or None)
     rows = bytearray()
     for batch in work:
         rows += compute(batch).tobytes()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer, __version__, models, normalizers, pre_tokenizers
 
 from fastattn.models._added_tokens import add_declared_tokens
+from fastattn.models._architectures.base import Architecture
 from fastattn.models._checkpoint import Checkpoint
 from fastattn.models._values import FLAG, TEXT, Values, number
 
@@ -12,6 +13,7 @@ BERT_CLASSES = (
     *("Bert", "ConvBert", "Electra", "LayoutLM", "Lxmert", "MobileBert", "SqueezeBert"),
     *("DPRContextEncoder", "DPRQuestionEncoder"),
 )
+_WORDPIECE_CLASSES = (*BERT_CLASSES, "DistilBert", "MPNet")
 _GENERIC_CLASSES = ("PreTrained", "TokenizersBackend")
 # BertNormalizer's attributes, by their keys in tokenizer_config.json.
 _BERT_OPTIONS = {
@@ -22,23 +24,34 @@ _BERT_OPTIONS = {
 
 
 def load_tokenizer(
-    checkpoint: Checkpoint, settings: Values, max_length: int | None, longest: int, *, pairs: bool
+    checkpoint: Checkpoint,
+    settings: Values,
+    max_length: int | None,
+    architecture: Architecture,
+    *,
+    pairs: bool,
 ) -> tuple[Tokenizer, int]:
     """The tokenizer and its length limit. Nothing changes it later, so threads can share it."""
     path = checkpoint.require("tokenizer.json")
     try:
         tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # tokenizers raises no narrower class
-        raise checkpoint.damaged(path, error) from error
+        version = checkpoint.json("tokenizer.json").get("version", "1.0")
+        if version == "1.0":
+            raise checkpoint.damaged(path, error) from error
+        raise ValueError(
+            f"{path} has format version {version}, which tokenizers {__version__} cannot read"
+        ) from error
     config = checkpoint.values("tokenizer_config.json", optional=True)
     config.refuse("split_special_tokens", "fast_tokenizer_files", "fix_mistral_regex")
-    shortest = tokenizer.num_special_tokens_to_add(pairs) + 1 + pairs
     if max_length is None:
-        kind = number(shortest)
+        kind = number(shortest_length(tokenizer, pairs))
         key = "model_max_length" if "model_max_length" in config else "max_len"
-        stated = settings.optional("max_seq_length", kind) or config.optional(key, kind)
-        max_length = int(min(stated or longest, longest))
-    if max_length < shortest:
+        stated = settings.optional("max_seq_length", kind) or min(
+            config.optional(key, kind) or architecture.context, architecture.context
+        )
+        max_length = int(min(stated, architecture.longest))
+    if max_length < (shortest := shortest_length(tokenizer, pairs)):
         raise ValueError(f"max_length must be at least {shortest}, got {max_length}")
     tokenizer.no_padding()
     saved_side = (tokenizer.truncation or {}).get("direction", "right")
@@ -58,6 +71,18 @@ def load_tokenizer(
     return tokenizer, max_length
 
 
+def shortest_length(tokenizer: Tokenizer, pairs: bool) -> int:
+    """The special tokens, and one of each text."""
+    return int(tokenizer.num_special_tokens_to_add(pairs) + 1 + pairs)
+
+
+def with_max_length(tokenizer: Tokenizer, max_length: int) -> Tokenizer:
+    """A copy, since other threads may be using the original."""
+    copy = Tokenizer.from_str(tokenizer.to_str())
+    copy.enable_truncation(max_length, direction=tokenizer.truncation["direction"])
+    return copy
+
+
 def tokenizer_class(config: Values, model_config: Values) -> str | None:
     """The transformers class that the checkpoint asks for, less "Tokenizer[Fast]"."""
     if model_config["model_type"] == "modernbert":
@@ -69,7 +94,7 @@ def tokenizer_class(config: Values, model_config: Values) -> str | None:
 
 def _rebuild_as_class(tokenizer: Tokenizer, name: str | None, config: Values) -> bool:
     """In transformers these classes put their own steps around tokenizer.json's vocabulary."""
-    if name in (*BERT_CLASSES, "DistilBert") and isinstance(tokenizer.model, models.WordPiece):
+    if name in _WORDPIECE_CLASSES and isinstance(tokenizer.model, models.WordPiece):
         tokenizer.model.max_input_chars_per_word = 100
         tokenizer.model.continuing_subword_prefix = "##"
         tokenizer.normalizer = normalizers.BertNormalizer()

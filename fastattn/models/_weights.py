@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from fastattn.models._checkpoint import Checkpoint
 from fastattn.models._values import NAMED_TEXTS, Json, supported
 
 _TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
+_NO_PICKLES = "; pickled weights, such as pytorch_model.bin, are never loaded"
 # Heads and buffers are left out: a checkpoint may rightly have ones that are not needed.
 _ENCODER_PARAMETER = re.compile(
     r"(embeddings|encoder|transformer|layers|final_norm)\.(.+\.)?(weight|bias)"
@@ -26,14 +27,22 @@ _ENCODER_PARAMETER = re.compile(
 class Weights:
     """A checkpoint's tensors, by their names without any of the base models' `prefixes`.
 
+    The tensors in the folders of further `modules` have that module's name before their own.
+
     safetensors validates each file, and NumPy reads it: a mapped file would count towards peak
     memory, and safetensors' own reader needs a further package for bfloat16.
     """
 
-    def __init__(self, checkpoint: Checkpoint, prefixes: Collection[str]) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, prefixes: Collection[str], modules: Mapping[str, str]
+    ) -> None:
         self._name = checkpoint.name
         self._entries: dict[str, tuple[Path, int, Json]] = {}
-        for path in _files(checkpoint):
+        files = [("", path) for path in _files(checkpoint)] + [
+            (f"{module}.", checkpoint.require(f"{folder}/model.safetensors", _NO_PICKLES))
+            for module, folder in modules.items()
+        ]
+        for module, path in files:
             try:
                 safetensors.safe_open(path, "numpy")
             except safetensors.SafetensorError as error:
@@ -42,7 +51,7 @@ class Weights:
                 size = int.from_bytes(file.read(8), "little")
                 header = json.loads(file.read(size))
             for name, entry in header.items():
-                self._entries[_plain(name, prefixes)] = path, 8 + size, entry
+                self._entries[module + _plain(name, prefixes)] = path, 8 + size, entry
         self.unused = set(filter(_ENCODER_PARAMETER.fullmatch, self._entries))
 
     def read(
@@ -89,9 +98,7 @@ def _files(checkpoint: Checkpoint) -> list[Path]:
     index = checkpoint.values("model.safetensors.index.json", optional=True)
     if shards := index.optional("weight_map", NAMED_TEXTS):
         return [checkpoint.require(file) for file in sorted(set(shards.values()))]
-    raise checkpoint.missing(
-        "model.safetensors", "; pickled weights, such as pytorch_model.bin, are never loaded"
-    )
+    raise checkpoint.missing("model.safetensors", _NO_PICKLES)
 
 
 def _plain(name: str, prefixes: Collection[str]) -> str:

@@ -19,7 +19,9 @@ def rope(
     """Each pair, as a complex number, times exp(i * position * frequency)."""
     if frequencies is None:
         frequencies = theta ** (-np.arange(0, x.shape[-1], 2) / x.shape[-1])
-    angles = np.outer(np.asarray(positions, np.float64), np.asarray(frequencies, np.float64))[:, None]
+    angles = np.outer(np.asarray(positions, np.float64), np.asarray(frequencies, np.float64))[
+        :, None
+    ]
     n = angles.shape[-1]
     real, imaginary = (
         (np.s_[: 2 * n : 2], np.s_[1 : 2 * n : 2]) if interleaved else (np.s_[:n], np.s_[n : 2 * n])

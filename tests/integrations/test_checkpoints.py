@@ -45,6 +45,8 @@ def assert_close(got, expected, tolerance):
         (MINILM, None, 1e-4),
         ("intfloat/e5-small-v2", None, 1e-4),
         ("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", None, 1e-4),
+        ("all-mpnet-base-v2", None, 1e-4),
+        ("distiluse-base-multilingual-cased-v2", None, 1e-4),
         ("distilbert/distilbert-base-uncased", None, 1e-4),
         ("FacebookAI/roberta-base", None, 1e-4),
         ("FacebookAI/xlm-roberta-base", None, 1e-4),
@@ -152,9 +154,24 @@ def test_a_null_include_prompt(tmp_path):
     assert_close(got, expected, 1e-4)
 
 
-def test_another_architecture_is_refused_by_name():
-    with pytest.raises(ValueError, match="'mpnet' is not supported"):
-        Embedder.from_pretrained("sentence-transformers/all-mpnet-base-v2")
+def test_a_language_model(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer, theirs = (
+        AutoTokenizer.from_pretrained(name),
+        AutoModel.from_pretrained(name, dtype=torch.float32),
+    )
+    sequences = tokenizer(TEXTS[1:-1], truncation=True, max_length=300).input_ids
+    expected = [theirs.requires_grad_(False)(torch.tensor([ids]))[0][0] for ids in sequences]
+    got = Encoder.from_pretrained(name)(np.concatenate(sequences), lengths=[*map(len, sequences)])
+    assert_close(got, np.concatenate(expected), 1e-4)
+
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(tmp_path)
+    for file in "config.json", "model.safetensors":
+        (tmp_path / file).symlink_to(hf_hub_download(name, file))
+    theirs = SentenceTransformer(str(tmp_path), device="cpu", model_kwargs={"dtype": torch.float32})
+    expected = theirs.encode(TEXTS[1:5], batch_size=1)
+    assert_close(Embedder.from_pretrained(tmp_path).encode(TEXTS[1:5]), expected, 1e-4)
 
 
 def test_int8_embeddings_stay_close(int8_isa):

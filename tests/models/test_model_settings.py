@@ -119,7 +119,7 @@ def test_an_unused_row_need_not_be_finite(tmp_path, table, value):
         (TOKENIZER, {"tokenizer_class": "BertTokenizer", "cls_token": "a"}, ": cls_token 'a' is"),
         (MODULE, {"do_lower_case": "no"}, ": do_lower_case must be"),
         (TOKENIZER, {"do_lower_case": "no"}, ": do_lower_case must be"),
-        (PROMPTS, {"truncate_dim": 8}, ": truncate_dim 8 is not supported"),
+        (PROMPTS, {"truncate_dim": -8}, ": truncate_dim must be"),
         (PROMPTS, {"default_prompt_name": "absent"}, ": default_prompt_name must be"),
         (PROMPTS, {"default_prompt_name": "a", "prompts": {"a": 3}}, ": prompts: a must be"),
     ],
@@ -186,10 +186,9 @@ def test_a_config_that_loading_refuses_still_unpickles(tmp_path, architecture, c
     [
         (TOKENIZER, {"chat_template": "{{ messages }}"}, "chat_template"),
         ("chat_template.jinja", {}, "chat_template.jinja"),
-        (CONFIG, {"architectures": ["RobertaForCausalLM"]}, "RobertaForCausalLM"),
     ],
 )
-def test_signs_of_a_generative_model_are_refused(tmp_path, file, changes, message):
+def test_a_chat_template_is_refused(tmp_path, file, changes, message):
     edit(tiny_embedder(tmp_path, "roberta") / file, **changes)
     (tmp_path / "modules.json").unlink()
     with pytest.raises(ValueError, match=message):

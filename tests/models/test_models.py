@@ -178,7 +178,7 @@ def test_the_tokenizer_class_may_be_in_the_models_config(tmp_path):
 
 def test_a_later_pickle_is_refused():
     with pytest.raises(ValueError, match="later release"):
-        Embedder.__new__(Embedder).__setstate__({"format": 2})
+        Embedder.__new__(Embedder).__setstate__({"format": 3})
 
 
 def test_a_pickle_with_a_misshapen_tensor_is_refused(folder):
@@ -234,14 +234,13 @@ def test_both_forms_of_rotary_settings(tmp_path):
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("config.json", {"model_type": "mpnet"}, "mpnet"),
+        ("config.json", {"model_type": "deberta-v2"}, "deberta-v2"),
         ("config.json", {"position_embedding_type": "relative_key"}, "relative_key"),
         ("config.json", {"hidden_act": "mish"}, "mish"),
         ("config.json", {"is_decoder": True}, "is_decoder"),
         ("config.json", {"num_hidden_layers": 4}, "no encoder.layer.3"),
         ("config.json", {"vocab_size": 7}, "word_embeddings.weight .* must have shape"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "median"),
-        ("config_sentence_transformers.json", {"truncate_dim": 8}, "truncate_dim"),
     ],
 )
 def test_unimplemented_settings_are_refused_by_name(folder, file, changes, message):
@@ -252,8 +251,8 @@ def test_unimplemented_settings_are_refused_by_name(folder, file, changes, messa
 
 def test_unimplemented_modules_and_heads_are_refused_by_name(folder, tmp_path):
     path = folder / "modules.json"
-    path.write_text(path.read_text().replace("Normalize", "Dense"))
-    with pytest.raises(ValueError, match="Dense"):
+    path.write_text(path.read_text().replace("Normalize", "Router"))
+    with pytest.raises(ValueError, match="Router"):
         embed(folder)
     path = tiny_reranker(tmp_path) / "config.json"
     edit(path, sbert_ce_default_activation_function="torch.nn.ReLU")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fastattn import reference
-from fastattn._blocks import Attention, Heads, Linear, RaggedWorkspace
+from fastattn._blocks import Attention, Heads, Linear, Norm, RaggedWorkspace
 from fastattn._core.splits import split_rows
 
 from support import assert_close, normal
@@ -21,3 +21,16 @@ def test_layers_share_a_workspace_whose_heads_need_not_fill_the_hidden_size():
         expected = x + mixed @ output
         x = attention(x, workspace, residual=x)
         assert_close(x, expected)
+
+
+def test_grouped_heads_with_a_norm_on_each():
+    rng, hidden, heads, lengths = np.random.default_rng(0), 10, Heads(6, 7, 2), [4, 0, 70]
+    x, gains = normal(rng, (sum(lengths), hidden)), normal(rng, (2, 7))
+    *qkv, output = (normal(rng, (count * 7, hidden)) / 4 for count in (6, 2, 2, 6))
+    maps = Linear(heads.join(*qkv), None), Linear(output.T, None)
+    attention = Attention(heads, *maps, head_norms=tuple(Norm(gain, eps=0) for gain in gains))
+    q, k, v = ((x.astype("d") @ weight.T).reshape(len(x), -1, 7) for weight in qkv)
+    q, k = (y / np.sqrt(np.mean(y * y, axis=2, keepdims=True)) for y in (q, k))
+    q, k = q * gains[0], k * gains[1]
+    expected = reference.ragged_attention(q, k, v, lengths=lengths).reshape(len(x), -1) @ output
+    assert_close(attention(x, RaggedWorkspace(heads, split_rows(len(x), lengths, None))), expected)

@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t
 
-from fastattn._loops.core.arrays cimport Array, address, rows_from, view
+from fastattn._loops.core.arrays cimport Array, address, view
 from fastattn._loops.core.integers cimport ceil_div, first_at_least
 from fastattn._loops.core.rows cimport Rows
 from fastattn._loops.layers.tiles cimport ROWS_PER_TASK, Rotation, RowTiles
@@ -20,15 +20,17 @@ cdef struct NormJob:
 
 cdef void norm_task(const void* given, int64_t task, char* scratch) noexcept nogil:
     cdef const NormJob* job = <const NormJob*>given
-    cdef int64_t first = task * ROWS_PER_TASK
-    job.tiles.layer_norm(
-        min(ROWS_PER_TASK, job.x.shape[0] - first), job.x.dim, job.eps, job.centers,
-        rows_from(&job.x, first), job.gamma, job.beta, rows_from(&job.out, first),
-    )
+    cdef int64_t head, first = task * ROWS_PER_TASK
+    for head in range(job.x.shape[2]):
+        job.tiles.layer_norm(
+            min(ROWS_PER_TASK, job.x.shape[0] - first), job.x.dim, job.eps, job.centers,
+            Rows(address(&job.x, first, 0, head), job.x.strides[0]), job.gamma, job.beta,
+            Rows(address(&job.out, first, 0, head), job.out.strides[0]),
+        )
 
 
 def layer_norm(x, gamma, beta, double eps, bint centers, out):
-    """Arrays are (rows, dim). `out` may be `x`, and `beta` None."""
+    """Arrays are (rows, dim) or (rows, heads, dim). `out` may be `x`, and `beta` None."""
     cdef NormJob job
     job.tiles, job.x, job.out, job.eps = &tiles_for(x.dtype).rows, view(x), view(out), eps
     job.centers = centers

@@ -3,14 +3,24 @@
 from fastattn.models._architectures.base import Architecture
 from fastattn.models._architectures.bert import Bert
 from fastattn.models._architectures.distilbert import DistilBert
+from fastattn.models._architectures.gemma3 import Gemma3
+from fastattn.models._architectures.llama import Llama
 from fastattn.models._architectures.modernbert import ModernBert
+from fastattn.models._architectures.mpnet import MPNet
+from fastattn.models._architectures.nomic_bert import NomicBert
+from fastattn.models._architectures.qwen3 import Qwen3
 from fastattn.models._architectures.roberta import Roberta
 from fastattn.models._values import Values
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
     "bert": Bert,
     "distilbert": DistilBert,
+    "gemma3_text": Gemma3,
+    "llama": Llama,
     "modernbert": ModernBert,
+    "mpnet": MPNet,
+    "nomic_bert": NomicBert,
+    "qwen3": Qwen3,
     "roberta": Roberta,
     "xlm-roberta": Roberta,
 }
@@ -19,6 +29,6 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
 def architecture_of(config: Values) -> Architecture:
     """Read config.json, refusing whatever would change the result and is not implemented."""
     architecture = ARCHITECTURES[config.choice("model_type", ARCHITECTURES)]
-    config.refuse("is_decoder", "is_causal", "add_cross_attention", "pruned_heads", "auto_map")
+    config.refuse("add_cross_attention", "pruned_heads", *architecture.refused)
     config.choice("quantization_config", [None])
     return architecture(config)

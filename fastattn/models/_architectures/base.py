@@ -10,15 +10,17 @@ from fastattn._blocks import Heads, Workspace
 from fastattn._core.checks import Array
 from fastattn._kernels import Split
 from fastattn.models._loader import Loader
-from fastattn.models._values import SIZE, Values, number, whole
+from fastattn.models._text import Batch
+from fastattn.models._values import SIZE, TEXTS, Values, number, supported, whole
 
 Layer: TypeAlias = Callable[[Array, Workspace], Array]
 # Token ids and their types to hidden states. No id is negative, and no sequence over `longest`.
 Network: TypeAlias = Callable[[Array, Array | None, Split], Array]
-# Hidden states to each sequence's logits.
-Classifier: TypeAlias = Callable[[Array, Split], Array]
+# A batch's hidden states to each sequence's logits.
+Classifier: TypeAlias = Callable[[Array, Batch], Array]
 
-LAYERS, EPS = whole(0, 1024), number(0, 1e30)
+LAYERS, EPS, WINDOW = whole(0, 1024), number(0, 1e30), whole(0, 2**63 - 1)
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 _ACTIVATIONS = {
     "gelu": "gelu_erf",
@@ -37,6 +39,7 @@ class Architecture(ABC):
     # The checkpoint's name for each part, where "{}" is the layer. If "query", "key" and "value"
     # have the same one, they are stacked in that tensor.
     names: Mapping[str, str]
+    refused: tuple[str, ...] = ("is_decoder", "is_causal", "auto_map")  # keys that must be off
 
     vocabulary: int
     hidden: int
@@ -45,6 +48,11 @@ class Architecture(ABC):
 
     @abstractmethod
     def __init__(self, config: Values) -> None: ...
+
+    @property
+    def context(self) -> int:
+        """The length to which texts are cut, unless a setting gives another."""
+        return self.longest
 
     def check_overrides(self, config: Values) -> None:
         """Refuse keys that transformers reads otherwise. A pickle may hold them, and must open."""
@@ -57,8 +65,8 @@ class Architecture(ABC):
     def classifier(self, load: Loader, labels: int) -> Classifier: ...
 
 
-def read_activation(config: Values, key: str) -> str:
-    return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, "gelu")]
+def read_activation(config: Values, key: str, default: str = "gelu") -> str:
+    return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, default)]
 
 
 def read_heads(config: Values, key: str, hidden_key: str, *, rotary: bool = False) -> Heads:
@@ -70,6 +78,16 @@ def read_heads(config: Values, key: str, hidden_key: str, *, rotary: bool = Fals
             f"{config.place(key)} must divide {hidden_key}, {hidden}{evenly}, got {count}"
         )
     return Heads(count, hidden // count)
+
+
+def read_layer_types(config: Values) -> list[str] | None:
+    """FULL or SLIDING for each layer, if config.json lists them."""
+    if not (kinds := config.optional("layer_types", TEXTS)):
+        return None
+    count, place = config.read("num_hidden_layers", LAYERS, len(kinds)), config.place("layer_types")
+    if len(kinds) != count:
+        raise ValueError(f"{place} must have one entry per layer, {count}, got {len(kinds)}")
+    return [supported(place, kind, [FULL, SLIDING]) for kind in kinds]
 
 
 def look_up(table: Array, ids: Array) -> Array:

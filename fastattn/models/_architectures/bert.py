@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from fastattn._blocks import RaggedWorkspace, Workspace
+from fastattn._blocks import Attention, Mlp, RaggedWorkspace, Workspace
 from fastattn._core.checks import Array
 from fastattn._kernels import Split
 from fastattn.models._architectures.base import (
@@ -22,6 +22,7 @@ from fastattn.models._architectures.base import (
 )
 from fastattn.models._loader import Loader
 from fastattn.models._pooling import pool, sequence_starts
+from fastattn.models._text import Batch
 from fastattn.models._values import SIZE, Values, whole
 
 
@@ -60,11 +61,18 @@ class Bert(Architecture):
         rows = np.arange(len(ids))
         return rows if split.count == 1 else rows - sequence_starts(split)
 
-    def layer(self, load: Loader) -> Layer:
+    def attention_for_layers(self, load: Loader) -> Callable[[Loader], Attention]:
+        """How a layer makes its attention. What all layers share is loaded here, once."""
+        return lambda layer: layer.attention(self.hidden, self.heads)
+
+    def mlp(self, load: Loader) -> Mlp:
+        return load.mlp(self.hidden, self.inner, self.activation)
+
+    def layer(self, load: Loader, attention_for: Callable[[Loader], Attention]) -> Layer:
         attention_norm = load.norm("attention_norm", self.hidden, self.eps)
-        attention = load.attention(self.hidden, self.heads)
+        attention = attention_for(load)
         mlp_norm = load.norm("mlp_norm", self.hidden, self.eps)
-        mlp = load.mlp(self.hidden, self.inner, self.activation)
+        mlp = self.mlp(load)
 
         def forward(x: Array, workspace: Workspace) -> Array:
             x = attention(x, workspace, residual=x)
@@ -76,17 +84,20 @@ class Bert(Architecture):
 
     def network(self, load: Loader) -> Network:
         words = load.table("words", self.vocabulary, self.hidden)
-        positions = load.table("positions", self.positions, self.hidden)
+        if self.positions:
+            positions = load.table("positions", self.positions, self.hidden)
         if self.token_types:
             token_types = load.table("token_types", self.token_types, self.hidden)
         first_norm = load.norm("first_norm", self.hidden, self.eps)
-        layers = [self.layer(load.in_layer(i)) for i in range(self.layers)]
+        attention_for = self.attention_for_layers(load)
+        layers = [self.layer(load.in_layer(i), attention_for) for i in range(self.layers)]
 
         def forward(ids: Array, types: Array | None, split: Split) -> Array:
             x = look_up(words, ids)
             if self.token_types:
                 x += token_types[0] if types is None else look_up(token_types, types)
-            x += look_up(positions, self.position_ids(ids, split))
+            if self.positions:
+                x += look_up(positions, self.position_ids(ids, split))
             x = first_norm(x, out=x)
             workspace = RaggedWorkspace(self.heads, split)
             for layer in layers:
@@ -99,8 +110,8 @@ class Bert(Architecture):
         head = load.linear("head", self.hidden, self.hidden)
         classifier = load.linear("classifier", self.hidden, labels)
 
-        def forward(x: Array, split: Split) -> Array:
-            x = head(pool("cls", x, split))
+        def forward(x: Array, batch: Batch) -> Array:
+            x = head(pool("cls", x, batch.split))
             return classifier(np.tanh(x, out=x))
 
         return forward

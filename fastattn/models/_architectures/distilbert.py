@@ -44,4 +44,4 @@ class DistilBert(Bert):
     def classifier(self, load: Loader, labels: int) -> Classifier:
         head = load.linear("head", self.hidden, self.hidden, "relu")
         classifier = load.linear("classifier", self.hidden, labels)
-        return lambda x, split: classifier(head(pool("cls", x, split)))
+        return lambda x, batch: classifier(head(pool("cls", x, batch.split)))

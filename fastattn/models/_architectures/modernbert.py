@@ -10,7 +10,10 @@ from fastattn._kernels import Split
 from fastattn.fused._visibility import Visibility
 from fastattn.models._architectures.base import (
     EPS,
+    FULL,
     LAYERS,
+    SLIDING,
+    WINDOW,
     Architecture,
     Classifier,
     Layer,
@@ -18,14 +21,12 @@ from fastattn.models._architectures.base import (
     look_up,
     read_activation,
     read_heads,
+    read_layer_types,
 )
+from fastattn.models._architectures.rotary import POSITIONS, THETA
 from fastattn.models._loader import Loader
 from fastattn.models._pooling import pool
-from fastattn.models._values import FLAG, SIZE, TEXTS, Values, number, supported, whole
-
-_FULL, _SLIDING = "full_attention", "sliding_attention"
-_POSITIONS = whole(1, 2**20)  # no tensor bounds them, and each has a row of the rope table
-_WINDOW, _THETA = whole(0, 2**63 - 1), number(1e-30, 1e38)
+from fastattn.models._values import FLAG, SIZE, Values, number
 
 
 class ModernBert(Architecture):
@@ -56,7 +57,7 @@ class ModernBert(Architecture):
         self.hidden = config.read("hidden_size", SIZE)
         self.inner = config.read("intermediate_size", SIZE)
         self.heads = read_heads(config, "num_attention_heads", "hidden_size", rotary=True)
-        self.longest = config.read("max_position_embeddings", _POSITIONS)
+        self.longest = config.read("max_position_embeddings", POSITIONS)
         self.layers = [(_window(config, kind), _theta(config, kind)) for kind in _kinds(config)]
         self.activation = read_activation(config, "hidden_activation")
         self.eps = config.read("norm_eps", EPS, 1e-5)
@@ -88,7 +89,7 @@ class ModernBert(Architecture):
         words = load.table("words", self.vocabulary, self.hidden)
         first_norm, last_norm = self.norm(load, "first_norm"), self.norm(load, "last_norm")
         thetas = {theta for _, theta in self.layers}
-        ropes = {theta: Rope(self.heads.size, self.longest, theta) for theta in thetas}
+        ropes = {theta: Rope(Rope.frequencies(self.heads.size, theta)) for theta in thetas}
         layers = [
             self.layer(load.in_layer(i), window, ropes[theta])
             for i, (window, theta) in enumerate(self.layers)
@@ -109,27 +110,23 @@ class ModernBert(Architecture):
         head = load.linear("head", hidden, hidden, self.head_activation, bias=self.head_bias)
         norm = self.norm(load, "head_norm")
         classifier = load.linear("classifier", hidden, labels)
-        return lambda x, split: classifier(norm(head(pool(self.head_pooling, x, split))))
+        return lambda x, batch: classifier(norm(head(pool(self.head_pooling, x, batch.split))))
 
 
 def _kinds(config: Values) -> list[str]:
-    kinds: list[str] | None = config.optional("layer_types", TEXTS)
-    if not kinds:
-        count = config.read("num_hidden_layers", LAYERS)
-        every = config.read("global_attn_every_n_layers", number(1, 2**63), 3)
-        return [_SLIDING if i % every else _FULL for i in range(count)]
-    count, place = config.read("num_hidden_layers", LAYERS, len(kinds)), config.place("layer_types")
-    if len(kinds) != count:
-        raise ValueError(f"{place} must have one entry per layer, {count}, got {len(kinds)}")
-    return [supported(place, kind, [_FULL, _SLIDING]) for kind in kinds]
+    if kinds := read_layer_types(config):
+        return kinds
+    count = config.read("num_hidden_layers", LAYERS)
+    every = config.read("global_attn_every_n_layers", number(1, 2**63), 3)
+    return [SLIDING if i % every else FULL for i in range(count)]
 
 
 def _window(config: Values, kind: str) -> int | None:
     """The keys seen on each side. `local_attention` counts both."""
-    if kind == _FULL:
+    if kind == FULL:
         return None
-    window: int | None = config.read("sliding_window", _WINDOW, None)
-    return config.read("local_attention", _WINDOW, 128) // 2 if window is None else window
+    window: int | None = config.read("sliding_window", WINDOW, None)
+    return config.read("local_attention", WINDOW, 128) // 2 if window is None else window
 
 
 def _theta(config: Values, kind: str) -> float:
@@ -139,8 +136,8 @@ def _theta(config: Values, kind: str) -> float:
         rope = rope.section(kind)
     rope.override(config.section("rope_scaling"))
     rope.choice("type" if rope.get("type") else "rope_type", ["default"], "default")
-    theta: float | None = rope.read("rope_theta", _THETA, None)
-    if theta is None and kind == _SLIDING:  # null or 0 here means the global one
+    theta: float | None = rope.read("rope_theta", THETA, None)
+    if theta is None and kind == SLIDING:  # null or 0 here means the global one
         key = "local_rope_theta"
-        theta = config.optional(key, _THETA) if key in config else 10000.0
-    return theta or float(config.read("global_rope_theta", _THETA, 160000.0))
+        theta = config.optional(key, THETA) if key in config else 10000.0
+    return theta or float(config.read("global_rope_theta", THETA, 160000.0))

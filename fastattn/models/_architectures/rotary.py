@@ -1,0 +1,37 @@
+"""The settings of rotary positions."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from fastattn._blocks import Rope
+from fastattn.models._values import SIZE, Values, number, whole
+
+POSITIONS = whole(1, 2**20)  # no tensor bounds them, and each has a row of the rope table
+THETA, _FACTOR = number(1e-30, 1e38), number(1e-6, 1e6)
+
+
+def read_rope(rope: Values, head_size: int, theta: float) -> Rope:
+    """From a section in the form of `rope_parameters`, which may override `theta`."""
+    rope.choice("partial_rotary_factor", [1], 1)
+    key = "rope_type" if rope.get("rope_type") else "type"
+    kind = rope.choice(key, ["default", "linear", "llama3"], "default")
+    frequencies = Rope.frequencies(head_size, rope.read("rope_theta", THETA, theta))
+    if kind == "default":
+        return Rope(frequencies)
+    slowed = frequencies / rope.read("factor", _FACTOR)
+    if kind == "linear":
+        return Rope(slowed)
+    # Llama 3 slows the pairs that made few turns over the original context, and blends in the rest.
+    turns = frequencies * (rope.read("original_max_position_embeddings", SIZE) / math.tau)
+    few = rope.read("low_freq_factor", _FACTOR)
+    kept = np.interp(turns, [few, rope.read("high_freq_factor", number(few, 1e6))], [0, 1])
+    return Rope(kept * frequencies + (1 - kept) * slowed)
+
+
+def rope_section(config: Values) -> Values:
+    """transformers 4 writes `rope_scaling`; 5, `rope_parameters`."""
+    config.choice("partial_rotary_factor", [1], 1)
+    return config.section("rope_scaling") or config.section("rope_parameters")
