@@ -46,7 +46,8 @@ def _records(lines: Iterator[str], kind: str, args: Namespace) -> Iterator[str]:
     # Only the name spoke of records, and files of plain lines go by such names too.
     warn(
         f"{args.input} does not begin with a field {field!r} ({listed(others)}), so each whole "
-        "line is read as a text; pass --field NAME, or --format lines if that is meant"
+        "line is read as a text; pass --field NAME, delete any title above the header, or pass "
+        "--format lines if that is meant"
     )
     return map(without_ending, lines)
 

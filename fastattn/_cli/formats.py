@@ -39,7 +39,7 @@ def input_format(path: Path | None, chosen: str | None, field: str | None) -> st
     kind = chosen or (suffix if suffix in RECORDS else "lines")
     if kind == "lines" and field is not None:
         raise ValueError("--field needs records; pass --format jsonl, csv or tsv")
-    if not chosen and suffix in ("json", "ndjson"):
+    if not chosen and suffix in ("json", "ndjson", "jl", "jsonlines"):
         warn(f"{path} is read as plain lines; for one JSON object a line, pass --format jsonl")
     return kind
 

@@ -28,6 +28,9 @@ def texts(lines: Iterable[str], field: str, separator: str) -> Iterator[str]:
     number, header = _header(rows)
     if not header:
         return
+    if not matches(header, field):
+        problem = f"no field {field!r} ({listed(header)})"
+        raise LineError(number, f"{problem}; if this is a title above the header, delete it")
     place = place_of(header, field, number)
     spaced = header[place].startswith(" ")
     for number, row in rows:
@@ -92,6 +95,6 @@ def _fault(row: list[str], header: list[str], separator: str) -> str | None:
     if len(row) > 1 and row == header:
         return "the header is repeated; delete it"
     # Many programs write TSV with no quoting, so that two stray quotes would join their rows.
-    if separator == "\t" and any("\n" in cell and "\t" in cell for cell in row):
-        return "a quote runs over tabs and lines; if that is meant, use CSV or JSON Lines"
+    if separator == "\t" and any("\n" in cell and ("\t" in cell or len(row) == 1) for cell in row):
+        return "a quote runs over several rows; if that is meant, use CSV or JSON Lines"
     return None

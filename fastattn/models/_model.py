@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, ClassVar
 
 from tokenizers import Tokenizer
@@ -122,7 +123,7 @@ class Model:
 
         def __setattr__(self, name: str, value: object) -> None:
             if name in _NOT_SETTABLE:
-                raise AttributeError(f"{name} cannot be set; of the settings, max_seq_length can")
+                warnings.warn(f"setting {name} has no effect in fastattn", stacklevel=2)
             super().__setattr__(name, value)
 
     def _read_settings(self, checkpoint: Checkpoint, config: Values) -> tuple[Json, Values]:

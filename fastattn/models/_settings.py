@@ -64,7 +64,7 @@ def embedder_settings(checkpoint: Checkpoint, config: Values) -> tuple[Json, Val
             raise ValueError(f"modules.json of {checkpoint.name} has no Pooling module")
         pooling = checkpoint.values(modules[1].read("path", TEXT) + "/config.json")
     else:
-        _refuse_chat_template(checkpoint, "")
+        _check_chat_template(checkpoint, "")
         pooling = Values("", {"pooling_mode": _default_pooling(config)})
     settings = _common(checkpoint, modules, "SentenceTransformer")
     modes = _pooling_modes(pooling)
@@ -148,7 +148,7 @@ def reranker_settings(checkpoint: Checkpoint, config: Values) -> tuple[Json, Val
                 "but a Reranker needs a ...ForSequenceClassification checkpoint"
             )
     if not (modules := _modules(checkpoint, "CrossEncoder")):
-        _refuse_chat_template(checkpoint, "document")
+        _check_chat_template(checkpoint, "document")
     settings = _common(checkpoint, modules, "CrossEncoder")
     settings.refuse("truncate_dim")
     settings.choice("default_prompt_name", [None])
@@ -224,8 +224,11 @@ def _common(checkpoint: Checkpoint, modules: list[Values], model_type: str) -> V
     return settings
 
 
-def _refuse_chat_template(checkpoint: Checkpoint, role: str) -> None:
-    """Without modules.json, sentence-transformers puts texts through a template with this role."""
+def _check_chat_template(checkpoint: Checkpoint, role: str) -> None:
+    """Without modules.json, sentence-transformers would put texts through it.
+
+    One that lacks `role` is mostly a leftover from a language model, so it only gets a warning.
+    """
     config = checkpoint.values("tokenizer_config.json", optional=True)
     templates = {config.place("chat_template"): config.get("chat_template")}
     if path := checkpoint.find("chat_template.jinja", rare=True):
@@ -236,6 +239,8 @@ def _refuse_chat_template(checkpoint: Checkpoint, role: str) -> None:
                 f"{place} is not supported: fastattn applies no chat template; "
                 "Encoder takes the token ids of a text that you have formatted"
             )
+        if template:
+            checkpoint.doubt(f"{place} is not applied; format the texts as the model's card says")
 
 
 def _drop_unknown(checkpoint: Checkpoint, values: Values, known: tuple[str, ...]) -> None:

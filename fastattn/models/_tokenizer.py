@@ -51,6 +51,11 @@ def load_tokenizer(
             config.optional(key, kind) or architecture.context, architecture.context
         )
         max_length = int(min(stated, architecture.longest))
+        if stated > max_length and architecture.rescales_longer_texts:
+            checkpoint.doubt(
+                f"texts are cut at {max_length} tokens, not {stated}: dynamic rope scaling is not "
+                "implemented; set max_length to accept that"
+            )
     if max_length < (shortest := shortest_length(tokenizer, pairs)):
         raise ValueError(f"max_length must be at least {shortest}, got {max_length}")
     tokenizer.no_padding()
@@ -62,6 +67,11 @@ def load_tokenizer(
     rebuilt = _rebuild_as_class(tokenizer, name, config)
     if rebuilt and tokenizer.num_special_tokens_to_add(False) != 2:
         raise ValueError(f"{path}: post_processor must add the two special tokens that {name} does")
+    if name == "Llama" and getattr(tokenizer.model, "byte_fallback", False):
+        scheme = "always" if config.optional("legacy", FLAG) else "first"
+        scheme = scheme if config.read("add_prefix_space", FLAG, True) else "never"
+        tokenizer.normalizer = normalizers.Sequence([])
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     if name not in _GENERIC_CLASSES:
         _apply_options(tokenizer, config)
     add_declared_tokens(tokenizer, checkpoint, config, rebuilt=rebuilt)

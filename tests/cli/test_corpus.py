@@ -63,7 +63,11 @@ def test_each_way_of_saving_gives_the_same_texts(kind, capsys):
         ("a.csv", 'text\ntext\n""\n\n5" nail\n', ["text", "", '5" nail']),
         ("a.csv", "id,text\n", []),
         ("a.jsonl", '{"text": "a\u2028b"}\n\ufeff{"Text": "c"}', ["a\u2028b", "c"]),
-        ("a.txt.gz", gzip.compress(b"a\n\n") + gzip.compress(b"b"), ["a", "", "b"]),
+        (
+            "a.txt.gz",
+            gzip.compress(b"a\n\n", mtime=0) + gzip.compress(b"b", mtime=0),
+            ["a", "", "b"],
+        ),
     ],
 )
 def test_the_texts(name, data, texts):
@@ -106,7 +110,8 @@ def test_a_very_long_field():
         ("a.csv", 'id,"text\n1,a\n', "line 1: a quote is never closed"),
         ("a.csv", 'id,text\n1,"a\n2,"b"\n', "line 2: a quote is not closed"),
         ("a.csv", 'id, text\n1, "a"\n', "line 2: a space stands between"),
-        ("a.tsv", 'id\ttext\n1\t"a\n2\t5"\n', "line 2: a quote runs over tabs and lines"),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\t5"\n', "line 2: a quote runs over several rows"),
+        ("a.tsv", 'text\n"a\n5"\n', "line 2: a quote runs over several rows"),
         ("a.csv", b"text\ncaf\xe9\n", "line 2: not valid utf-8"),
         ("a.csv", PACKED, "If it is gzip data"),
         ("a.csv.gz", PACKED[:-9], "the gzip data is cut short"),
@@ -144,3 +149,11 @@ def test_without_the_field_only_a_name_falls_back_to_lines(kind, lines, fields, 
 def test_a_json_name_is_read_as_lines_with_a_warning(capsys):
     assert read("a.json", '{"text": "a"}') == ['{"text": "a"}']
     assert "pass --format jsonl" in capsys.readouterr().err
+
+
+def test_a_title_as_wide_as_the_header_is_named_as_a_cause(capsys):
+    data = "March 3, 2024\nid,text\n1,a\n"
+    read("a.csv", data)
+    assert "delete any title" in capsys.readouterr().err
+    with pytest.raises(ValueError, match=r"line 1: no field .* a title above the header"):
+        read("a.csv", data, field="text")

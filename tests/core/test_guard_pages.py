@@ -35,7 +35,7 @@ def test_rotary_positions(rng, guard):
         x, turns = guard(normal(rng, (7, 3, 2 * half))), guard(normal(rng, (5, 2 * half)))
         (a, b), (cos, sin) = np.split(x, 2, -1), np.split(turns[positions, None], 2, -1)
         expected = np.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
-        _kernels.rotate(split, turns, x)
+        _kernels.rotate_by_table(split, turns, x)
         assert_close(x, expected)
 
 
@@ -44,7 +44,7 @@ def test_layer_norm_parameters(rng, guard, shifted):
     for size in SIZES:
         x, (gamma, beta) = guard(normal(rng, (5, size))), map(guard, normal(rng, (2, size)))
         out = guard(poisoned(x.shape))
-        _kernels.layer_norm(x, gamma, beta if shifted else None, 0.1, out)
+        _kernels.layer_norm(x, gamma, beta if shifted else None, 0.1, True, out)
         standard = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 0.1)
         assert_close(out, standard * gamma + beta * shifted)
 

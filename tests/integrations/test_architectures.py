@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from transformers import AutoConfig, AutoModelForSequenceClassification
+from tokenizers import Tokenizer, models, normalizers
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from fastattn.models import Embedder, Encoder, Reranker
 
@@ -126,3 +127,35 @@ def test_another_form_is_refused_by_its_key(tmp_path, name, setting):
     edit(tmp_path / "config.json", **setting)
     with pytest.raises(ValueError, match=f"config.json: {next(iter(setting))}"):
         Encoder.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "scaling", [{"rotary_scaling_factor": 2}, {"rope_parameters": {"rope_type": "dynamic"}}]
+)
+def test_nomic_runs_past_its_trained_length_unless_that_rescales(tmp_path, scaling):
+    saved(tmp_path, "nomic")
+    kinds = {"": "Transformer", "1": "Pooling"}
+    modules = [{"path": path, "type": f"sentence_transformers.{x}"} for path, x in kinds.items()]
+    (tmp_path / "modules.json").write_text(json.dumps(modules))
+    (tmp_path / "1").mkdir()
+    edit(tmp_path / "1/config.json")
+    edit(tmp_path / "sentence_bert_config.json", max_seq_length=8192)
+    assert Embedder.from_pretrained(tmp_path).max_length == 8192
+    edit(tmp_path / "config.json", **scaling)
+    with pytest.warns(UserWarning, match="cut at 300 tokens, not 8192"):
+        assert Embedder.from_pretrained(tmp_path).max_length == 300
+
+
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])
+def test_llamas_tokenizer_class_marks_the_starts_of_words(tmp_path, settings):
+    saved(tmp_path, "llama")
+    vocabulary = {token: i for i, token in enumerate(["<unk>", "<s>", "</s>", "▁", "a", "▁a"])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    tokenizer.add_special_tokens(["<unk>", "<s>", "</s>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    edit(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", **settings)
+    ours, theirs = Embedder.from_pretrained(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    for text in "a a", " a", "a</s>a":
+        assert ours._tokenizer.encode(text).ids == theirs(text).input_ids

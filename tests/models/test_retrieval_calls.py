@@ -119,7 +119,7 @@ def test_nothing_is_silently_ignored(folder):
     for name, value in (wrong | {"convert_to_tensor": True}).items():
         with pytest.raises((TypeError, ValueError), match=name):
             model.encode_query("a", **{name: value})
-    with pytest.raises(AttributeError, match="truncate_dim cannot be set"):
+    with pytest.warns(UserWarning, match="truncate_dim has no effect"):
         model.truncate_dim = 8
     encoder = Encoder.from_pretrained(folder)
     encoder.max_seq_length = 2
@@ -163,3 +163,12 @@ def test_a_later_tokenizer_format_is_not_called_damaged(folder):
     edit(folder / "tokenizer.json", version="2.0")
     with pytest.raises(ValueError, match=r"tokenizer\.json has format version 2\.0, which tokeni"):
         Embedder.from_pretrained(folder)
+
+
+def test_a_rerankers_chat_template_is_never_dropped_in_silence(tmp_path):
+    edit(tiny_reranker(tmp_path) / "tokenizer_config.json", chat_template="{{ messages }}")
+    with pytest.warns(UserWarning, match="chat_template is not applied"):
+        Reranker.from_pretrained(tmp_path)
+    edit(tmp_path / "tokenizer_config.json", chat_template="{% if role == 'document' %}")
+    with pytest.raises(ValueError, match="chat_template is not supported"):
+        Reranker.from_pretrained(tmp_path)

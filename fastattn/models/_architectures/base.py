@@ -45,6 +45,7 @@ class Architecture(ABC):
     hidden: int
     longest: int  # sequence, in tokens
     token_types = 0
+    rescales_longer_texts = False  # elsewhere, so that `longest` is a limit of ours
 
     @abstractmethod
     def __init__(self, config: Values) -> None: ...

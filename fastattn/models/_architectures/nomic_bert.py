@@ -51,12 +51,15 @@ class NomicBert(Bert):
         self.eps = config.read(key("layer_norm_eps", "layer_norm_epsilon"), EPS, 1e-12)
         self.token_types = config.read("type_vocab_size", whole(0, 2**24), 2)
         theta = config.read(key("rope_theta", "rotary_emb_base"), THETA, 1000.0)
-        self.rope = read_rope(rope_section(config), self.heads.size, theta)
+        rope = rope_section(config)
+        is_dynamic = rope.get("rope_type") == "dynamic"  # which is plain up to the trained length
+        if is_dynamic:
+            rope["rope_type"] = "default"
+        self.rope = read_rope(rope, self.heads.size, theta)
         self.positions = 0
         self.trained = config.read("max_position_embeddings", POSITIONS, 2048)
-        # This factor changes the frequencies of a longer text, which is not implemented.
-        is_scaled = config.get("rotary_scaling_factor")
-        self.longest = self.trained if is_scaled else max(self.trained, _EXTRAPOLATED)
+        self.rescales_longer_texts = is_dynamic or bool(config.get("rotary_scaling_factor"))
+        self.longest = max(self.trained, 0 if self.rescales_longer_texts else _EXTRAPOLATED)
 
     @property
     def context(self) -> int:
