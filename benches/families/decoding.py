@@ -62,6 +62,16 @@ def small() -> Case:
     return Case(partial(fastattn.attention, q, k, v), [Peer("PyTorch", with_torch, ["torch"])])
 
 
+def adapter(keys: int) -> Case:
+    torch = load("torch")
+    arrays = gaussian((1, 9, 1, 64), *[(1, 3, keys, 64)] * 2)
+    ours, theirs = (
+        partial(module.scaled_dot_product_attention, *map(torch.tensor, arrays), enable_gqa=True)
+        for module in (load("fastattn.integrations.torch"), torch.nn.functional)
+    )
+    return Case(ours, [Peer("PyTorch", lambda _: theirs)])
+
+
 def generation() -> Case:
     example = load("examples.generate")
     model = example.Model("int8")
@@ -112,6 +122,12 @@ ROWS: list[Benchmark] = [
     Row("prompt-and-steps", "a prompt of 512 beside 15 decoding steps", mixed, Target(0.9)),
     Row("small-step", "(1, 12, 1, 64) on 32 keys", small, Target(1), threaded=False),
 ]
+if not missing(["torch"]):
+    about = "the PyTorch adapter, (1, 9, 1, 64) on 3 heads"
+    ROWS += [
+        Row(f"adapter-{keys}", f"{about} of {keys} keys", partial(adapter, keys), Target(ratio))
+        for keys, ratio in {256: 0.8, 1024: 1.0}.items()
+    ]
 if not missing(["torch", "transformers", "ml_dtypes"]):
     ROWS.append(
         Row("generate", f"SmolLM2-135M in int8, {NEW_TOKENS} tokens", generation, Target(3))

@@ -46,6 +46,31 @@ def modernbert() -> Case:
     return Case(pooled(ours), [Peer("transformers sdpa", lambda _: pooled(theirs))])
 
 
+def small_model(name: str, batch: int, tokens: int) -> Case:
+    """One forward pass on random tokens and, for Whisper, 30 seconds of noise."""
+    torch, transformers = load("torch"), load("transformers")
+    load("fastattn.integrations.transformers").register()
+    ids = torch.from_numpy(np.random.default_rng(0).integers(1000, 2000, (batch, tokens)))
+    inputs = {"input_ids": ids}
+    if "whisper" in name:
+        audio = torch.from_numpy(gaussian((batch, 80, 3000))[0]) / 4
+        inputs = {"input_features": audio, "decoder_input_ids": ids}
+
+    def prepare(implementation: str, _: int = 0) -> Call:
+        model = transformers.AutoModel.from_pretrained(
+            name, attn_implementation=implementation, dtype=torch.float32
+        )
+
+        def call() -> Any:
+            with torch.inference_mode():
+                return model(**inputs).last_hidden_state.numpy()
+
+        return call
+
+    peer = Peer("transformers sdpa", partial(prepare, "sdpa"))
+    return Case(prepare("fastattn"), [peer], exact=prepare("eager"))
+
+
 def taking_turns(threads: int) -> float:
     """Above 1, one library's idle workers are spinning on cores that the other needs."""
     torch = load("torch")
@@ -64,10 +89,25 @@ def taking_turns(threads: int) -> float:
     return together.best / sum(runner.best for runner in alone)
 
 
+SMALL_MODELS = {  # with the batch and its tokens
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", 8, 256),
+    "smollm": ("HuggingFaceTB/SmolLM2-135M-Instruct", 1, 256),
+    "whisper": ("openai/whisper-tiny", 1, 32),
+}
+
 ROWS: list[Benchmark] = []
 if not missing(["torch", "transformers"]):
     about = f"ModernBERT-base in transformers, {TOKENS:,} tokens"
     ROWS.append(Row("transformers-modernbert", about, modernbert, Target(1.0)))
+    ROWS += [
+        Row(
+            f"transformers-{key}",
+            "{}, {} x {} tokens".format(*x),
+            partial(small_model, *x),
+            Target(1.0),
+        )
+        for key, x in SMALL_MODELS.items()
+    ]
 if not missing(["torch"]):
     about = "a PyTorch product and our attention alternating, over the sum of each alone"
     ROWS.append(Gauge("taking-turns", about, taking_turns, "times", ceiling=1.1))

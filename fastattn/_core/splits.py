@@ -7,13 +7,18 @@ from fastattn._kernels import Split
 
 
 def split_by(name: str, value: object, *, are_lengths: bool) -> Split:
-    """Validate lengths or offsets. Of a nested LoD, a list of levels, the last level is taken."""
-    if isinstance(value, (list, tuple)) and value and _is_level(value[-1]):
-        value = value[-1]
-    array = integers(name, value)
+    """Validate lengths or offsets."""
+    array = integers(name, last_level(value))
     if array.ndim != 1:
         raise wrong_shape(name, array, "a vector, or a list of vectors for a nested LoD")
     return Split(name, array, are_lengths)
+
+
+def last_level(value: object) -> object:
+    """Of a nested LoD, which is a list of levels. Anything else is returned as it is."""
+    if isinstance(value, (list, tuple)) and value and _is_level(value[-1]):
+        return value[-1]
+    return value
 
 
 def _is_level(item: object) -> bool:

@@ -2,46 +2,96 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from fastattn._core.checks import Array
+from fastattn._core.checks import Array, DType
+
+_PLAIN = Tensor, torch.nn.Parameter
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_Memory = ctypes.c_char * (sys.maxsize // 2)  # from an address on, as far as any strides reach
+_DTYPES: dict[torch.dtype, DType] = {
+    getattr(torch, dtype.name): dtype
+    for dtype in map(
+        np.dtype, ("?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8")
+    )  # and bfloat16, once it is needed
+}
 
 
-def expect_tensor(name: str, tensor: object) -> None:
-    """Refuse anything but a strided CPU tensor."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    if not tensor.is_cpu:
-        raise ValueError(f"{name} must be on the CPU, got a tensor on {tensor.device}")
-    if tensor.is_nested or tensor.layout != torch.strided:
-        raise TypeError(f"{name} must not be nested or sparse; see ragged_attention")
+def expect_tensors(**tensors: object) -> None:
+    """Refuse anything but strided CPU tensors."""
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        if not tensor.is_cpu:
+            raise ValueError(f"{name} must be on the CPU, got a tensor on {tensor.device}")
+        if tensor.is_nested or tensor.layout != torch.strided:
+            raise TypeError(f"{name} must not be nested or sparse; see ragged_attention")
+
+
+def needs_grad(*tensors: object) -> bool:
+    """Whether autograd would record an operation on these."""
+    return torch.is_grad_enabled() and any(
+        isinstance(x, Tensor) and x.requires_grad for x in tensors
+    )
+
+
+def is_traced() -> bool:
+    """Whether a compiler, a tracer or a transform must see each operation."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        or torch._C._is_tracing()
+    )
+
+
+def plain_arrays(arguments: dict[str, Any]) -> dict[str, Any] | None:
+    """`arguments` with their tensors viewed, or None if autograd or a subclass must see one."""
+    arrays = {}
+    for name, x in arguments.items():
+        if x is None:
+            continue
+        if not isinstance(x, Tensor):
+            arrays[name] = x
+        elif type(x) in _PLAIN and x.is_cpu and not (x.requires_grad and torch.is_grad_enabled()):
+            arrays[name] = as_array(name, x)
+        else:
+            return None
+    return arrays
 
 
 def as_array(name: str, tensor: Tensor) -> Array:
-    """View a CPU tensor."""
-    expect_tensor(name, tensor)
-    if forward_ad.unpack_dual(tensor).tangent is not None:
-        raise NotImplementedError(f"fastattn has no forward-mode derivative, but {name} is dual")
-    if torch.jit.is_tracing():
-        raise NotImplementedError("fastattn cannot be traced: its result would become a constant")
-    array: Array
-    if tensor.dtype == torch.bfloat16:
+    """View a strided CPU tensor. `numpy()` would forbid resizing its storage ever after."""
+    dtype = _DTYPES[tensor.dtype] if tensor.dtype in _DTYPES else _rare_dtype(name, tensor.dtype)
+    if tensor.is_neg():
+        tensor = tensor.resolve_neg()
+    if not (address := tensor.data_ptr()):
+        if tensor.numel():
+            raise ValueError(f"{name} must have memory, but its storage has been freed")
+        return np.empty(tensor.shape, dtype)
+    memory: Any = _Memory.from_address(address)
+    memory.owner = tensor
+    if tensor.is_contiguous():
+        return np.ndarray(tensor.shape, dtype, memory)
+    strides = [stride * dtype.itemsize for stride in tensor.stride()]
+    return np.ndarray(tensor.shape, dtype, memory, 0, strides)
+
+
+def _rare_dtype(name: str, dtype: torch.dtype) -> DType:
+    if dtype == torch.bfloat16:
         import ml_dtypes
 
-        array = tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    else:
-        array = tensor.numpy(force=True)
-    return array
-
-
-def as_arrays(**tensors: Tensor | None) -> dict[str, Any]:
-    """View each tensor that is given."""
-    return {name: as_array(name, x) for name, x in tensors.items() if x is not None}
+        return _DTYPES.setdefault(dtype, np.dtype(ml_dtypes.bfloat16))
+    if dtype.is_floating_point or dtype.is_complex:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {dtype}")
+    return np.dtype(str(dtype).removeprefix("torch."))
 
 
 def as_tensor(array: Array) -> Tensor:

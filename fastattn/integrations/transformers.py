@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-import fastattn
-from fastattn.integrations import _autograd, _masks, _tensors
+from fastattn._core.quantize import Quantize, checked_quantize
+from fastattn.integrations import _masks, _ops, _tensors
+from fastattn.integrations._dispatch import call, draw_seed
+from fastattn.integrations._operator import no_gradient
 
 __all__ = ["register"]
 
@@ -17,13 +20,18 @@ __all__ = ["register"]
 _UNSUPPORTED = "indices", "block_indices", "sinks", "read_index"
 
 
-def register() -> None:
-    """Make `attn_implementation="fastattn"` available to `from_pretrained` and `from_config`."""
-    AttentionInterface.register("fastattn", _attention)
+def register(*, quantize: Quantize = None) -> None:
+    """Make `attn_implementation="fastattn"` available to `from_pretrained` and `from_config`.
+
+    `quantize` permits integer arithmetic in every call that has no gradient, dropout or float64.
+    """
+    AttentionInterface.register("fastattn", partial(_attention, checked_quantize(quantize)))
     AttentionMaskInterface.register("fastattn", _masks.make_mask)
 
 
 def _attention(
+    quantize: Quantize,
+    /,
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -48,10 +56,12 @@ def _attention(
             raise NotImplementedError(f"fastattn does not support {name}, which this model passes")
     if output_attentions is None:
         output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
-    _autograd.refuse_grad("position_bias", position_bias)
-    _autograd.refuse_grad("s_aux", s_aux)
+    for name, constant in ("position_bias", position_bias), ("s_aux", s_aux):
+        if _tensors.needs_grad(constant):
+            raise no_gradient(name)
+    _tensors.expect_tensors(query=query, key=key, value=value)
     q, k, v = _tensors.autocast(query, key, value)
-    if len(q) != len(k):  # learned queries, shared by the batch
+    if q.shape[0] != k.shape[0]:  # learned queries, shared by the batch
         q, k, v = (x.expand(max(len(q), len(k)), -1, -1, -1) for x in (q, k, v))
 
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
@@ -60,10 +70,11 @@ def _attention(
         bias = _tensors.with_rank(position_bias, 4)
         options["bias"] = bias + options["bias"] if "bias" in options else bias
     if s_aux is not None:
-        options["sinks"] = _tensors.as_array("s_aux", s_aux.reshape(-1))
-    options.update(
-        scale=scaling, softcap=softcap, dropout=dropout, seed=_autograd.draw_seed(dropout)
-    )
+        options["sinks"] = s_aux.reshape(-1)
+    options.update(scale=scaling, softcap=softcap, dropout=dropout)
+    needs_grad = _tensors.needs_grad(q, k, v)
+    if needs_grad or dropout or q.dtype == torch.float64:
+        quantize = None
 
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         if cu_seq_lens_q is None or cu_seq_lens_k is None or len(q) != 1:
@@ -72,15 +83,22 @@ def _attention(
             )
         extras = options.get("mask"), options.get("bias")
         if all(x is None for x in extras) and not output_attentions:
-            return _packed(q, k, v, cu_seq_lens_q, cu_seq_lens_k, options), None
+            return _packed(
+                q, k, v, cu_seq_lens_q, cu_seq_lens_k, options | {"quantize": quantize}
+            ), None
         same = _sequence_ids(cu_seq_lens_q, q)[:, None] == _sequence_ids(cu_seq_lens_k, k)
         options["mask"] = same if options.get("mask") is None else same & options["mask"]
 
-    if not _autograd.needs_grad(q, k, v, options.get("bias")):
-        return _infer(q, k, v, bool(output_attentions), options)
+    options.update(q=q, k=k)
+    weights = None
     if output_attentions:
-        raise NotImplementedError("fastattn supports output_attentions only under torch.no_grad()")
-    return _autograd.attend(q, k, v, **options).transpose(1, 2).contiguous(), None
+        if needs_grad:
+            raise NotImplementedError(
+                "fastattn supports output_attentions only under torch.no_grad()"
+            )
+        options["seed"] = draw_seed() if dropout else None
+        weights = call(_ops.ATTENTION_WEIGHTS, options)
+    return call(_ops.ATTENTION, options | {"v": v, "quantize": quantize}, by_token=True), weights
 
 
 def _sequence_ids(offsets: Tensor, x: Tensor) -> Tensor:
@@ -92,19 +110,5 @@ def _packed(
 ) -> Tensor:
     options = {name: x for name, x in options.items() if name != "q_offset"}
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
-    output = _autograd.attend(
-        q, k, v, ragged=True, offsets=offsets, kv_offsets=kv_offsets, **options
-    )
-    return output[None]
-
-
-def _infer(
-    q: Tensor, k: Tensor, v: Tensor, weigh: bool, options: dict[str, Any]
-) -> tuple[Tensor, Tensor | None]:
-    """Attend without autograd, straight into the layout that the model wants."""
-    mask, bias = options.pop("mask", None), options.pop("bias", None)
-    options.update(_tensors.as_arrays(q=q, k=k, mask=mask, bias=bias))
-    dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
-    output = q.new_empty((len(q), q.shape[2], q.shape[1], v.shape[3]), dtype=dtype)
-    fastattn.attention(**_tensors.as_arrays(v=v, out=output.transpose(1, 2)), **options)
-    return output, _tensors.as_tensor(fastattn.attention_weights(**options)) if weigh else None
+    options.update(q=q, k=k, v=v, offsets=offsets, kv_offsets=kv_offsets)
+    return call(_ops.RAGGED_ATTENTION, options)[None]

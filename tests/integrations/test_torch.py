@@ -13,7 +13,13 @@ from torch.nn.functional import scaled_dot_product_attention as theirs
 from torch.testing import assert_close
 
 import fastattn
-from fastattn.integrations.torch import ragged_attention, restricted_attention, sequence_softmax
+import fastattn.reference
+from fastattn.integrations.torch import (
+    paged_attention,
+    ragged_attention,
+    restricted_attention,
+    sequence_softmax,
+)
 from fastattn.integrations.torch import scaled_dot_product_attention as ours
 
 SHAPES = (2, 2, 5, 4), (2, 2, 7, 4), (2, 2, 7, 3)
@@ -201,13 +207,74 @@ def test_a_causal_bias_for_other_lengths_is_refused():
         ours(*leaves(*SHAPES), attn_mask=causal_lower_right(5, 6))
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_tracing_is_refused():
-    with torch.no_grad(), pytest.raises(NotImplementedError, match="cannot be traced"):
-        torch.jit.trace(lambda x: x + ours(x, x, x), torch.randn(SHAPES[0]))
-
-
-@pytest.mark.parametrize(("name", "value"), [("attn_mask", np.ones((5, 7))), ("dropout_p", "0.1")])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("attn_mask", np.ones((5, 7))), ("dropout_p", "0.1"), ("scale", "1"), ("window", 3)],
+)
 def test_an_argument_of_the_wrong_type_is_named(name, value):
     with pytest.raises(TypeError, match=f"^{name} must be"):
         ours(*leaves(*SHAPES), **{name: value})
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_operands_can_still_be_resized(requires_grad):
+    x, mask = torch.ones(2, 3, 4), torch.ones(3, 3, dtype=torch.bool)
+    ours(x, x, x.clone().requires_grad_(requires_grad), mask)
+    assert (x.resize_(1000).numel(), mask.resize_(1000).numel()) == (1000, 1000)
+
+
+def test_lazy_signs_and_freed_storage():
+    x = torch.randn(2, 3, 4)
+    negated = torch.complex(x, x).conj().imag
+    assert_close(ours(x, x, negated), -ours(x, x, x))
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage has been freed"):
+        ours(x, x, x)
+
+
+def test_bfloat16_gradients_survive_an_offset_in_the_values():
+    q, k, v, grad = (x.detach().bfloat16() for x in leaves(*[(2, 4, 64, 32)] * 4))
+
+    def gradients(function, dtype):
+        operands = [x.to(dtype).requires_grad_() for x in (q, k, v + 30)]
+        return torch.autograd.grad(function(*operands), operands, grad.to(dtype))
+
+    pairs = zip(gradients(ours, torch.bfloat16), gradients(theirs, torch.float64), strict=True)
+    for got, expected in pairs:
+        assert (got - expected).abs().sum() < 0.01 * expected.abs().sum()
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window": (None, 1), "q_offset": "end", "softcap": 2.0},
+        {"chunk": (2, None), "q_offset": torch.tensor([0, 2]), "sinks": torch.ones(2)},
+        {"alibi_slopes": torch.tensor([0.5, 0.1]), "relative_bias": torch.eye(2, 3), "q_offset": 1},
+    ],
+)
+def test_score_options(options, requires_grad):
+    operands = [x.requires_grad_(requires_grad) for x in leaves(*SHAPES)]
+    arrays = {name: x.numpy() if torch.is_tensor(x) else x for name, x in options.items()}
+    expected = fastattn.reference.attention(*(x.detach().numpy() for x in operands), **arrays)
+    assert_close(ours(*operands, **options), torch.from_numpy(expected))
+
+
+def test_integers_are_asked_for_and_have_no_gradient():
+    q, k, v = leaves(*[(1, 2, 512, 64)] * 3, dtype=torch.float32)
+    with pytest.raises(NotImplementedError, match="quantize"):
+        ours(q, k, v, quantize="int8")
+    with torch.no_grad():
+        expected = fastattn.attention(*(x.detach().numpy() for x in (q, k, v)), quantize="int16")
+        assert torch.equal(ours(q, k, v, quantize="int16"), torch.from_numpy(expected))
+
+
+def test_paged_attention():
+    q, keys, values = leaves((2, 4, 8), (5, 2, 3, 8), (5, 2, 3, 6))
+    table, lengths = torch.tensor([[4, 0], [1, -1]]), [5, 2]
+    with pytest.raises(NotImplementedError, match="paged_attention"):
+        paged_attention(q, keys, values, table, lengths)
+    with torch.no_grad():
+        k, v = (torch.cat([x[4], x[0]], 1)[:, :5] for x in (keys, values))
+        expected = theirs(q[0, :, None], k, v, enable_gqa=True)[:, 0]
+        assert_close(paged_attention(q, keys, values, table, lengths)[0], expected)

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, masking_utils
 
 import fastattn
+from fastattn.integrations import _patterns
 from fastattn.integrations.transformers import register
 
 TEXTS = ["The capital of France is", "Attention reads every word of a long text. " * 10]
@@ -274,3 +275,83 @@ def test_smollm_generates_from_a_left_padded_batch(calls):
 
     assert_agrees(model, generate, tolerance=1e-3)
     assert_only_ranges(calls)
+
+
+SWEEP = {
+    **{kind: {} for kind in ("llama", "qwen2", "qwen3", "gemma", "phi", "phi3", "olmo", "olmo2")},
+    **{kind: {} for kind in ("gpt2", "gpt_neox", "gpt_bigcode", "cohere", "granite", "stablelm")},
+    **{kind: {} for kind in ("bert", "roberta", "xlm-roberta", "electra", "albert", "distilbert")},
+    **{kind: {"sliding_window": 4} for kind in ("mistral", "starcoder2", "gemma3_text")},
+    **{kind: DECODERS[kind] for kind in ("gemma2", "gpt_oss")},
+    "mixtral": {"num_local_experts": 2},
+    "opt": {"ffn_dim": 32, "word_embed_proj_dim": 32},
+    "modernbert": {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
+    "nomic_bert": {},
+}
+OWN_ATTENTION = {"mpnet": {}, "bloom": {}, "deberta-v2": {}}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("kind", SWEEP | OWN_ATTENTION)
+def test_architectures_with_any_padding(kind, calls):
+    models = []
+    for name in "eager", "fastattn":
+        torch.manual_seed(0)
+        config = AutoConfig.for_model(kind, **TINY, **SWEEP.get(kind, {}))
+        models.append(AutoModel.from_config(config, attn_implementation=name).eval())
+    for mask in None, LEFT_PADDED, LEFT_PADDED.flip(1):
+        real = slice(None) if mask is None else mask.bool()
+        expected, got = (model(IDS, attention_mask=mask)[0][real] for model in models)
+        assert_close(got, expected, atol=2e-4, rtol=2e-4)
+    assert bool(calls) == (kind in SWEEP)
+
+
+@pytest.mark.filterwarnings("ignore:::torch", "ignore:.*torch.jit")
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_one_compiled_graph_with_padding(kind, calls):
+    model = AutoModel.from_config(AutoConfig.for_model(kind, **TINY), attn_implementation="eager")
+    compiled = torch.compile(model.eval(), fullgraph=True, backend="aot_eager")
+    masks = LEFT_PADDED, LEFT_PADDED.flip(1), torch.ones_like(LEFT_PADDED)
+    expected = [model(IDS, attention_mask=mask)[0][mask.bool()] for mask in masks]
+    model.set_attn_implementation("fastattn")
+    got = [compiled(IDS, attention_mask=mask)[0][mask.bool()] for mask in masks]
+    assert_close(got, expected, atol=2e-4, rtol=2e-4)
+    assert len(calls) == len(masks) * TINY["num_hidden_layers"]
+
+
+@pytest.mark.filterwarnings("ignore:::torch", "ignore:.*torch.jit")
+def test_generation_with_a_compiled_forward_and_a_static_cache():
+    model = tiny("llama")
+    options = {"attention_mask": LEFT_PADDED, "max_new_tokens": 4, "cache_implementation": "static"}
+    expected = model.generate(IDS, **options, **GREEDY).logits
+    model.set_attn_implementation("fastattn")
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
+    assert_close(model.generate(IDS, **options, **GREEDY).logits, expected, atol=2e-4, rtol=2e-4)
+
+
+def renamed(size):
+    return lambda batch, head, q, k: k > q - size
+
+
+def redefined(sliding_window):
+    return lambda batch, head, q, k: k >= q - sliding_window
+
+
+@pytest.mark.parametrize("overlay", [renamed, redefined])
+def test_a_change_in_private_code_gives_a_dense_mask(overlay, calls, monkeypatch):
+    monkeypatch.setattr(masking_utils, "sliding_window_overlay", overlay)
+    monkeypatch.setattr(_patterns, "_readers", _patterns._readers.__wrapped__)
+    model = tiny("mistral")
+    assert_agrees(model, lambda: model(IDS).logits, "eager")
+    assert calls[0]["mask"].shape[2:] == (12, 12)
+
+
+def test_integers_serve_calls_without_a_gradient(calls):
+    register(quantize="int16")
+    model = tiny("llama")
+    assert_agrees(model, lambda: model(IDS).logits, tolerance=1e-2)
+    with torch.enable_grad():
+        model(IDS)
+    assert [call.get("quantize") for call in calls] == ["int16", "int16", None, None]
+    with pytest.raises(ValueError, match="quantize must be"):
+        register(quantize="int4")
