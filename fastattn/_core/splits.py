@@ -22,6 +22,8 @@ def last_level(value: object) -> object:
 
 
 def _is_level(item: object) -> bool:
+    if isinstance(item, int):  # first, since PyTorch's compiler cannot look up its attributes
+        return False
     return isinstance(item, (list, tuple, range)) or getattr(item, "ndim", 0) > 0
 
 

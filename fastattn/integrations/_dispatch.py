@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 import fastattn
 from fastattn._core import checks, splits
@@ -21,7 +20,9 @@ from fastattn.integrations._tensors import (
 )
 
 _OPEN = 2**63 - 1
-_INTEGERS = "lengths", "offsets", "kv_lengths", "kv_offsets", "index", "page_table", "q_offset"
+_SPLITS = "lengths", "offsets", "kv_lengths", "kv_offsets"
+_INTEGERS = *_SPLITS, "index", "page_table", "q_offset"
+_REALS = "scale", "softcap", "dropout"
 _CONSTANTS = "bias", "alibi_slopes", "relative_bias", "sinks"
 
 
@@ -33,7 +34,7 @@ def call(operator: Operator, arguments: Arguments, *, by_token: bool = False) ->
     if arguments.get("dropout") and arguments.get("seed") is None:
         arguments = arguments | {"seed": draw_seed()}
     # The dispatcher would cost a decoding step as much as its kernel does.
-    if not (is_traced() or forward_ad._current_level >= 0) and (arrays := plain_arrays(arguments)):
+    if not is_traced() and (arrays := plain_arrays(arguments)):
         if by_token:
             q, k, v = arrays["q"], arrays["k"], arrays["v"]
             shape = len(q), q.shape[2], q.shape[1], v.shape[3]
@@ -44,7 +45,7 @@ def call(operator: Operator, arguments: Arguments, *, by_token: bool = False) ->
         return as_tensor(result[0] if type(result) is tuple else result)
 
     given = _by_schema({name: x for name, x in arguments.items() if x is not None})
-    if torch._C._are_functorch_transforms_active():
+    if _is_transformed(given[next(iter(operator.arguments))]):
         from fastattn.integrations._transforms import under_transform  # it loads the compiler
 
         output, *_ = under_transform(operator, given)
@@ -61,10 +62,33 @@ def draw_seed() -> Tensor:
     return torch.randint(_OPEN, (), device="cpu")
 
 
+def _is_transformed(first: Tensor) -> bool:
+    """By `torch.func`, except for `functionalize`, which takes no autograd function."""
+    return torch._C._are_functorch_transforms_active() and (
+        torch.compiler.is_compiling() or not torch._is_functional_tensor(first)
+    )
+
+
+def _integer_tensor(value: Any) -> Tensor:
+    """`torch.tensor` would let a tracer freeze a symbolic size."""
+    if isinstance(value, (int, torch.SymInt)):
+        return torch.scalar_tensor(value, dtype=torch.int64, device="cpu")
+    if _is_symbolic(value):
+        return torch.stack([_integer_tensor(item) for item in value])
+    return torch.tensor(value, device="cpu")
+
+
+def _is_symbolic(value: object) -> bool:
+    items = value if isinstance(value, (list, tuple)) else [value]
+    return any(isinstance(item, (torch.SymInt, torch.SymFloat)) for item in items)
+
+
 def _by_schema(given: Arguments) -> Arguments:
     """Checked, and in the types that an operator takes."""
+    given |= {name: splits.last_level(given[name]) for name in _SPLITS if name in given}
     if not torch.compiler.is_compiling():
-        given |= _checked(given)
+        given |= _checked({name: x for name, x in given.items() if not _is_symbolic(x)})
+    given |= {name: float(given[name]) for name in _REALS if name in given}
     has_backward = needs_grad(*given.values())
     if has_backward and "quantize" in given:
         raise no_gradient("a call with quantize")
@@ -75,7 +99,7 @@ def _by_schema(given: Arguments) -> Arguments:
         if isinstance(x := given.get(name), Tensor):
             given[name] = x.clone() if has_backward else x  # the caller may go on to change it
         elif x is not None:
-            given[name] = torch.tensor(x, dtype=torch.int64, device="cpu")
+            given[name] = _integer_tensor(x)
     if not isinstance(seed := given.get("seed"), Tensor | None):
         given["seed"] = torch.tensor(seed - 2**64 * (seed > _OPEN), device="cpu")
     if "window" in given:
@@ -92,14 +116,14 @@ def _checked(given: Arguments) -> Arguments:
     checked_quantize(given.get("quantize"))
     plain: Arguments = {}
     for name, x in given.items():
-        if isinstance(x, Tensor) or name in _CONSTANTS:
+        if isinstance(x, Tensor):
             expect_tensors(**{name: x})
-            if forward_ad.unpack_dual(x).tangent is not None:
-                raise NotImplementedError(f"fastattn has no forward-mode derivative for {name}")
-        elif name in _INTEGERS and not isinstance(x, torch.SymInt):
-            plain[name] = checks.integers(name, x if name == "page_table" else splits.last_level(x))
-        elif name in ("scale", "softcap", "dropout"):
-            plain[name] = checks.real(name, x)
+        elif name in _CONSTANTS:
+            plain[name] = torch.tensor(checks.floats(name, x), device="cpu")
+        elif name in _INTEGERS:
+            plain[name] = checks.integers(name, x)
+        elif name in _REALS:
+            checks.real(name, x)
         elif name in ("causal", "output_context"):
             plain[name] = checks.flag(name, x)
         elif name == "seed":

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from fastattn.integrations._tensors import as_array, as_tensor
+from fastattn.integrations._tensors import as_array, as_tensor, is_in_forward_mode
 
 Arguments: TypeAlias = dict[str, Any]  # by name, without those that are None
 Results: TypeAlias = tuple[Tensor, ...]
@@ -43,7 +43,7 @@ class Operator:
         fold: Callable[[Arguments, Mapping[str, int], int], Arguments | None] | None = None,
     ) -> None:
         self.name, self.arguments, self.results = name, dict(arguments), results
-        self._kernel, self._gradient, self._fold = kernel, gradient, fold
+        self._kernel, self._fake, self._gradient, self._fold = kernel, fake, gradient, fold
         declared = (
             f"{kind} {key}{'=None' * kind.endswith('?')}" for key, kind in arguments.items()
         )
@@ -66,6 +66,8 @@ class Operator:
         return {name: x for name, x in zip(self.arguments, args, strict=False) if x is not None}
 
     def _run(self, *args: Any) -> Tensor | Results:
+        if is_in_forward_mode():  # any tangent is out of sight here, and would count as zero
+            raise NotImplementedError("fastattn has no forward-mode derivative")
         arrays = {
             name: as_array(name, x) if isinstance(x, Tensor) else x
             for name, x in self._named(args).items()
@@ -110,6 +112,9 @@ class Operator:
         axes = {name: axis for name, axis in self._named(in_dims).items() if isinstance(axis, int)}
         if self._fold and (folded := self._fold(given, axes, info.batch_size)):
             results = as_tuple(self.op(**folded))
+        elif not info.batch_size:
+            one = given | {name: given[name].sum(axes[name]) for name in axes}  # for its shapes
+            results = tuple(x.new_empty(0, *x.shape) for x in self._fake(one))
         else:
             calls = (
                 self.op(**given | {name: given[name].select(axes[name], i) for name in axes})

@@ -51,8 +51,8 @@ _QKV, _OUTPUTS = ("q", "k", "v"), ("output", "lse")
 _SHARED = {
     **_optional("alibi_slopes", "relative_bias", "sinks", "seed"),
     "causal": "bool?",
-    "window": "int[]?",
-    "chunk": "int[]?",
+    "window": "SymInt[]?",
+    "chunk": "SymInt[]?",
     **dict.fromkeys(["scale", "softcap", "dropout"], "float?"),
 }
 _DENSE = _optional("mask", "bias", "q_offset") | _SHARED

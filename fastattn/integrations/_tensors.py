@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fastattn._core.checks import Array, DType
 
@@ -52,8 +53,14 @@ def is_traced() -> bool:
     )
 
 
+def is_in_forward_mode() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
 def plain_arrays(arguments: dict[str, Any]) -> dict[str, Any] | None:
     """`arguments` with their tensors viewed, or None if autograd or a subclass must see one."""
+    if is_in_forward_mode() and any(map(_has_tangent, arguments.values())):
+        return None
     arrays = {}
     for name, x in arguments.items():
         if x is None:
@@ -65,6 +72,10 @@ def plain_arrays(arguments: dict[str, Any]) -> dict[str, Any] | None:
         else:
             return None
     return arrays
+
+
+def _has_tangent(x: object) -> bool:
+    return isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None
 
 
 def as_array(name: str, tensor: Tensor) -> Array:

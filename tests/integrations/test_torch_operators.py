@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -220,3 +221,34 @@ def test_pytorchs_own_samples(dtype, tolerance):
             assert_close(
                 x.double(), y, rtol=0, atol=tolerance * max([1, *y.abs().flatten().tolist()])
             )
+
+
+def test_a_symbolic_trace_follows_the_lengths():
+    def model(q, k):
+        x = ours(q, k, k, is_causal=True, q_offset="end", scale=q.shape[-1] ** -0.5)
+        x = ours(x, x, x, window=(x.shape[1] - 3, 0)).transpose(0, 1)
+        return ragged_attention(x, x, x, lengths=[2, x.shape[0] - 2])
+
+    traced = make_fx(model, tracing_mode="symbolic")(*operands([(2, 5, 4), (2, 7, 4)]))
+    inputs = operands([(2, 9, 4), (2, 12, 4)])
+    assert_close(traced(*inputs), model(*inputs))
+
+
+def test_a_graph_refuses_tangents_too():
+    (x,) = operands([(2, 3, 4)])
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jacfwd(make_fx(lambda x: ours(x, x, x))(x))(x)
+
+
+def test_loose_argument_types_compile():
+    def model(x):
+        return ragged_attention(x, x, x, lengths=[[2], [2, 4]], scale=1 / np.sqrt(x.shape[-1]))
+
+    (x,) = operands([(6, 2, 4)])
+    assert_close(torch.compile(model, backend="aot_eager")(x), model(x))
+
+
+def test_functionalize_and_an_empty_vmap():
+    (x,) = operands([(2, 3, 4)])
+    assert_close(torch.func.functionalize(ours)(x, x, x), theirs(x, x, x))
+    assert torch.vmap(partial(sequence_softmax, lengths=[2, 4]))(torch.ones(0, 6)).shape == (0, 6)
