@@ -5,6 +5,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace fastattn {
@@ -27,6 +29,16 @@ inline bool has_vnni() {
   return true;
 #endif
   return __builtin_cpu_supports("avx512vnni");
+}
+#elif defined(__aarch64__)
+inline bool has_dot_products() {
+#if defined(__ARM_FEATURE_DOTPROD)  // as on Apple's CPUs
+  return true;
+#elif defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  return false;
+#endif
 }
 #endif
 

@@ -49,7 +49,9 @@ def test_unavailable_target_is_a_clear_error(name):
     assert ", ".join(available) in message
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has several targets")
+@pytest.mark.skipif(
+    platform.machine() != "x86_64", reason="only x86-64 compiles targets with their own flags"
+)
 @pytest.mark.parametrize("target", ["avx2", "avx512"])
 def test_vector_code_cannot_reach_a_baseline_caller(target):
     # Linking hides which symbols were weak, so read the object files.

@@ -81,7 +81,9 @@ cdef class AttentionProblem:
         return view_operand(array, self.batch, self.owners)
 
     def permit_rounding(self, integer_type):
-        self.problem.integer_tiles = &tiles_for(integer_type).attention.panel
+        cdef const Tiles* tiles = tiles_for(integer_type)
+        if <void*>tiles.attention.panel.attend:  # a target may round for linear maps alone
+            self.problem.integer_tiles = &tiles.attention.panel
 
     def set_scoring(
         self, *, double scale, double softcap, bias, tables, slopes, sinks, double dropout,

@@ -1,4 +1,4 @@
-// The portable target: 128-bit vectors, which the compiler maps to SSE2 or NEON.
+// The portable target: 128-bit vectors, which the compiler maps to whatever the CPU has.
 //
 // Each target's header defines the same names. The sizes of its register tiles:
 //   kProductRows        attention's products, which are two vectors wide
@@ -19,18 +19,16 @@
 //   make_pairs(a, b)    joins the low 16 bits of each lane of a, and above them those of b
 //   sqrt(x)
 //   kLeastRounded*      the smallest attention that gains by integers
-// Where int8 does too, it defines FASTATTN_HAS_INT8, kInt8LinearRows and:
+// Where int8 beats float32, it defines FASTATTN_HAS_INT8, kInt8LinearRows and:
 //   dot_bytes(a, w, s)  adds to each 32-bit lane the dot product of its four bytes of a and w. Both
 //                       lie in -127..127, so no intermediate sum can saturate
 //   kByteOffset         what dot_bytes needs added to each byte of a
 //   store_bytes(to, v)  stores the low byte of each lane
-// If dot_bytes takes any unsigned byte as `a`, it defines FASTATTN_HAS_UINT8 and:
+// If it has both, and dot_bytes takes any unsigned byte as `a`, it defines FASTATTN_HAS_UINT8 and:
 //   make_quads(a, b, c, d)  joins the low bytes of each lane, with a's lowest
 #pragma once
 
-#if defined(__aarch64__)
-#include <arm_neon.h>
-#elif defined(__x86_64__)
+#if defined(__x86_64__)
 #include <emmintrin.h>
 #endif
 
@@ -38,28 +36,18 @@ namespace fastattn {
 constexpr int kVectorBytes = 16;
 
 constexpr int kFloatDecodeRows = 4, kDoubleDecodeRows = 2, kFloatLinearRows = 6;
-#if defined(__aarch64__)  // 32 registers
-constexpr int kProductRows = 8, kDecodeVectors = 4, kBandVectors = 6;
-constexpr int kStripVectors = 4;
-#else
 constexpr int kProductRows = 6, kDecodeVectors = 2, kBandVectors = 2;
 constexpr int kStripVectors = 2;
 constexpr int kLeastRoundedRows = 128, kLeastRoundedKeys = 160, kLeastRoundedDim = 64;
-#endif
 }  // namespace fastattn
 
-#include "simd/types.h"
+#include "simd/part_by_lanes.h"
 
 namespace fastattn {
 namespace {
 
-#if defined(__aarch64__)
-FASTATTN_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
-FASTATTN_INLINE F64 fma(F64 a, F64 b, F64 c) { return vfmaq_f64(c, a, b); }
-#else
 FASTATTN_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 FASTATTN_INLINE F64 fma(F64 a, F64 b, F64 c) { return a * b + c; }
-#endif
 
 #if defined(__x86_64__)
 FASTATTN_INLINE F32 max(F32 a, F32 b) { return _mm_max_ps(a, b); }
@@ -68,31 +56,6 @@ FASTATTN_INLINE F64 max(F64 a, F64 b) { return _mm_max_pd(a, b); }
 FASTATTN_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
 FASTATTN_INLINE F64 max(F64 a, F64 b) { return a > b ? a : b; }
 #endif
-
-template <class T>
-struct Part {
-  int count;
-
-  FASTATTN_INLINE explicit Part(int64_t n) : count(int(n)) {}
-
-  FASTATTN_INLINE Vec<T> load(const T* from) const {
-    if (count == kLanes<T>) return fastattn::load(from);
-    Vec<T> v{};
-    FASTATTN_UNROLL
-    for (int i = 0; i < kLanes<T> - 1; ++i) {
-      if (i < count) v[i] = from[i];
-    }
-    return v;
-  }
-
-  FASTATTN_INLINE void store(T* to, Vec<T> v) const {
-    if (count == kLanes<T>) return fastattn::store(to, v);
-    FASTATTN_UNROLL
-    for (int i = 0; i < kLanes<T> - 1; ++i) {
-      if (i < count) to[i] = v[i];
-    }
-  }
-};
 
 FASTATTN_INLINE F32 from_bytes(const char* from) {
   uint32_t word;

@@ -1,0 +1,55 @@
+// NEON, which every aarch64 CPU has, with int8 dot products where it has those too. baseline.h
+// describes the names. There is no int16: its widening products are no wider than float32's.
+#pragma once
+
+#include <arm_neon.h>
+
+#define FASTATTN_HAS_INT8
+
+namespace fastattn {
+constexpr int kVectorBytes = 16;
+
+// For 32 registers. A float that multiplies a vector takes a lane of one, and needs no broadcast.
+constexpr int kProductRows = 8;
+constexpr int kFloatDecodeRows = 4, kDoubleDecodeRows = 2, kDecodeVectors = 4;
+constexpr int kBandVectors = 4;
+constexpr int kStripVectors = 4, kFloatLinearRows = 5, kInt8LinearRows = 5;
+}  // namespace fastattn
+
+#include "simd/part_by_lanes.h"
+
+namespace fastattn {
+namespace {
+
+FASTATTN_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+FASTATTN_INLINE F64 fma(F64 a, F64 b, F64 c) { return vfmaq_f64(c, a, b); }
+
+// fmax would pass a NaN in a, and fmaxnm would drop one in b.
+FASTATTN_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
+FASTATTN_INLINE F64 max(F64 a, F64 b) { return a > b ? a : b; }
+
+FASTATTN_INLINE F32 from_bytes(const char* from) {
+  uint32_t word;
+  __builtin_memcpy(&word, from, sizeof(word));
+  return vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word)))));
+}
+
+FASTATTN_INLINE F32 from_bfloat16(Halves h) { return F32(vshll_n_u16(h, 16)); }
+FASTATTN_INLINE F32 from_float16(Halves h) { return vcvt_f32_f16(vreinterpret_f16_u16(h)); }
+FASTATTN_INLINE Halves to_float16(F32 x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
+
+constexpr int kByteOffset = 0;
+
+// In assembly, so that the rest of this target still runs on CPUs without dot products.
+FASTATTN_INLINE I32 dot_bytes(I32 a, I32 w, I32 sum) {
+  __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(w));
+  return sum;
+}
+
+FASTATTN_INLINE void store_bytes(char* to, I32 v) {
+  const int32_t word = I32(vqtbl1q_u8(uint8x16_t(v), uint8x16_t(I32{0x0c080400})))[0];
+  __builtin_memcpy(to, &word, sizeof(word));
+}
+
+}  // namespace
+}  // namespace fastattn

@@ -1,0 +1,86 @@
+"""The extension, cross-built for aarch64 and run by Debian's Python for that CPU under QEMU."""
+
+import json
+import shutil
+import sys
+
+import pytest
+
+from commands import CHECKOUT, program, run
+
+PACKAGES = ["numpy", "threadpoolctl", "ml_dtypes", "pytest", "hypothesis"]
+HAS_DOT_PRODUCTS = {"neoverse-n1": True, "cortex-a53": False}
+# Emulation is some fifty times slower, so of each family only these run.
+QUICK = {
+    "attention/test_attention.py": ["known_values", "positions"],
+    "attention/test_attention_backward.py": ["hidden_contents_change_nothing_and_have_no_gradient"],
+    "attention/test_quantize.py": ["integers_are_used_where_the_target_has_them"],
+    "attention/test_score_options.py": ["chunks", "relative_bias_is_clipped_at_its_ends"],
+    "band/test_banded.py": [
+        "forward_and_backward_match_kaldi",
+        "forward_and_backward_match_reference",
+    ],
+    "cache/test_paged_attention.py": ["a_decoding_step_matches_the_reference"],
+    "core/test_guard_pages.py": ["linear_parameters", "attention_weights_and_bias_rows"],
+    "nn/test_linear.py": ["activation_follows_its_formula", "every_count_of_rows", "layer_norm"],
+    "nn/test_rotary.py": ["rope_matches_reference"],
+    "sequence/test_padding.py": ["matches_paddle_lite"],
+    "sequence/test_sequence.py": ["softmax_matches_paddle", "softmax_and_sum_match_reference"],
+}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """An aarch64 file system with Python, and in `site` the packages and fastattn."""
+    compiler = program("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
+    root = tmp_path_factory.mktemp("aarch64")
+    for folder in "lists", "archives":
+        (root / folder / "partial").mkdir(parents=True)
+    (root / "status").touch()
+    settings = {"APT::Architecture": "arm64", "APT::Architectures": "arm64"}
+    settings |= {"Dir::State::Lists": root / "lists", "Dir::State::Status": root / "status"}
+    settings |= {"Dir::Cache": root, "APT::Install-Recommends": "false"}
+    apt = program("apt-get", "apt"), *(f"--option={key}={x}" for key, x in settings.items())
+    run(*apt, "update", cwd=root)
+    wanted = "python3", "libpython3-dev", "libstdc++6", "libgomp1"
+    run(*apt, "install", "--yes", "--download-only", *wanted, cwd=root)
+    for package in root.glob("archives/*.deb"):
+        run("dpkg", "--extract", package, root, cwd=root)
+
+    name = (root / "usr/bin/python3").resolve().name
+    version = name.removeprefix("python")
+    platforms = (f"--platform=manylinux{tag}_aarch64" for tag in ("_2_28", "2014"))
+    pip = sys.executable, "-m", "pip", "install", "--only-binary=:all:", "--target=site"
+    run(*pip, f"--python-version={version}", *platforms, *PACKAGES, cwd=root)
+    run(
+        *(sys.executable, "setup.py", "build", "-b", root / "build", "--build-lib", root / "site"),
+        cwd=CHECKOUT,
+        CXX=compiler,
+        CPPFLAGS=f"-I{root}/usr/include/{name} -idirafter {root}/usr/include",
+        SETUPTOOLS_EXT_SUFFIX=".so",
+    )
+    shutil.copytree(CHECKOUT / "tests", root / "project/tests")
+    shutil.copy(CHECKOUT / "pyproject.toml", root / "project")
+    return root
+
+
+def python(root, cpu, *arguments):
+    emulator = program("qemu-aarch64", "qemu-user"), "-cpu", cpu, "-L", root
+    command = *emulator, root / "usr/bin/python3", *arguments
+    return run(*command, cwd=root / "project", PYTHONPATH=str(root / "site"))
+
+
+@pytest.mark.parametrize("cpu", HAS_DOT_PRODUCTS)
+def test_one_build_picks_its_tiles_by_the_cpu(root, cpu):
+    script = (
+        "import json, numpy, fastattn; "
+        "print(json.dumps([fastattn.info(), fastattn._kernels.has_tiles(numpy.dtype('int8'))]))"
+    )
+    info, has_int8 = json.loads(python(root, cpu, "-c", script))
+    assert (info["isa"], info["openmp"], has_int8) == ("neon", True, HAS_DOT_PRODUCTS[cpu])
+
+
+@pytest.mark.parametrize("cpu", HAS_DOT_PRODUCTS)
+def test_each_family(root, cpu):
+    tests = [f"tests/{file}::test_{name}" for file, names in QUICK.items() for name in names]
+    assert " passed" in python(root, cpu, "-m", "pytest", "-q", "-k", "neon", *tests)
