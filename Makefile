@@ -7,12 +7,15 @@ ARGS ?=
 PY := $(VENV)/bin/python
 LOCK := requirements/lock.txt
 # By variable, because a flag does not reach the environments in which pip builds an sdist.
-INSTALL := PIP_CONSTRAINT=$(LOCK) PIP_BUILD_CONSTRAINT=$(LOCK) $(PY) -m pip install --quiet
+LOCKED := PIP_CONSTRAINT=$(LOCK) PIP_BUILD_CONSTRAINT=$(LOCK)
+INSTALL := $(LOCKED) $(PY) -m pip install --quiet
 # The lists that some target installs.
-LISTS := base test models integrations nvrtc lint bench openvino locker
+LISTS := base test models integrations nvrtc lint bench openvino wheel docs locker
 CYTHON_FILES := $(shell find fastattn -name '*.pyx' -o -name '*.px[di]')
 CXX_FILES := $(shell find fastattn/csrc -name '*.h' -o -name '*.cpp')
 CXX_FILES += $(wildcard fastattn/cuda/*.cu fastattn/cuda/*.cuh tests/emulator/*.h)
+
+DOCUMENTED := fastattn $(addprefix fastattn.,models integrations.torch integrations.transformers)
 
 # Each worker collects every test and starts its own threads, so more than four gain little.
 PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=worksteal
@@ -23,7 +26,7 @@ SANITIZED = PYTHONPATH=build/sanitize/lib LD_PRELOAD="$(shell g++ -print-file-na
 SANITIZED_TESTS := $(addprefix tests/,attention band cache core nn sequence)
 
 .PHONY: demo test test-cuda test-install test-integrations test-sanitize test-stress
-.PHONY: bench lint format build lock test-packages clean
+.PHONY: bench docs lint format build wheel lock test-packages clean
 .NOTPARALLEL:
 
 demo: build
@@ -36,11 +39,11 @@ test: build $(VENV)/test.installed $(VENV)/models.installed
 test-cuda: build $(VENV)/test.installed $(VENV)/nvrtc.installed
 	$(PY) -m pytest tests/nvrtc $(ARGS)
 
-test-install: build $(VENV)/test.installed
+test-install: build $(VENV)/test.installed $(VENV)/wheel.installed $(VENV)/integrations.installed
 	$(PY) -m pytest tests/install $(ARGS)
 
 test-integrations: build $(VENV)/test.installed $(VENV)/models.installed $(VENV)/integrations.installed
-	$(PY) -m pytest tests/integrations $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(PY) -m pytest $(PARALLEL) tests/integrations $(ARGS)
 
 test-stress: build $(VENV)/test.installed
 	$(PY) -m pytest tests/stress $(ARGS)
@@ -53,6 +56,11 @@ test-sanitize: $(VENV)/base.installed $(VENV)/test.installed
 
 bench: build $(VENV)/bench.installed $(VENV)/openvino.installed
 	$(PY) -m benches $(ARGS)
+
+# A function that is re-exported keeps its annotations as they were written, which pdoc warns of.
+docs: build $(VENV)/docs.installed $(VENV)/models.installed $(VENV)/integrations.installed
+	$(PY) -W "ignore:Error parsing type annotation" -m pdoc --docformat google --no-show-source \
+		--output-directory build/api $(DOCUMENTED)
 
 lint: $(VENV)/base.installed $(VENV)/lint.installed
 	$(PY) -m ruff check .
@@ -68,6 +76,12 @@ format: $(VENV)/lint.installed
 
 build: $(VENV)/base.installed
 	$(PY) setup.py --quiet build_ext --inplace
+
+# From the sdist, with the OpenMP run time copied in.
+wheel: $(VENV)/wheel.installed
+	rm -rf build/wheel
+	$(LOCKED) $(PY) -m build --outdir build/wheel
+	PATH="$(abspath $(VENV))/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 # What the test targets install. With all of it there, `make test` covers the adapters too.
 test-packages: $(patsubst %,$(VENV)/%.installed,base test models integrations nvrtc)

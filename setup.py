@@ -44,19 +44,44 @@ int main() {
   return omp_pause_resource_all(omp_pause_soft) + threads;
 }
 """
+# Of Homebrew on Arm and on Intel, MacPorts, and a conda environment.
+LIBOMP_PREFIXES = ("/opt/homebrew/opt/libomp", "/usr/local/opt/libomp", "/opt/local", sys.prefix)
+NO_THREADS = """
+WARNING: the compiler has no OpenMP 5, so fastattn will run on ONE THREAD.
+Install the run time (macOS: brew install libomp; Debian's Clang: apt install libomp-dev), or set
+LIBOMP_PREFIX to where it is, and build again.
+"""
 
 
 def without(prefixes: tuple[str, ...], command: Iterable[str]) -> list[str]:
     return [word for word in command if not word.startswith(prefixes)]
 
 
-def accepts(command: Sequence[str], program: str) -> bool:
+def accepts(command: Sequence[str], program: str, link: Sequence[str]) -> bool:
     """Whether `command` compiles and links `program`, which is never run."""
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "probe.cpp")
         source.write_text(program)
-        arguments = [*command, str(source), "-o", str(source.with_suffix(""))]
+        arguments = [*command, str(source), *link, "-o", str(source.with_suffix(""))]
         return subprocess.run(arguments, capture_output=True, check=False).returncode == 0
+
+
+def openmp_flags(compiler: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Those that compile and link with threads. If there are none, it warns."""
+    candidates = [(["-fopenmp"], ["-fopenmp"])]
+    # Apple's Clang has OpenMP only in its front end, and no run time.
+    prefixes = [os.environ.get("LIBOMP_PREFIX"), *LIBOMP_PREFIXES]
+    for prefix in filter(None, prefixes):
+        for part in "", "/libomp":  # MacPorts has folders of that name
+            if Path(include := f"{prefix}/include{part}", "omp.h").is_file():
+                lib = f"{prefix}/lib{part}"
+                link = [f"-L{lib}", f"-Wl,-rpath,{lib}", "-lomp"]
+                candidates.append((["-Xpreprocessor", "-fopenmp", f"-I{include}"], link))
+    for flags, link in candidates:
+        if accepts([*compiler, *flags], OPENMP_PROBE, link):
+            return flags, link
+    print(NO_THREADS, file=sys.stderr, flush=True)
+    return [], []
 
 
 def registered_targets(compiler: Sequence[str]) -> dict[str, list[str]]:
@@ -104,9 +129,7 @@ class BuildKernels(build_ext):
 
         targets = registered_targets(compiler)
         headers = [*CSRC.rglob("*.h"), CSRC / "targets.def"]
-        openmp = ["-fopenmp"] if accepts([*compiler, "-fopenmp"], OPENMP_PROBE) else []
-        if not openmp:
-            self.warn("the compiler has no OpenMP 5, so fastattn will run on one thread")
+        openmp, openmp_library = openmp_flags(compiler)
 
         def compile_object(name: str, source: Path, command: list[str]) -> Path:
             command = [*command, "-c", str(source)]
@@ -132,7 +155,7 @@ class BuildKernels(build_ext):
             ]
         # Of duplicate weak symbols the linker keeps the first, so baseline code goes first.
         objects = [job.result() for job in jobs]
-        link = [*linker, *map(str, objects), *openmp]
+        link = [*linker, *map(str, objects), *openmp_library]
         make(Path(self.get_ext_fullpath(ext.name)), link, objects, compiler_version, temp)
 
     def copy_extensions_to_source(self) -> None:
@@ -167,7 +190,8 @@ class BuildKernels(build_ext):
         return compiler, linker, banner
 
 
-setup(
-    ext_modules=[Extension("fastattn._kernels", [str(KERNELS)], language="c++")],
-    cmdclass={"build_ext": BuildKernels},
-)
+if __name__ == "__main__":
+    setup(
+        ext_modules=[Extension("fastattn._kernels", [str(KERNELS)], language="c++")],
+        cmdclass={"build_ext": BuildKernels},
+    )

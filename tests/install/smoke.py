@@ -1,6 +1,7 @@
 """Checks the installed package: its files, and every kernel family on every target it has.
 
-Needs nothing but the package's own dependencies. Run it from outside the checkout.
+Needs nothing but the package's own dependencies. Run it from outside the checkout. A build
+without threads fails, unless the argument is --serial.
 """
 
 import pickle
@@ -87,12 +88,23 @@ def check_old_pickle():
     assert_close(transformer(x, None, x)[0], expected, 1e-5)
 
 
+def check_threads():
+    assert fastattn.info()["openmp"], "this build has no OpenMP, and so runs on one thread"
+    x = normal(np.float32, 8, 256, 32)
+    fastattn.set_num_threads(1)
+    alone = fastattn.attention(x, x, x)
+    fastattn.set_num_threads(2)
+    assert (fastattn.attention(x, x, x) == alone).all()
+
+
 def main():
     package = Path(fastattn.__file__).parent.resolve()
     assert package.is_relative_to(Path(sys.prefix).resolve()), package
     for name in FILES.split():
         assert (package / name).is_file(), name
 
+    if sys.argv[1:] != ["--serial"]:
+        check_threads()
     fastattn.set_num_threads(2)
     for target in fastattn.info()["available_isas"]:
         print(target, flush=True)

@@ -3,11 +3,10 @@
 A build takes over a minute of CPU time, so three of them share the matrix:
 
     sdist, then a wheel   GCC          this Python   locked and oldest dependencies; older CPUs
-    git URL               Clang        Python 3.13   NumPy 2
+    git URL               Clang        Python 3.14   NumPy 2
     sdist                 no OpenMP    Python 3.10   NumPy 1.26
 
-The tiles are also cross-compiled for aarch64. Every download, for a build or an install, is at the
-version in requirements/lock.txt, or in OLDEST.
+Every download, for a build or an install, is at the version in requirements/lock.txt, or in OLDEST.
 """
 
 import json
@@ -17,18 +16,16 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
 import pytest
 
-CHECKOUT = Path(__file__).parents[2]
+from commands import CHECKOUT, LOCK, constrained_by, program, run
+
 SMOKE = Path(__file__).with_name("smoke.py")
-DRIVER = Path(__file__).with_name("driver.cpp")
-LOCK = CHECKOUT / "requirements/lock.txt"
 OLDEST = {"numpy": "1.26.4", "threadpoolctl": "3.5.0"}
-# A forced OpenBLAS kernel would crash an emulated older CPU.
-NOT_INHERITED = ("PYTHONPATH", "FASTATTN_", "OMP_", "OPENBLAS_")
 
 NO_OPENMP_COMPILER = """#!/bin/sh
 for argument; do
@@ -36,11 +33,6 @@ for argument; do
 done
 exec {compiler} "$@"
 """
-
-
-def constrained_by(path):
-    """Variables, unlike flags, reach pip's build environments. Newer pips read the second there."""
-    return dict.fromkeys(["PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"], path.as_uri())
 
 
 def oldest_dependencies(folder):
@@ -54,26 +46,6 @@ def oldest_dependencies(folder):
 def version_in(python, package):
     script = f"from importlib.metadata import version; print(version({package!r}))"
     return run(python, "-c", script, cwd=python.parent).strip()
-
-
-def run(*command, cwd, succeeds=True, **variables):
-    """Return the command's stdout, or its stderr if it is meant to fail."""
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(NOT_INHERITED)}
-    result = subprocess.run(
-        command,
-        cwd=cwd,
-        env=inherited | constrained_by(LOCK) | variables,
-        capture_output=True,
-        text=True,
-        timeout=1800,
-        check=False,
-    )
-    assert (result.returncode == 0) == succeeds, result.stdout + result.stderr
-    return result.stdout if succeeds else result.stderr
-
-
-def program(name, package):
-    return shutil.which(name) or pytest.skip(f"needs {name} (Debian's {package})")
 
 
 def interpreter(version):
@@ -103,9 +75,11 @@ def copy_checkout(destination):
     return shutil.copytree(CHECKOUT, destination, ignore=products)
 
 
-def smoke(python, *emulator):
+def smoke(python, *emulator, serial=False):
     """Check every kernel family, and return what the `fastattn info` script prints."""
-    run(*emulator, python, "-W", "error", SMOKE, cwd=python.parent)
+    run(*emulator, python, "-W", "error", SMOKE, *["--serial"] * serial, cwd=python.parent)
+    if not emulator:
+        run(python, CHECKOUT / "examples/demo.py", cwd=python.parent)
     script = python.with_name("fastattn")
     command = (*emulator, python, script) if emulator else (script,)  # QEMU cannot run a script
     info = json.loads(run(*command, "info", cwd=python.parent))
@@ -174,6 +148,37 @@ def test_same_wheel_serves_the_oldest_dependencies(wheel, tmp_path):
     smoke(python)
 
 
+IN_TURNS = """
+import os, sys
+for name in sys.argv[1:]:
+    __import__(name)
+import fastattn, numpy as np
+assert fastattn.__file__.startswith(sys.prefix)
+x, before = np.ones((8, 512, 64), "f"), len(os.listdir("/proc/self/task"))
+fastattn.set_num_threads(2)
+assert np.allclose(fastattn.attention(x, x, x), 1)
+assert len(os.listdir("/proc/self/task")) > before, "no worker was started"
+if torch := sys.modules.get("torch"):
+    for _ in range(3):
+        assert (torch.ones(512, 512) @ torch.ones(512, 512) == 512).all()
+        assert np.allclose(fastattn.attention(x, x, x), 1)
+"""
+
+
+def test_a_repaired_wheel_has_threads_alone_and_beside_pytorch(wheel, tmp_path):
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    run(sys.executable, "-m", "auditwheel", "repair", "-w.", wheel, cwd=tmp_path, PATH=path)
+    (repaired,) = tmp_path.glob("*manylinux*.whl")
+    python = install(tmp_path, "--only-binary=:all:", repaired, PATH="")  # so, with no compiler
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    assert list(packages.glob("fastattn.libs/libgomp-*"))
+    smoke(python)
+    run(python, "-c", IN_TURNS, cwd=tmp_path)
+    (packages / "pytorch.pth").write_text(sysconfig.get_path("purelib"))
+    for order in ("torch", "fastattn"), ("fastattn", "torch"):
+        run(python, "-c", IN_TURNS, *order, cwd=tmp_path)
+
+
 def test_source_tree_that_hides_the_install_says_what_to_do(python, source_tree):
     message = run(python, "-c", "import fastattn", cwd=source_tree, succeeds=False)
     assert "ImportError" in message
@@ -200,7 +205,7 @@ def test_forcing_a_target_that_the_cpu_lacks(python, tmp_path):
 
 
 def test_git_url_with_clang_on_the_newest_python(tmp_path):
-    base, clang, git = interpreter("3.13"), program("clang++", "clang"), program("git", "git")
+    base, clang, git = interpreter("3.14"), program("clang++", "clang"), program("git", "git")
     # A repository of its own, so that uncommitted changes are tested too.
     tree = copy_checkout(tmp_path / "repository")
     identity = "-c", "user.name=Test", "-c", "user.email=test@example.com"
@@ -210,7 +215,7 @@ def test_git_url_with_clang_on_the_newest_python(tmp_path):
 
     probe = [clang, "-fopenmp", "-fsyntax-only", "-include", "omp.h", "-xc++", os.devnull]
     has_openmp = subprocess.run(probe, capture_output=True, check=False).returncode == 0
-    assert smoke(python)["openmp"] is has_openmp
+    assert smoke(python, serial=not has_openmp)["openmp"] is has_openmp
     if not has_openmp:
         pytest.skip("Clang's threads need its OpenMP run time (Debian's libomp-dev)")
 
@@ -222,31 +227,5 @@ def test_sdist_without_openmp_on_the_oldest_python(sdist, tmp_path):
     wrapper.chmod(0o755)
     python = install(tmp_path, sdist, base=base, CXX=str(wrapper), **oldest_dependencies(tmp_path))
     assert version_in(python, "numpy") == OLDEST["numpy"]
-    assert smoke(python)["openmp"] is False
-
-
-@pytest.fixture(scope="module")
-def aarch64_driver(tmp_path_factory):
-    compiler = program("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
-    folder, csrc = tmp_path_factory.mktemp("aarch64"), CHECKOUT / "fastattn/csrc"
-    flags = "-std=c++17", "-O3", "-ffp-contract=off", "-static", f"-I{csrc}"
-    run(
-        compiler,
-        *flags,
-        "-DTARGET=baseline",
-        csrc / "target.cpp",
-        DRIVER,
-        "-o",
-        "driver",
-        cwd=folder,
-    )
-    return folder / "driver"
-
-
-def test_tiles_compile_for_aarch64(aarch64_driver):
-    elf_machine = int.from_bytes(aarch64_driver.read_bytes()[18:20], "little")
-    assert elf_machine == 183  # EM_AARCH64
-
-
-def test_tiles_run_on_emulated_aarch64(aarch64_driver):
-    run(program("qemu-aarch64", "qemu-user"), aarch64_driver, cwd=aarch64_driver.parent)
+    assert smoke(python, serial=True)["openmp"] is False
+    assert "has no OpenMP" in run(python, SMOKE, cwd=tmp_path, succeeds=False)
