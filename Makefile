@@ -40,7 +40,7 @@ test-cuda: build $(VENV)/test.installed $(VENV)/nvrtc.installed
 	$(PY) -m pytest tests/nvrtc $(ARGS)
 
 test-install: build $(VENV)/test.installed $(VENV)/wheel.installed $(VENV)/integrations.installed
-	$(PY) -m pytest tests/install $(ARGS)
+	$(PY) -m pytest $(PARALLEL) --dist=loadfile tests/install $(ARGS)
 
 test-integrations: build $(VENV)/test.installed $(VENV)/models.installed $(VENV)/integrations.installed
 	PYTHONDONTWRITEBYTECODE= $(PY) -m pytest $(PARALLEL) tests/integrations $(ARGS)

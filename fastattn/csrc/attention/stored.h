@@ -95,14 +95,13 @@ void store_rows(int64_t count, int64_t dim, Storage storage, Rows from, Rows to)
   with_storage<T>(storage, [&](auto known) FASTATTN_LAMBDA {
     constexpr Storage kStorage = Storage(decltype(known)::value);
     for (int64_t i = 0; i < count; ++i) {
-      const T* const x = row<T>(from, i);
       if constexpr (kStorage == kBytes) {
         for (int64_t k = 0; k < dim; k += kByteGroup)
-          store_group(x + k, least(dim - k, kByteGroup),
+          store_group(row<float>(from, i) + k, least(dim - k, kByteGroup),
                       row<char>(to, i) + Stored<T, kBytes>::bytes(k));
       } else {
         for_each_vector<T>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-          store_stored<T>(row<char>(to, i), k, lanes, kStorage, lanes.load(x + k));
+          store_stored<T>(row<char>(to, i), k, lanes, kStorage, lanes.load(row<T>(from, i) + k));
         });
       }
     }
