@@ -26,12 +26,13 @@ def forward(
     shape, dtype = operands.output_shape, operands.dtype
     given = None if out is None else Output(out, shape, dtype, inputs, writes_16_bits=True)
     output = given.buffer if given else np.empty(shape, dtype)
-    if return_lse is False or not checks.flag("return_lse", return_lse):
-        _kernels.attention_forward(problem, operands.by_head(output), None)
-        return given.finish() if given else output
-    lse = np.empty((*shape[:-1], 1), operands.compute)
-    _kernels.attention_forward(problem, operands.by_head(output), operands.by_head(lse))
-    return given.finish() if given else output, lse[..., 0]
+    has_lse = return_lse is not False and checks.flag("return_lse", return_lse)
+    lse = np.empty((*shape[:-1], 1), operands.compute) if has_lse else None
+    _kernels.attention_forward(
+        problem, operands.by_head(output), None if lse is None else operands.by_head(lse)
+    )
+    result = given.finish() if given else output
+    return result if lse is None else (result, lse[..., 0])
 
 
 def forward_into(operands: Operands, scoring: Scoring, visibility: Visibility, own: Array) -> None:

@@ -61,11 +61,8 @@ _PAGED = _tensors("page_table", "kv_lengths") | _optional("lengths", "offsets") 
 
 
 def _seeded(name: str, seed: Array | None = None, **arguments: Any) -> Any:
-    if seed is not None:
-        arguments["seed"] = int(seed) % 2**64
-    else:
-        checks.expect_forward_seed(arguments.get("dropout", 0), None)  # an operator is pure
-    return getattr(fastattn, name)(**arguments)
+    checks.expect_forward_seed(arguments.get("dropout", 0), seed)  # an operator is pure
+    return getattr(fastattn, name)(**arguments, seed=None if seed is None else int(seed) % 2**64)
 
 
 def _attend(name: str, q: Array, **arguments: Any) -> Any:
