@@ -155,7 +155,7 @@ def finite(name: str, value: object) -> float:
 
 def rate(name: str, value: object) -> float:
     """A dropout rate."""
-    number = value if type(value) is float else real(name, value)
+    number = real(name, value)
     if not 0 <= number < 1:
         raise ValueError(f"{name} must be at least 0 and below 1, got {number}")
     return number

@@ -16,11 +16,9 @@ from fastattn._core.checks import Array, DType
 _PLAIN = Tensor, torch.nn.Parameter
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _Memory = ctypes.c_char * (sys.maxsize // 2)  # from an address on, as far as any strides reach
-_DTYPES: dict[torch.dtype, DType] = {
+_DTYPES: dict[torch.dtype, DType] = {  # bfloat16 joins them once it is needed
     getattr(torch, dtype.name): dtype
-    for dtype in map(
-        np.dtype, ("?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8")
-    )  # and bfloat16, once it is needed
+    for dtype in map(np.dtype, ("?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"))
 }
 
 

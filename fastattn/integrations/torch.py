@@ -57,11 +57,7 @@ def scaled_dot_product_attention(
             f"query, key and value must have one dtype, got {query.dtype}, {key.dtype} and "
             f"{value.dtype}"
         )
-    if (
-        not 0
-        <= (dropout_p if type(dropout_p) is float else checks.real("dropout_p", dropout_p))
-        <= 1
-    ):
+    if not 0 <= checks.real("dropout_p", dropout_p) <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
 
     q, k, v = _broadcast(query, key, value, enable_gqa)

@@ -142,8 +142,10 @@ class Embedder(Model):
             linear = load.linear(part, dense["inputs"], self._width, bias=dense["bias"])
             self._dense.append((linear, ACTIVATIONS[dense["activation"]]))
 
-    def _read_settings(self, checkpoint: Checkpoint, config: Values) -> tuple[Json, Values]:
-        return embedder_settings(checkpoint, config)
+    def _read_settings(
+        self, checkpoint: Checkpoint, config: Values, architecture: Architecture
+    ) -> tuple[Json, Values]:
+        return embedder_settings(checkpoint, config, architecture.hidden)
 
     def _prompt(self, name: str | None, prompt: str | None) -> str:
         if prompt is not None:

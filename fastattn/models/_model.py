@@ -75,7 +75,7 @@ class Model:
             max_length = checks.integer("max_length", max_length, 1, architecture.longest)
 
         self = cls.__new__(cls)
-        settings, text = self._read_settings(checkpoint, config)
+        settings, text = self._read_settings(checkpoint, config, architecture)
         if cls._texts_per_item:
             self._tokenizer, max_length = load_tokenizer(
                 checkpoint, text, max_length, architecture, pairs=cls._texts_per_item == 2
@@ -126,7 +126,9 @@ class Model:
                 warnings.warn(f"setting {name} has no effect in fastattn", stacklevel=2)
             super().__setattr__(name, value)
 
-    def _read_settings(self, checkpoint: Checkpoint, config: Values) -> tuple[Json, Values]:
+    def _read_settings(
+        self, checkpoint: Checkpoint, config: Values, architecture: Architecture
+    ) -> tuple[Json, Values]:
         """The plain settings that the model keeps, and those that its tokenizer is made from."""
         return {}, Values("", {})
 

@@ -131,8 +131,10 @@ class Reranker(Model):
     def _logits(self, batch: Batch) -> Array:
         return np.ascontiguousarray(self._classifier(self._network(*batch), batch))
 
-    def _read_settings(self, checkpoint: Checkpoint, config: Values) -> tuple[Json, Values]:
-        return reranker_settings(checkpoint, config)
+    def _read_settings(
+        self, checkpoint: Checkpoint, config: Values, architecture: Architecture
+    ) -> tuple[Json, Values]:
+        return reranker_settings(checkpoint, config, architecture.token_types)
 
     def _build(self, description: Json, architecture: Architecture, load: Loader) -> None:
         self._classifier = architecture.classifier(load, description["settings"]["labels"])

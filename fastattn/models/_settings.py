@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 
-from fastattn.models._architectures import architecture_of
 from fastattn.models._checkpoint import Checkpoint
 from fastattn.models._pooling import ACTIVATIONS, MODES
 from fastattn.models._tokenizer import BERT_CLASSES, tokenizer_class
@@ -57,7 +56,7 @@ _TASKS = {
 }
 
 
-def embedder_settings(checkpoint: Checkpoint, config: Values) -> tuple[Json, Values]:
+def embedder_settings(checkpoint: Checkpoint, config: Values, hidden: int) -> tuple[Json, Values]:
     modules = _modules(checkpoint, "SentenceTransformer")
     if modules:
         if len(modules) < 2:
@@ -70,7 +69,7 @@ def embedder_settings(checkpoint: Checkpoint, config: Values) -> tuple[Json, Val
     modes = _pooling_modes(pooling)
     _drop_unknown(checkpoint, pooling, _POOLING_KEYS)
 
-    width, dense = architecture_of(config).hidden * len(modes), list[Json]()
+    width, dense = hidden * len(modes), list[Json]()
     normalize = bool(modules) and modules[-1]["type"].endswith(".Normalize")
     for module in modules[2 : len(modules) - normalize]:
         dense.append(_dense(checkpoint, module, f"dense{len(dense)}", width))
@@ -140,7 +139,9 @@ def _pooling_modes(pooling: Values) -> list[str]:
     return [mode for flag, mode in flags.items() if pooling.optional(flag, FLAG)] or ["mean"]
 
 
-def reranker_settings(checkpoint: Checkpoint, config: Values) -> tuple[Json, Values]:
+def reranker_settings(
+    checkpoint: Checkpoint, config: Values, token_types: int
+) -> tuple[Json, Values]:
     for name in config.optional("architectures", TEXTS) or []:
         if not name.endswith("ForSequenceClassification"):
             raise ValueError(
@@ -161,7 +162,7 @@ def reranker_settings(checkpoint: Checkpoint, config: Values) -> tuple[Json, Val
         or _activation(config, "sbert_ce_default_activation_function")
         or ("Sigmoid" if labels == 1 else "Identity")
     )
-    typed = architecture_of(config).token_types > 1 and _gives_token_types(checkpoint, config)
+    typed = token_types > 1 and _gives_token_types(checkpoint, config)
     return {"labels": labels, "activation": activation, "typed": typed}, settings
 
 

@@ -23,7 +23,7 @@ def test_layers_share_a_workspace_whose_heads_need_not_fill_the_hidden_size():
         assert_close(x, expected)
 
 
-def test_grouped_heads_with_a_norm_on_each():
+def test_grouped_heads_with_a_norm_on_each(isa):
     rng, hidden, heads, lengths = np.random.default_rng(0), 10, Heads(6, 7, 2), [4, 0, 70]
     x, gains = normal(rng, (sum(lengths), hidden)), normal(rng, (2, 7))
     *qkv, output = (normal(rng, (count * 7, hidden)) / 4 for count in (6, 2, 2, 6))
