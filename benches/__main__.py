@@ -7,9 +7,9 @@ from pathlib import Path
 import fastattn
 from benches import harness, report
 from benches.families import FAMILIES
-from benches.peers import missing
+from benches.peers import missing, setting
 from benches.plot import write_plot
-from benches.results import Results
+from benches.results import Results, restore, save
 from benches.spec import Benchmark
 
 
@@ -29,6 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--no-peers", action="store_true", help="time only fastattn and the limits")
     add("--scaling", action="store_true", help="run only the thread-scaling sweep")
     add("--json", type=Path, metavar="F", help="also write every contestant's time here")
+    add("--replay", type=Path, metavar="F", help="show what --json saved, and run nothing")
     add("--plot", type=Path, metavar="F", help="also draw the results here (needs matplotlib)")
     add("--list", action="store_true", help="describe the rows, and run nothing")
     args = parser.parse_args()
@@ -36,11 +37,15 @@ def parse_arguments() -> argparse.Namespace:
     known = {*FAMILIES, *(row.name for rows in FAMILIES.values() for row in rows)}
     if unknown := [name for name in args.names if name not in known]:
         parser.error(f"no row or family is called {', '.join(unknown)}; see --list")
+    if empty := [name for name in args.names if not FAMILIES.get(name, True)]:
+        parser.error(f"{', '.join(empty)} needs a package or a device that is not here")
     if args.plot and missing(["matplotlib"]):
         parser.error("--plot needs matplotlib")
     for path in (args.json, args.plot):
         if path and not path.parent.is_dir():
             parser.error(f"cannot write {path}: its folder does not exist")
+    if args.replay and not args.replay.is_file():
+        parser.error(f"cannot read {args.replay}: no such file")
     return args
 
 
@@ -64,6 +69,20 @@ def make_plan(args: argparse.Namespace) -> harness.Plan:
     return harness.Plan(compare, sweep if 1 in sweep else [], args.seconds, not args.no_peers)
 
 
+def measure(selected: list[tuple[str, Benchmark]], args: argparse.Namespace) -> Results:
+    plan, results = make_plan(args), Results()
+    for number, (family, row) in enumerate(selected, 1):
+        print(f"[{number}/{len(selected)}] {family}: {row.name}", file=sys.stderr)
+        try:
+            harness.run(row, plan, results)
+        except harness.DisagreementError as error:
+            sys.exit(f"error: {error}")
+        results.setting = setting()
+        if args.json:  # after every row, so that a run cut short keeps what it has
+            save(results, args.json)
+    return results
+
+
 def main() -> None:
     args = parse_arguments()
     selected = select(args.names)
@@ -72,17 +91,9 @@ def main() -> None:
             print(f"{family:<14}{row.name:<26}{row.about}")
         return
 
-    plan, results = make_plan(args), Results()
-    for number, (family, row) in enumerate(selected, 1):
-        print(f"[{number}/{len(selected)}] {family}: {row.name}", file=sys.stderr)
-        try:
-            harness.run(row, plan, results)
-        except harness.DisagreementError as error:
-            sys.exit(f"error: {error}")
-
+    names = {row.name for _, row in selected}
+    results = restore(args.replay, names) if args.replay else measure(selected, args)
     print(report.render(results))
-    if args.json:
-        report.write_json(results, args.json)
     if args.plot:
         write_plot(results, args.plot)
 

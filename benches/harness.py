@@ -8,7 +8,7 @@ import numpy as np
 
 from benches.peers import missing, use_threads
 from benches.results import Reading, Results, Scaling, Timing
-from benches.spec import Benchmark, Case, Gauge, Limit, Peer, Row
+from benches.spec import Benchmark, Case, Device, Gauge, Limit, Peer, Row
 from benches.timing import Runner, race
 
 # Relative. Peers that sum a million terms in one float32 chain need this much.
@@ -44,16 +44,16 @@ def _run_row(row: Row, plan: Plan, results: Results) -> None:
     # Yardsticks are our own code, so they run even without peers.
     peers = [peer for peer in case.peers if plan.with_peers or peer.unpack is None]
     peers = [peer for peer in peers if _installed(peer, results)]
-    limit = case.limit if case.limit and _installed(case.limit, results) else None
     if case.expected:
-        _check(case.ours(), case.expected(), f"{row.name}: the reference")
+        _check(case.device.fetch(case.ours()), case.expected(), f"{row.name}: the reference")
 
     # All thread counts share one race, so that drift cancels in the speed-ups too.
-    ours = {n: Runner(case.ours, n) for n in sorted({*compare, *sweep})}
+    ours = {n: Runner(case.ours, n, case.device) for n in sorted({*compare, *sweep})}
     rivals = {n: {peer.name: _enter(peer, n, row, case) for peer in peers} for n in compare}
     errors = _errors(case, peers, rivals[compare[0]]) if compare else {}
-    bounds = {n: _enter_limit(limit, n) for n in compare} if limit else {}
-    runners = [*ours.values(), *(runner for runner, _ in bounds.values())]
+    bounds = {n: _enter_limit(case.limit, n, case.device) for n in compare} if case.limit else {}
+    plain = {n: Runner(case.plain, n, case.device) for n in compare} if case.plain else {}
+    runners = [*ours.values(), *plain.values(), *(runner for runner, _ in bounds.values())]
     runners += [runner for entered in rivals.values() for runner in entered.values()]
     race(runners, plan.seconds * len(ours))
 
@@ -61,25 +61,27 @@ def _run_row(row: Row, plan: Plan, results: Results) -> None:
     results.timings += [
         Timing(
             row=row.name,
+            about=row.about,
             threads=n,
             ours=ours[n].best,
             peers={name: runner.best for name, runner in rivals[n].items()},
             target=row.target,
-            limit_name=limit.name if limit else None,
+            plain=plain[n].best if plain else None,
+            limit_name=case.limit.name if case.limit else None,
             limit=limit_times.get(n),
             errors=errors,
         )
         for n in compare
     ]
     results.scaling += [
-        Scaling(row.name, n, ours[n].best, ours[1].best / ours[n].best) for n in sweep
+        Scaling(row.name, row.about, n, ours[n].best, ours[1].best / ours[n].best) for n in sweep
     ]
 
 
-def _installed(contestant: Peer | Limit, results: Results) -> bool:
-    absent = missing(contestant.needs)
+def _installed(peer: Peer, results: Results) -> bool:
+    absent = missing(peer.needs)
     if absent:
-        results.skipped[contestant.name] = f"{', '.join(absent)} not installed"
+        results.skipped[peer.name] = f"{', '.join(absent)} not installed"
     return not absent
 
 
@@ -87,8 +89,8 @@ def _enter(peer: Peer, threads: int, row: Row, case: Case) -> Runner:
     call = peer.prepare(threads)
     if peer.unpack and not case.exact:
         use_threads(threads)
-        _check(case.ours(), peer.unpack(call()), f"{row.name}: {peer.name}")
-    return Runner(call, threads, is_peer=True)
+        _check(case.device.fetch(case.ours()), peer.unpack(call()), f"{row.name}: {peer.name}")
+    return Runner(call, threads, case.device, is_peer=True)
 
 
 def _errors(case: Case, peers: Sequence[Peer], runners: dict[str, Runner]) -> dict[str, float]:
@@ -97,17 +99,17 @@ def _errors(case: Case, peers: Sequence[Peer], runners: dict[str, Runner]) -> di
         return {}
     exact, errors = case.exact(), {}
     outputs = {peer.name: (peer.unpack or np.asarray)(runners[peer.name].call()) for peer in peers}
-    for name, output in {"fastattn": case.ours(), **outputs}.items():
+    for name, output in {"fastattn": case.device.fetch(case.ours()), **outputs}.items():
         errors[name] = float(np.abs(output - exact).sum() / np.abs(exact).sum())
         if not errors[name] < LARGEST_ERROR:
             raise DisagreementError(f"{name} has an error of {errors[name]:.3g}")
     return errors
 
 
-def _enter_limit(limit: Limit, threads: int) -> tuple[Runner, float]:
+def _enter_limit(limit: Limit, threads: int, device: Device) -> tuple[Runner, float]:
     use_threads(threads)
     call, factor = limit.prepare(threads)
-    return Runner(call, threads), factor
+    return Runner(call, threads, device), factor
 
 
 def _check(ours: Any, theirs: Any, who: str) -> None:

@@ -3,14 +3,16 @@
 import importlib
 import importlib.util
 import os
+import platform
 import sys
 from collections.abc import Iterable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import fastattn
 
-LIBRARIES = ("numpy", "torch", "onnxruntime", "openvino")
+LIBRARIES = ("numpy", "torch", "onnxruntime", "openvino", "cupy")
 
 
 def missing(packages: Iterable[str]) -> list[str]:
@@ -35,10 +37,19 @@ def load(name: str) -> Any:
         sys.setdlopenflags(flags)
 
 
-def versions() -> dict[str, str]:
-    """The versions of the libraries that took part."""
+def setting() -> dict[str, str]:
+    """The machine, and the versions of the libraries that have taken part."""
     used = (name for name in LIBRARIES if name in sys.modules)
-    return {name: sys.modules[name].__version__.partition("-")[0] for name in used}
+    versions = {name: sys.modules[name].__version__.partition("-")[0] for name in used}
+    gpu = {"gpu": load("torch").cuda.get_device_name()} if "cupy" in versions else {}
+    return {**gpu, "cpu": _cpu_name(), "isa": str(fastattn.info()["isa"]), **versions}
+
+
+def _cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
 
 
 def use_threads(threads: int) -> None:

@@ -1,43 +1,52 @@
-"""Results as a figure: the ratios to the fastest peer, and the thread scaling."""
+"""Results as a figure: the ratios to the fastest peer or, in a run without peers, the scaling."""
 
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from benches.peers import load
 from benches.results import Results, Scaling, Timing
 
 
 def write_plot(results: Results, path: Path) -> None:
-    timings = [timing for timing in results.timings if timing.ratio]
-    size = (13, max(5, 0.22 * len(timings)))
-    figure = load("matplotlib.figure").Figure(figsize=size, layout="constrained")
-    if timings and results.scaling:
-        left, right = figure.subplots(1, 2)
-        _draw_ratios(left, timings)
-        _draw_scaling(right, results.scaling)
-    elif timings:
-        _draw_ratios(figure.subplots(), timings)
+    figure = load("matplotlib.figure").Figure(figsize=(9, 5), layout="constrained")
+    axes = figure.subplots()
+    if timings := [timing for timing in results.timings if timing.ratio]:
+        _draw_ratios(axes, timings)
+        figure.set_figheight(1 + 0.2 * max(len(timings), 10))
     elif results.scaling:
-        _draw_scaling(figure.subplots(), results.scaling)
-    figure.savefig(path, dpi=120)
+        _draw_scaling(axes, results.scaling)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
 
 
 def _draw_ratios(axes: Any, timings: list[Timing]) -> None:
-    labels = [f"{timing.row} ({timing.threads})" for timing in timings]
-    colours = ["tab:blue" if timing.met else "tab:orange" for timing in timings]
-    axes.barh(labels, [timing.ratio for timing in timings], color=colours)
-    axes.plot([timing.target.ratio for timing in timings], labels, "k|", label="target")
-    axes.set(xscale="log", xlabel="fastest peer's time / fastattn's", ylabel="row (threads)")
+    """For each row, a bar for each thread count. Bars start at 1x, and the scale is logarithmic."""
+    rows = {timing.row: timing.about for timing in timings}
+    counts = sorted({timing.threads for timing in timings})
+    height = 0.8 / len(counts)
+    for index, threads in enumerate(counts):
+        own = [timing for timing in timings if timing.threads == threads]
+        places = [[*rows].index(timing.row) + (index + 0.5) * height - 0.4 for timing in own]
+        ratios = np.array([timing.ratio for timing in own])
+        label = f"{threads} thread{'s' * (threads > 1)}"
+        bars = axes.barh(places, ratios - 1, height, left=1, label=label)
+        axes.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios], padding=2, fontsize="small")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.set_xlabel("speed over the fastest peer")
+    axes.set_yticks(range(len(rows)), rows.values())
     axes.invert_yaxis()
-    axes.legend()
+    axes.legend(loc="upper right")
 
 
 def _draw_scaling(axes: Any, points: list[Scaling]) -> None:
     counts = sorted({point.threads for point in points})
     axes.plot(counts, counts, "k--", label="ideal")
-    for index, row in enumerate(dict.fromkeys(point.row for point in points)):
+    for index, (row, about) in enumerate({point.row: point.about for point in points}.items()):
         speedups = [point.speedup for point in points if point.row == row]
         marker = "os^v"[index // 10 % 4]  # the colours repeat after ten lines
-        axes.plot(counts, speedups, marker=marker, label=row)
+        axes.plot(counts, speedups, marker=marker, label=about)
     axes.set(xlabel="threads", ylabel="speed-up over one thread", xticks=counts)
-    axes.legend(fontsize="small", ncols=2)
+    axes.legend(fontsize="small")

@@ -1,56 +1,35 @@
-"""Results as Markdown tables and as JSON."""
+"""Results as Markdown tables."""
 
-import json
-import platform
-from collections.abc import Sequence
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import fastattn
-from benches.peers import versions
 from benches.results import Reading, Results, Scaling, Timing
 from benches.spec import Target
 
+NOISE = 0.05  # by how much a figure may pass its bound before it is called suspect
 ABSENT = "-"
 VERDICTS = {True: "met", False: "MISSED", None: ABSENT}
 
 
 def render(results: Results) -> str:
     sections = [
-        ", ".join(f"{key}: {value}" for key, value in _setting().items()),
+        ", ".join(f"{key}: {value}" for key, value in results.setting.items()),
         _table([_timing_cells(timing) for timing in results.timings]),
         _table([cells for timing in results.timings for cells in _error_cells(timing)]),
         _table([_reading_cells(reading) for reading in results.readings]),
         _table([_scaling_cells(point) for point in results.scaling if point.threads > 1]),
+        "\n".join(f"suspect: {reason}" for reason in _suspects(results)),
         "\n".join(f"skipped {name}: {reason}" for name, reason in results.skipped.items()),
     ]
     return "\n\n".join(section for section in sections if section)
 
 
-def write_json(results: Results, path: Path) -> None:
-    def records(items: Sequence[Any], *derived: str) -> list[dict[str, Any]]:
-        return [asdict(item) | {name: getattr(item, name) for name in derived} for item in items]
-
-    document = {
-        "setting": _setting(),
-        "timings": records(results.timings, "fastest_peer", "ratio", "share", "met"),
-        "readings": records(results.readings, "met"),
-        "scaling": records(results.scaling, "efficiency"),
-        "skipped": results.skipped,
-    }
-    path.write_text(json.dumps(document, indent=2) + "\n")
-
-
-def _setting() -> dict[str, str]:
-    return {"cpu": _cpu_name(), "isa": str(fastattn.info()["isa"]), **versions()}
-
-
-def _cpu_name() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
+def _suspects(results: Results) -> Iterator[str]:
+    for timing in results.timings:
+        if timing.share and timing.share > 1 + NOISE:
+            yield f"{timing.row} reaches {timing.share:.0%} of its limit"
+    for point in results.scaling:
+        if point.efficiency > 1 + NOISE:
+            yield f"{point.row} scales by {point.efficiency:.0%} to {point.threads} threads"
 
 
 def _timing_cells(timing: Timing) -> dict[str, str]:
@@ -61,6 +40,7 @@ def _timing_cells(timing: Timing) -> dict[str, str]:
         "fastattn": _time(timing.ours),
         "fastest peer": f"{peer} {_time(timing.peers[peer])}" if peer else ABSENT,
         "ratio": f"{timing.ratio:.2f}x" if timing.ratio else ABSENT,
+        "over plain": f"{timing.gain:.2f}x" if timing.gain else ABSENT,
         "target": _target(timing.target),
         "verdict": VERDICTS[timing.met],
         "limit": f"{timing.limit_name} {_time(timing.limit)}" if timing.limit else ABSENT,
@@ -101,6 +81,7 @@ def _target(target: Target) -> str:
     bounds = [
         f"{target.ratio:g}x" if target.ratio else "",
         f"{target.share:.0%}" if target.share else "",
+        f"{target.gain:g}x plain" if target.gain else "",
         f"< {_time(target.seconds)}" if target.seconds else "",
     ]
     return " or ".join(bound for bound in bounds if bound)
@@ -111,11 +92,11 @@ def _time(seconds: float) -> str:
 
 
 def _table(rows: Sequence[dict[str, str]]) -> str:
-    """The first column is aligned left and the others right."""
+    """The first column is aligned left and the others right. Empty ones are left out."""
     if not rows:
         return ""
-    header = list(rows[0])
-    body = [list(row.values()) for row in rows]
+    header = [name for name in rows[0] if any(row[name] != ABSENT for row in rows)]
+    body = [[row[name] for name in header] for row in rows]
     widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
     rule = ["-" * widths[0], *(":".rjust(width, "-") for width in widths[1:])]
 

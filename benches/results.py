@@ -1,6 +1,10 @@
 """What a run measures, and whether that meets the targets. Times are in seconds."""
 
-from dataclasses import dataclass, field
+import json
+from collections.abc import Container, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
 
 from benches.spec import Target
 
@@ -8,10 +12,12 @@ from benches.spec import Target
 @dataclass(frozen=True)
 class Timing:
     row: str
+    about: str
     threads: int
     ours: float
     peers: dict[str, float]
     target: Target
+    plain: float | None
     limit_name: str | None
     limit: float | None
     errors: dict[str, float]  # of each contestant, if their precisions differ
@@ -25,6 +31,10 @@ class Timing:
         return min(self.peers.values()) / self.ours if self.peers else None
 
     @property
+    def gain(self) -> float | None:
+        return self.plain / self.ours if self.plain else None
+
+    @property
     def share(self) -> float | None:
         return self.limit / self.ours if self.limit else None
 
@@ -36,6 +46,8 @@ class Timing:
             return True
         if target.share is not None and self.share is not None and self.share >= target.share:
             return True
+        if target.gain is not None and self.gain is not None and self.gain >= target.gain:
+            return True
         if target.ratio is None:
             return False
         return None if self.ratio is None else self.ratio >= target.ratio
@@ -44,6 +56,7 @@ class Timing:
 @dataclass(frozen=True)
 class Scaling:
     row: str
+    about: str
     threads: int
     ours: float
     speedup: float
@@ -72,3 +85,32 @@ class Results:
     scaling: list[Scaling] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # contestant -> reason
+    setting: dict[str, str] = field(default_factory=dict)  # the machine, and the libraries
+
+
+def save(results: Results, path: Path) -> None:
+    def records(items: Sequence[Any], *derived: str) -> list[dict[str, Any]]:
+        return [asdict(item) | {name: getattr(item, name) for name in derived} for item in items]
+
+    document = {
+        "setting": results.setting,
+        "timings": records(results.timings, "fastest_peer", "ratio", "gain", "share", "met"),
+        "readings": records(results.readings, "met"),
+        "scaling": records(results.scaling, "efficiency"),
+        "skipped": results.skipped,
+    }
+    path.write_text(json.dumps(document, indent=2) + "\n")
+
+
+def restore(path: Path, rows: Container[str]) -> Results:
+    """Those rows of a saved run."""
+    document = json.loads(path.read_text())
+    for timing in document["timings"]:
+        timing["target"] = Target(**timing["target"])
+
+    def items(kind: Any, key: str) -> list[Any]:
+        chosen = (record for record in document[key] if record["row"] in rows)
+        return [kind(*(record[own.name] for own in fields(kind))) for record in chosen]
+
+    measured = items(Timing, "timings"), items(Scaling, "scaling"), items(Reading, "readings")
+    return Results(*measured, document["skipped"], document["setting"])

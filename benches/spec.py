@@ -1,5 +1,6 @@
 """The terms in which a family describes its benchmarks."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +32,24 @@ class Limit:
 
     name: str
     prepare: Callable[[int], tuple[Call, float]]
-    needs: Sequence[str] = ()
+
+
+def wall_time(call: Call, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return time.perf_counter() - start
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where a row runs: how to time repeated calls there, and to bring our result into NumPy."""
+
+    stopwatch: Callable[[Call, int], float] = wall_time
+    fetch: Callable[[Any], Any] = lambda result: result
+
+
+HOST = Device()
 
 
 @dataclass(frozen=True)
@@ -39,7 +57,7 @@ class Case:
     """The contestants of a row, bound to their data. `expected` is an untimed oracle.
 
     With `exact`, contestants compute in precisions of their own. They need not agree, and each
-    one's error against it is reported.
+    one's error against it is reported. `plain` is our call without the row's option.
     """
 
     ours: Call
@@ -47,6 +65,8 @@ class Case:
     limit: Limit | None = None
     expected: Call | None = None
     exact: Call | None = None
+    plain: Call | None = None
+    device: Device = HOST
 
 
 @dataclass(frozen=True)
@@ -55,6 +75,7 @@ class Target:
 
     ratio: float | None = None  # least: the fastest peer's time / ours
     share: float | None = None  # least: the limit's time / ours
+    gain: float | None = None  # least: the plain call's time / ours
     seconds: float | None = None  # most: our time
 
 

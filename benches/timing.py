@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from benches.peers import use_threads
-from benches.spec import Call
+from benches.spec import HOST, Call, Device
 
 TURN = 0.015  # seconds that a contestant keeps the machine
 NAP = 0.01  # seconds between looks at whether its workers still spin; above a scheduler tick
@@ -22,21 +22,18 @@ class Runner:
 
     call: Call
     threads: int
+    device: Device = HOST
     is_peer: bool = False
     best: float = math.inf
 
     def take_turn(self) -> None:
         use_threads(self.threads)
-        call = self.call
         deadline = time.perf_counter() + TURN
         # The first call wakes the pool and warms the cache, so it never has a turn to itself.
         samples = 0
         while samples < 2 or time.perf_counter() < deadline:
             repeats = max(1, int(SAMPLE / self.best))
-            start = time.perf_counter()
-            for _ in range(repeats):
-                call()
-            self.best = min(self.best, (time.perf_counter() - start) / repeats)
+            self.best = min(self.best, self.device.stopwatch(self.call, repeats) / repeats)
             samples += 1
         if self.threads > 1:
             _let_pools_sleep()

@@ -20,7 +20,7 @@ from benches.families.attention import (
     with_torch,
 )
 from benches.peers import load, missing
-from benches.spec import Benchmark, Call, Case, Limit, Peer, Row, Target
+from benches.spec import Benchmark, Call, Case, Peer, Row, Target
 
 Width = Literal["int16", "int8"]
 
@@ -36,14 +36,9 @@ def attention(shape: Shape, causal: bool, quantize: Width) -> Case:
     return Case(
         partial(with_fastattn(problem), quantize=quantize),
         peers,
-        float32(with_fastattn(problem)),
         exact=lambda: fastattn.attention(*(x.astype(np.float64) for x in operands), causal=causal),
+        plain=with_fastattn(problem),
     )
-
-
-def float32(call: Call) -> Limit:
-    """No limit, but shown in its place: a share above 100% is what the integers gain."""
-    return Limit("our float32", lambda _: (call, 1.0))
 
 
 def minilm(kind: str) -> Case:
@@ -55,7 +50,7 @@ def minilm(kind: str) -> Case:
 
     default = Peer("OpenVINO default", as_it_comes, embedders.PEERS["OpenVINO"].packages)
     peers = [*plain.peers, default]
-    return Case(partial(model.encode, texts), peers, float32(plain.ours), exact=plain.ours)
+    return Case(partial(model.encode, texts), peers, exact=plain.ours, plain=plain.ours)
 
 
 def modernbert(quantize: Width) -> Case:
@@ -69,7 +64,7 @@ def modernbert(quantize: Width) -> Case:
         )
         for width in (None, quantize)
     )
-    return Case(rounded, [Peer("our float32", lambda _: plain)], exact=plain)
+    return Case(rounded, exact=plain, plain=plain)
 
 
 SHAPES: dict[str, tuple[Shape, float, float]] = {  # with the int16 and int8 targets
@@ -106,7 +101,7 @@ if not missing(embedders.OURS.packages):
             f"modernbert-{width}",
             f"ModernBERT-base, {pipeline.TOKENS:,} tokens, {width}",
             partial(modernbert, width),
-            Target(ratio),
+            Target(gain=gain),
         )
-        for width, ratio in zip(WIDTHS, (1.5, 2.5), strict=True)
+        for width, gain in zip(WIDTHS, (1.5, 2.5), strict=True)
     ]

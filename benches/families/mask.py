@@ -45,7 +45,8 @@ def build() -> Case:
         Peer("NumPy", lambda _: with_numpy(grouped, hidden), unpack=as_rows),
         Peer("PyTorch", lambda _: with_torch(grouped, hidden), ["torch"], unpack=as_rows),
     ]
-    return Case(ours, peers, copy_of(scores, out))
+    read = grouped[~np.broadcast_to(hidden, grouped.shape)]  # a hidden score is only written
+    return Case(ours, peers, copy_of(read, out))
 
 
 ROWS = [

@@ -11,7 +11,7 @@ import numpy as np
 
 import fastattn
 from benches.peers import load, missing
-from benches.spec import Array, Call, Case, Limit, Peer, Row, Target, gaussian
+from benches.spec import Array, Call, Case, Peer, Row, Target, gaussian
 from fastattn import reference
 
 HEADS, LENGTH, DIM, RADIUS = 8, 1024, 64, 128
@@ -58,9 +58,11 @@ def case(option: dict[str, Any], rule: Rule | None, hides: bool = False, **plain
                 "PyTorch, stored bias", lambda _: with_stored_bias(operands, rule, hides), ["torch"]
             ),
         ]
-    without = Limit("without", lambda _: (partial(attend, **plain), 1.0))
     return Case(
-        partial(attend, **option), peers, without, partial(reference.attention, *operands, **option)
+        partial(attend, **option),
+        peers,
+        expected=partial(reference.attention, *operands, **option),
+        plain=partial(attend, **plain),
     )
 
 
@@ -99,9 +101,9 @@ def causal_bias() -> Case:
 
 
 ROWS = [
-    Row("alibi", "(1, 8, 1024, 64), with alibi_slopes", alibi, Target(share=0.92)),
-    Row("relative", "the same, with a relative_bias of R = 128", relative, Target(share=0.9)),
-    Row("sinks", "the same, with sinks", sinks, Target(share=0.95)),
-    Row("chunks", "the same, with chunk=(32, 4)", chunks, Target(share=5)),
-    Row("causal-bias", "a bias of 0 and -inf, against causal=True", causal_bias, Target(share=0.8)),
+    Row("alibi", "(1, 8, 1024, 64), with alibi_slopes", alibi, Target(gain=0.92)),
+    Row("relative", "the same, with a relative_bias of R = 128", relative, Target(gain=0.9)),
+    Row("sinks", "the same, with sinks", sinks, Target(gain=0.95)),
+    Row("chunks", "the same, with chunk=(32, 4)", chunks, Target(gain=5)),
+    Row("causal-bias", "a bias of 0 and -inf, against causal=True", causal_bias, Target(gain=0.8)),
 ]

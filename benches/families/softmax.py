@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 import fastattn
-from benches.limits import dense_softmax
+from benches.limits import copy_of
 from benches.peers import load
 from benches.spec import Array, Call, Case, Peer, Row, Target, gaussian, offsets_of
 
@@ -84,7 +84,7 @@ def packed(lengths: Array) -> Case:
             Peer("NumPy", lambda _: with_numpy(x, lengths)),
             Peer("PyTorch", lambda _: with_torch(x, lengths), ["torch"]),
         ],
-        limit=dense_softmax(x.size),
+        limit=copy_of(x, out),
     )
 
 

@@ -1,8 +1,16 @@
 """The manual's pages with examples that need PyTorch, transformers or the hub."""
 
+import gzip
+import json
+import os
+import re
+import sys
+
+import numpy as np
 import pytest
 
-from manual import HEAVY_PAGES, each_page, examples_in, run_examples
+from commands import run
+from manual import HEAVY_PAGES, ROOT, each_page, examples_in, run_examples
 
 
 @each_page(HEAVY_PAGES, examples_in)
@@ -10,3 +18,20 @@ from manual import HEAVY_PAGES, each_page, examples_in, run_examples
 def test_examples_run(examples, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(examples)
+
+
+def test_the_shell_examples_of_the_command(tmp_path):
+    texts = ["Cats sleep a lot.", "Use sorted() to sort a list."]
+    (tmp_path / "corpus").mkdir()
+    for name in "corpus.txt", "corpus/part.txt":
+        (tmp_path / name).write_text("\n".join(texts))
+    records = "\n".join(json.dumps({"body": text}) for text in texts)
+    (tmp_path / "corpus.jsonl.gz").write_bytes(gzip.compress(records.encode()))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+
+    page = (ROOT / "docs/command.md").read_text(encoding="utf-8")
+    commands = 'python() { "$0" "$@"; }; fastattn() { python -m fastattn "$@"; }\n'
+    script = commands + "".join(re.findall(r"^```sh\n(.*?)^```$", page, re.MULTILINE | re.DOTALL))
+    printed = run("bash", "-ec", script, sys.executable, cwd=tmp_path, PYTHONPATH=os.fspath(ROOT))
+    assert json.loads(printed.splitlines()[1])["text"] == texts[1]
+    assert np.array_equal(np.load(tmp_path / "corpus.npy"), np.load(tmp_path / "vectors/part.npy"))

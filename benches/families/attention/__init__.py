@@ -58,6 +58,7 @@ def float32_peers(problem: Problem) -> list[Peer]:
 
 def row(
     name: str,
+    about: str,
     shape: Shape,
     target: Target,
     make: Callable[..., Problem] = dense,
@@ -67,21 +68,20 @@ def row(
         problem = make(shape, **options)
         return Case(with_fastattn(problem), float32_peers(problem), fma_peak(problem.flops()))
 
-    about = [f"{make.__name__} {shape}", *(f"{key}={value}" for key, value in options.items())]
-    return Row(name, ", ".join(about), build, target)
+    return Row(name, f"{about} {shape}", build, target)
 
 
 ROWS = [
-    row("short", (32, 12, 32, 32), Target(1.25)),
-    row("minilm", (8, 12, 128, 32), Target(1.25)),
-    row("bert", (2, 12, 512, 64), Target(1.1, share=0.88)),
-    row("vit", (8, 12, 197, 64), Target(1.1)),
-    row("long", (1, 4, 2048, 64), Target(1.1, share=0.88)),
-    row("padded", (16, 12, 256, 64), Target(1.4), padded),
-    row("bias", (8, 12, 128, 32), Target(1.15), biased),
-    row("causal", (1, 8, 1024, 128), Target(1.4), causal=True),
-    row("causal-gqa", (4, 9, 256, 64), Target(1.8), kv_heads=3, causal=True),
-    row("window", (1, 12, 2048, 64), Target(15), window=(64, 64)),
-    row("decode", (1, 32, 1, 128), Target(2.5), kv_heads=8, keys=2048),
-    row("ragged", (128, 12, 256, 32), Target(2.5), ragged),
+    row("short", "Short sentences", (32, 12, 32, 32), Target(1.25)),
+    row("minilm", "MiniLM", (8, 12, 128, 32), Target(1.25)),
+    row("vit", "ViT", (8, 12, 197, 64), Target(1.1)),
+    row("bert", "BERT", (2, 12, 512, 64), Target(1.1, share=0.88)),
+    row("long", "Long", (1, 4, 2048, 64), Target(1.1, share=0.88)),
+    row("bias", "With a bias", (8, 12, 128, 32), Target(1.15), biased),
+    row("padded", "Padded keys", (16, 12, 256, 64), Target(1.4), padded),
+    row("ragged", "Ragged sentences, up to", (128, 12, 256, 32), Target(2.5), ragged),
+    row("causal", "Causal", (1, 8, 1024, 128), Target(1.4), causal=True),
+    row("causal-gqa", "Causal, 3 key heads", (4, 9, 256, 64), Target(1.8), kv_heads=3, causal=True),
+    row("decode", "Decoding, 8 x 2,048 keys", (1, 32, 1, 128), Target(2.5), kv_heads=8, keys=2048),
+    row("window", "Window of 129 keys", (1, 12, 2048, 64), Target(15), window=(64, 64)),
 ]
