@@ -10,7 +10,7 @@ LOCK := requirements/lock.txt
 LOCKED := PIP_CONSTRAINT=$(LOCK) PIP_BUILD_CONSTRAINT=$(LOCK)
 INSTALL := $(LOCKED) $(PY) -m pip install --quiet
 # The lists that some target installs.
-LISTS := base test models integrations nvrtc lint bench openvino wheel docs locker
+LISTS := base test models integrations nvrtc lint bench openvino plot wheel docs locker
 CYTHON_FILES := $(shell find fastattn -name '*.pyx' -o -name '*.px[di]')
 CXX_FILES := $(shell find fastattn/csrc -name '*.h' -o -name '*.cpp')
 CXX_FILES += $(wildcard fastattn/cuda/*.cu fastattn/cuda/*.cuh tests/emulator/*.h)
@@ -25,8 +25,11 @@ SANITIZED = PYTHONPATH=build/sanitize/lib LD_PRELOAD="$(shell g++ -print-file-na
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
 SANITIZED_TESTS := $(addprefix tests/,attention band cache core nn sequence)
 
+GPU_TESTS := $(addprefix tests/,band cuda sequence)
+ON_GPU := cuda and not emulated
+
 .PHONY: demo test test-cuda test-install test-integrations test-sanitize test-stress
-.PHONY: bench docs lint format build wheel lock test-packages clean
+.PHONY: bench scaling gpu docs lint format build wheel lock test-packages clean
 .NOTPARALLEL:
 
 demo: build
@@ -42,7 +45,7 @@ test-cuda: build $(VENV)/test.installed $(VENV)/nvrtc.installed
 test-install: build $(VENV)/test.installed $(VENV)/wheel.installed $(VENV)/integrations.installed
 	$(PY) -m pytest $(PARALLEL) --dist=loadfile tests/install $(ARGS)
 
-test-integrations: build $(VENV)/test.installed $(VENV)/models.installed $(VENV)/integrations.installed
+test-integrations: build $(patsubst %,$(VENV)/%.installed,test models integrations plot)
 	PYTHONDONTWRITEBYTECODE= $(PY) -m pytest $(PARALLEL) tests/integrations $(ARGS)
 
 test-stress: build $(VENV)/test.installed
@@ -56,6 +59,20 @@ test-sanitize: $(VENV)/base.installed $(VENV)/test.installed
 
 bench: build $(VENV)/bench.installed $(VENV)/openvino.installed
 	$(PY) -m benches $(ARGS)
+
+scaling: build $(VENV)/plot.installed
+	$(PY) -m benches attention --scaling --plot scaling.png $(ARGS)
+
+# In $(PYTHON) as it is, since CuPy and PyTorch must suit the machine's driver: see docs/gpu.md.
+gpu:
+	$(PYTHON) -c 'import cupy, torch; print(torch.cuda.get_device_name()); cupy.ones(1).sum().get()'
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m pytest $(GPU_TESTS) $(PARALLEL) -k '$(ON_GPU)'
+	for tool in $(if $(shell command -v compute-sanitizer),memcheck racecheck); do \
+		compute-sanitizer --tool $$tool --error-exitcode 1 \
+			$(PYTHON) -m pytest $(GPU_TESTS) -k '$(ON_GPU) and (kaldi or paddle or tensors)' || exit; \
+	done
+	$(PYTHON) -m benches gpu $(ARGS)
 
 # A function that is re-exported keeps its annotations as they were written, which pdoc warns of.
 docs: build $(VENV)/docs.installed $(VENV)/models.installed $(VENV)/integrations.installed
@@ -84,7 +101,7 @@ wheel: $(VENV)/wheel.installed
 	PATH="$(abspath $(VENV))/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 # What the test targets install. With all of it there, `make test` covers the adapters too.
-test-packages: $(patsubst %,$(VENV)/%.installed,base test models integrations nvrtc)
+test-packages: $(patsubst %,$(VENV)/%.installed,base test models integrations nvrtc plot)
 
 # Moves every package to its newest release. UPGRADE= moves only what the lists now demand.
 UPGRADE ?= --upgrade

@@ -30,6 +30,7 @@ def use_gpu(request):
             cupy.cuda.runtime.getDeviceCount()
         except RuntimeError as error:
             pytest.skip(f"needs a GPU: {error}")
+        cupy.cuda.set_allocator(None)  # inside a pool, compute-sanitizer cannot see an array's end
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cupy", cupy)
         from fastattn.cuda import _call

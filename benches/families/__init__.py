@@ -24,6 +24,7 @@ MODULES = (
     "models",
     "integers",
     "service",
+    "gpu",
 )
 
 FAMILIES: dict[str, Sequence[Benchmark]] = {

@@ -22,6 +22,11 @@ def as_gpu_array(name: str, value: Any) -> Any:
         with cupy.cuda.Device(value.__dlpack_device__()[1]):
             return cupy.from_dlpack(value)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        if "bfloat16" in str(error):
+            raise TypeError(
+                f"{name} is bfloat16, which on a GPU needs CuPy 14 or later and ml_dtypes; "
+                "install them, or pass float32"
+            ) from error
         raise TypeError(f"{name} cannot be read as an array: {error}") from error
 
 

@@ -1,6 +1,7 @@
 """Where host and GPU arrays meet. The operators' own tests check the GPU's results."""
 
 import traceback
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,22 @@ def test_tensors_and_gpu_lengths(cupy):
     y = fastattn.sequence_softmax(Tensor(cupy.asarray(X)), lengths=cupy.asarray([1, 3]))
     assert isinstance(y, cupy.ndarray)
     assert_close(y.get(), fastattn.sequence_softmax(X, lengths=[1, 3]))
+
+
+@pytest.mark.parametrize(
+    ("refusal", "message"),
+    [
+        (
+            NotImplementedError("CuPy does not support bfloat16 yet"),
+            "x is bfloat16.* CuPy 14 .*ml_dtypes",
+        ),
+        (TypeError("float8 is not supported"), "x cannot be read as an array: float8"),
+    ],
+)
+def test_a_type_that_cupy_refuses(cupy, monkeypatch, refusal, message):
+    monkeypatch.setattr(cupy, "from_dlpack", Mock(side_effect=refusal))
+    with pytest.raises(TypeError, match=message):
+        fastattn.sequence_softmax(Tensor(cupy.asarray(X)), lengths=[4])
 
 
 def test_out_may_overlap_an_input(cupy):
