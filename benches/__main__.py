@@ -27,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--threads", type=thread_counts, metavar="1,2", help="default: one, and all cores")
     add("--seconds", type=float, default=1.5, metavar="S", help="per row and thread count (1.5)")
     add("--no-peers", action="store_true", help="time only fastattn and the limits")
-    add("--scaling", action="store_true", help="run only the thread-scaling sweep")
+    add("--scaling", action="store_true", help="only the thread-scaling sweep")
     add("--json", type=Path, metavar="F", help="also write every contestant's time here")
     add("--replay", type=Path, metavar="F", help="show what --json saved, and run nothing")
     add("--plot", type=Path, metavar="F", help="also draw the results here (needs matplotlib)")
@@ -93,6 +93,8 @@ def main() -> None:
 
     names = {row.name for _, row in selected}
     results = restore(args.replay, names) if args.replay else measure(selected, args)
+    if args.scaling:
+        results.timings, results.readings = [], []
     print(report.render(results))
     if args.plot:
         write_plot(results, args.plot)
