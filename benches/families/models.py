@@ -74,7 +74,9 @@ def mpnet(quantize: str | None) -> Case:
 
     def prepare(threads: int) -> Call:
         load("torch").set_num_threads(threads)
-        return partial(load("sentence_transformers").SentenceTransformer(name).encode, texts)
+        # Its default batch of 32 takes three times as long, in padding and page faults.
+        model = load("sentence_transformers").SentenceTransformer(name)
+        return partial(model.encode, texts, batch_size=4)
 
     exact = partial(embedder.from_pretrained(name).encode, texts) if quantize else None
     ours = embedder.from_pretrained(name, quantize=quantize)
