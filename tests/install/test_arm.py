@@ -21,6 +21,10 @@ QUICK = {
         "forward_and_backward_match_reference",
     ],
     "cache/test_paged_attention.py": ["a_decoding_step_matches_the_reference"],
+    "cache/test_paged_cache.py": [
+        "int8_is_small_and_close",
+        "int8_rounds_to_the_nearest_of_256_levels",
+    ],
     "core/test_guard_pages.py": ["linear_parameters", "attention_weights_and_bias_rows"],
     "nn/test_linear.py": ["activation_follows_its_formula", "every_count_of_rows", "layer_norm"],
     "nn/test_rotary.py": ["rope_matches_reference"],
@@ -84,3 +88,23 @@ def test_one_build_picks_its_tiles_by_the_cpu(root, cpu):
 def test_each_family(root, cpu):
     tests = [f"tests/{file}::test_{name}" for file, names in QUICK.items() for name in names]
     assert " passed" in python(root, cpu, "-m", "pytest", "-q", "-k", "neon", *tests)
+
+
+DOT_PRODUCT = """
+#include "simd/neon.h"
+using fastattn::I32;
+I32 dot(I32 sum, I32 a, I32 w) { return fastattn::dot_bytes(a, w, sum); }
+"""
+
+
+@pytest.mark.parametrize("cpu", ["generic", "neoverse-v1", "a64fx"])
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_sdot_is_assembled_whatever_the_compiler_and_its_cpu(compiler, cpu, tmp_path):
+    command = [program("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")]
+    if compiler == "clang":
+        command = [program("clang++", "clang"), "--target=aarch64-linux-gnu"]
+    (tmp_path / "dot.cpp").write_text(DOT_PRODUCT)
+    flags = "-std=c++17", "-O2", f"-mcpu={cpu}", f"-I{CHECKOUT}/fastattn/csrc"
+    run(*command, *flags, "-c", "dot.cpp", cwd=tmp_path)
+    listing = run("aarch64-linux-gnu-objdump", "--disassemble", "dot.o", cwd=tmp_path)
+    assert "sdot\tv0.4s, v1.16b, v2.16b" in listing

@@ -40,9 +40,21 @@ FASTATTN_INLINE Halves to_float16(F32 x) { return vreinterpret_u16_f16(vcvt_f16_
 
 constexpr int kByteOffset = 0;
 
-// In assembly, so that the rest of this target still runs on CPUs without dot products.
+// sdot by its encoding, so that the rest of this target still runs on CPUs without dot products.
+// Assemblers agree on no directive that would permit the one instruction.
 FASTATTN_INLINE I32 dot_bytes(I32 a, I32 w, I32 sum) {
-  __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(w));
+#ifdef __ARM_FEATURE_DOTPROD
+  sum = vdotq_s32(sum, int8x16_t(a), int8x16_t(w));
+#else
+  __asm__(
+      ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,"
+      "16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+      ".set .Lnumber_v\\n, \\n\n"
+      ".endr\n"
+      ".inst 0x4e809400 | .Lnumber_%0 | (.Lnumber_%1 << 5) | (.Lnumber_%2 << 16)"
+      : "+w"(sum)
+      : "w"(a), "w"(w));
+#endif
   return sum;
 }
 
