@@ -27,11 +27,12 @@ from commands import CHECKOUT, LOCK, constrained_by, program, run
 SMOKE = Path(__file__).with_name("smoke.py")
 OLDEST = {"numpy": "1.26.4", "threadpoolctl": "3.5.0"}
 
+# -O1 halves the time of this build. The others test the optimiser.
 NO_OPENMP_COMPILER = """#!/bin/sh
 for argument; do
   case $argument in -fopenmp*) echo "unsupported option $argument" >&2; exit 1;; esac
 done
-exec {compiler} "$@"
+exec {compiler} "$@" -O1
 """
 
 
@@ -99,18 +100,22 @@ def source_tree(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def sdist(source_tree, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sdist")
-    run(sys.executable, "-m", "build", "--sdist", "--outdir", folder, cwd=source_tree)
-    return next(folder.glob("*.tar.gz"))
+def products(source_tree):
+    """The folder in which `make wheel` has left an sdist, and the wheel that it then repaired."""
+    environment = f"VENV={sys.prefix}", f"--assume-old={sys.prefix}/wheel.installed"
+    compiler = {"CXX": "g++"} if shutil.which("g++") else {}
+    run("make", "wheel", *environment, cwd=source_tree, **compiler)
+    return source_tree / "build/wheel"
 
 
 @pytest.fixture(scope="module")
-def wheel(sdist, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    compiler = {"CXX": "g++"} if shutil.which("g++") else {}
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", sdist, cwd=folder, **compiler)
-    return next(folder.glob("*.whl"))
+def sdist(products):
+    return next(products.glob("*.tar.gz"))
+
+
+@pytest.fixture(scope="module")
+def wheel(products):
+    return next(products.glob("*.whl"))
 
 
 @pytest.fixture(scope="module")
@@ -165,10 +170,9 @@ if torch := sys.modules.get("torch"):
 """
 
 
-def test_a_repaired_wheel_has_threads_alone_and_beside_pytorch(wheel, tmp_path):
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    run(sys.executable, "-m", "auditwheel", "repair", "-w.", wheel, cwd=tmp_path, PATH=path)
-    (repaired,) = tmp_path.glob("*manylinux*.whl")
+@pytest.mark.usefixtures("products")
+def test_a_repaired_wheel_has_threads_alone_and_beside_pytorch(source_tree, tmp_path):
+    (repaired,) = source_tree.glob("dist/*manylinux*.whl")
     python = install(tmp_path, "--only-binary=:all:", repaired, PATH="")  # so, with no compiler
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
     assert list(packages.glob("fastattn.libs/libgomp-*"))
