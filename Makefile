@@ -27,6 +27,7 @@ SANITIZED_TESTS := $(addprefix tests/,attention band cache core nn sequence)
 
 GPU_TESTS := $(addprefix tests/,band cuda sequence)
 ON_GPU := cuda and not emulated
+WATCHED := kaldi or paddle or tensors or large_batches and float32
 
 .PHONY: demo test test-cuda test-install test-integrations test-sanitize test-stress
 .PHONY: bench scaling gpu docs lint format build wheel lock test-packages clean
@@ -68,11 +69,11 @@ gpu:
 	$(PYTHON) -c 'import cupy, torch; print(torch.cuda.get_device_name()); cupy.ones(1).sum().get()'
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -m pytest $(GPU_TESTS) $(PARALLEL) -k '$(ON_GPU)'
+	$(PYTHON) -m benches gpu --json build/gpu.json $(ARGS)
 	for tool in $(if $(shell command -v compute-sanitizer),memcheck racecheck); do \
 		compute-sanitizer --tool $$tool --error-exitcode 1 \
-			$(PYTHON) -m pytest $(GPU_TESTS) -k '$(ON_GPU) and (kaldi or paddle or tensors)' || exit; \
+			$(PYTHON) -m pytest $(GPU_TESTS) -k '$(ON_GPU) and ($(WATCHED))' || exit; \
 	done
-	$(PYTHON) -m benches gpu $(ARGS)
 
 # A function that is re-exported keeps its annotations as they were written, which pdoc warns of.
 docs: build $(VENV)/docs.installed $(VENV)/models.installed $(VENV)/integrations.installed

@@ -42,7 +42,9 @@ def setting() -> dict[str, str]:
     used = (name for name in LIBRARIES if name in sys.modules)
     versions = {name: sys.modules[name].__version__.partition("-")[0] for name in used}
     gpu = {"gpu": load("torch").cuda.get_device_name()} if "cupy" in versions else {}
-    return {**gpu, "cpu": _cpu_name(), "isa": str(fastattn.info()["isa"]), **versions}
+    # OPENBLAS_CORETYPE can hold NumPy to the kernels of an older CPU.
+    blas = "+".join(library.get("architecture") or "?" for library in _blas().info())
+    return {**gpu, "cpu": _cpu_name(), "isa": fastattn.info()["isa"], "blas": blas, **versions}
 
 
 def _cpu_name() -> str:

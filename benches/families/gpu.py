@@ -46,13 +46,17 @@ def copy_of(*arrays: Array) -> Limit:
     return Limit("copy", prepare)
 
 
+def to_host(tensor: Any) -> Array:
+    return np.asarray(tensor.cpu())
+
+
 def peer(name: str, find: Call, *arrays: Array, needs: str = "torch") -> Peer:
     """`find` gives a function of `arrays` as tensors."""
 
     def prepare(_: int) -> Call:
         return partial(find(), *(load("torch").tensor(x, device=TORCH_DEVICE) for x in arrays))
 
-    return Peer(name, prepare, [needs], unpack=lambda tensor: tensor.cpu().numpy())
+    return Peer(name, prepare, [needs], unpack=to_host)
 
 
 def torch_peers(name: str, function: Callable[..., Any], *arrays: Array) -> list[Peer]:
@@ -83,14 +87,19 @@ def softmax(scores: int, shortest: int, longest: int, giant: int = 0) -> Case:
 
     peers = [
         *torch_peers("PyTorch segments", by_segments, x, offsets, owners),
-        *torch_peers("PyTorch scatter", by_scatter, x, owners),
         peer("PyTorch Geometric", geometric, x, offsets, needs="torch_geometric"),
     ]
+    if not giant:  # whose total would lose most terms, added one by one in float32
+        peers += torch_peers("PyTorch scatter", by_scatter, x, owners)
+
+    def levelled(weights: Array) -> Array:
+        """With a mean of 1 in every sequence, or any tolerance would pass a long one's weights."""
+        return np.asarray(weights * lengths[owners])
+
+    peers = [replace(rival, unpack=lambda y: levelled(to_host(y))) for rival in peers]
     on_gpu, out = cupy.asarray(x), cupy.empty(x.shape, x.dtype)
     ours = partial(fastattn.sequence_softmax, on_gpu, offsets=offsets, out=out)
-    # Millions of float32 atomic additions lose digits, so the peers' errors are only reported.
-    exact = partial(fastattn.sequence_softmax, x.astype(np.float64), offsets=offsets)
-    return Case(ours, peers, copy_of(x, x), expected=exact, exact=exact, device=GPU)
+    return Case(ours, peers, copy_of(x, x), device=replace(GPU, fetch=lambda y: levelled(y.get())))
 
 
 def mask(sources: int, length: int) -> Case:

@@ -17,7 +17,8 @@ DELAY = 10**8  # cycles, for which a stream stays busy after the host has moved 
 
 @pytest.fixture
 def torch(cupy):
-    return pytest.importorskip("torch")
+    module = pytest.importorskip("torch")
+    return module if module.cuda.is_available() else pytest.skip("needs a GPU that PyTorch can use")
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])

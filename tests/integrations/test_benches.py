@@ -53,6 +53,7 @@ class Event(SimpleNamespace):
 @pytest.mark.parametrize(
     "work",
     [
+        (gpu.softmax, 1000, 0, 32),
         (gpu.softmax, 6000, 0, 32, 5000),
         (gpu.mask, 3, 5),
         (gpu.band, band.Recipe(heads=2, key_dim=5, value_dim=7, taps=3, shift=4, rows=12)),

@@ -82,6 +82,13 @@ ROWS = [
     row("ragged", "Ragged sentences, up to", (128, 12, 256, 32), Target(2.5), ragged),
     row("causal", "Causal", (1, 8, 1024, 128), Target(1.4), causal=True),
     row("causal-gqa", "Causal, 3 key heads", (4, 9, 256, 64), Target(1.8), kv_heads=3, causal=True),
-    row("decode", "Decoding, 8 x 2,048 keys", (1, 32, 1, 128), Target(2.5), kv_heads=8, keys=2048),
+    row(
+        "decode",
+        "Decoding, 8 heads of 2,048 keys",
+        (1, 32, 1, 128),
+        Target(2.5),
+        kv_heads=8,
+        keys=2048,
+    ),
     row("window", "Window of 129 keys", (1, 12, 2048, 64), Target(15), window=(64, 64)),
 ]
