@@ -45,7 +45,7 @@ def _run_row(row: Row, plan: Plan, results: Results) -> None:
     peers = [peer for peer in case.peers if plan.with_peers or peer.unpack is None]
     peers = [peer for peer in peers if _installed(peer, results)]
     if case.expected:
-        _check(case.device.fetch(case.ours()), case.expected(), f"{row.name}: the reference")
+        _check(case.result(), case.expected(), f"{row.name}: the reference")
 
     # All thread counts share one race, so that drift cancels in the speed-ups too.
     ours = {n: Runner(case.ours, n, case.device) for n in sorted({*compare, *sweep})}
@@ -89,7 +89,7 @@ def _enter(peer: Peer, threads: int, row: Row, case: Case) -> Runner:
     call = peer.prepare(threads)
     if peer.unpack and not case.exact:
         use_threads(threads)
-        _check(case.device.fetch(case.ours()), peer.unpack(call()), f"{row.name}: {peer.name}")
+        _check(case.result(), peer.unpack(call()), f"{row.name}: {peer.name}")
     return Runner(call, threads, case.device, is_peer=True)
 
 
@@ -99,7 +99,7 @@ def _errors(case: Case, peers: Sequence[Peer], runners: dict[str, Runner]) -> di
         return {}
     exact, errors = case.exact(), {}
     outputs = {peer.name: (peer.unpack or np.asarray)(runners[peer.name].call()) for peer in peers}
-    for name, output in {"fastattn": case.device.fetch(case.ours()), **outputs}.items():
+    for name, output in {"fastattn": case.result(), **outputs}.items():
         errors[name] = float(np.abs(output - exact).sum() / np.abs(exact).sum())
         if not errors[name] < LARGEST_ERROR:
             raise DisagreementError(f"{name} has an error of {errors[name]:.3g}")

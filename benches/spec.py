@@ -68,6 +68,10 @@ class Case:
     plain: Call | None = None
     device: Device = HOST
 
+    def result(self) -> Any:
+        """Ours, in NumPy."""
+        return self.device.fetch(self.ours())
+
 
 @dataclass(frozen=True)
 class Target:

@@ -8,7 +8,6 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 HEAVY_IMPORT = re.compile(
     r"^\s*(import|from) .*\b(torch|transformers|fastattn\.models)\b", re.MULTILINE
 )
@@ -20,11 +19,11 @@ class Example(NamedTuple):
     code: str
 
 
-def examples_in(page):
+def examples_in(page, language="python"):
     text = page.read_text(encoding="utf-8")
     return [
         Example(page, text.count("\n", 0, block.start(1)), block[1])
-        for block in BLOCK.finditer(text)
+        for block in re.finditer(rf"^```{language}\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
     ]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 import fastattn
 from benches.families.band import RECIPES, Recipe
-from benches.families.mask import HEADS, MASK_VALUE
+from benches.families.mask import MASK_VALUE, problem
 from benches.peers import load, missing
 from benches.spec import Array, Call, Case, Device, Limit, Peer, Row, Target, gaussian, offsets_of
 
@@ -50,18 +50,18 @@ def to_host(tensor: Any) -> Array:
     return np.asarray(tensor.cpu())
 
 
-def peer(name: str, find: Call, *arrays: Array, needs: str = "torch") -> Peer:
-    """`find` gives a function of `arrays` as tensors."""
+def peer(name: str, function: Callable[..., Any], *arrays: Array, needs: str = "torch") -> Peer:
+    """`function` takes `arrays` as tensors."""
 
     def prepare(_: int) -> Call:
-        return partial(find(), *(load("torch").tensor(x, device=TORCH_DEVICE) for x in arrays))
+        return partial(function, *(load("torch").tensor(x, device=TORCH_DEVICE) for x in arrays))
 
     return Peer(name, prepare, [needs], unpack=to_host)
 
 
 def torch_peers(name: str, function: Callable[..., Any], *arrays: Array) -> list[Peer]:
-    compiled = partial(load("torch").compile, function, dynamic=False)
-    return [peer(name, lambda: function, *arrays), peer(f"{name}, compiled", compiled, *arrays)]
+    compiled = load("torch").compile(function, dynamic=False)
+    return [peer(name, function, *arrays), peer(f"{name}, compiled", compiled, *arrays)]
 
 
 def softmax(scores: int, shortest: int, longest: int, giant: int = 0) -> Case:
@@ -82,8 +82,8 @@ def softmax(scores: int, shortest: int, longest: int, giant: int = 0) -> Case:
         terms = (x - peaks[owners]).exp()
         return terms / x.new_zeros(count).scatter_add(0, owners, terms)[owners]
 
-    def geometric() -> Callable[[Any, Any], Any]:
-        return lambda x, offsets: load("torch_geometric.utils").softmax(x, ptr=offsets)
+    def geometric(x: Any, offsets: Any) -> Any:
+        return load("torch_geometric.utils").softmax(x, ptr=offsets)
 
     peers = [
         *torch_peers("PyTorch segments", by_segments, x, offsets, owners),
@@ -103,18 +103,10 @@ def softmax(scores: int, shortest: int, longest: int, giant: int = 0) -> Case:
 
 
 def mask(sources: int, length: int) -> Case:
-    lengths = np.random.default_rng(0).integers(1, length + 1, sources)
-    (grouped,) = gaussian((HEADS, sources, length, length))
-    hidden, scores = np.arange(length) >= lengths[:, None, None], grouped.reshape(-1, length)
-    cupy = load("cupy")
-    masked = partial(
-        fastattn.attention_padding_mask,
-        cupy.asarray(scores),
-        offsets=np.arange(0, len(scores) + 1, length),
-        source_offsets=offsets_of(lengths),
-        mask_value=MASK_VALUE,
-        out=cupy.empty(scores.shape, scores.dtype),
-    )
+    grouped, hidden, options = problem(sources, length)
+    cupy, scores = load("cupy"), grouped.reshape(-1, length)
+    out = cupy.empty(scores.shape, scores.dtype)
+    masked = partial(fastattn.attention_padding_mask, cupy.asarray(scores), **options, out=out)
 
     def filled(x: Any, hidden: Any) -> Any:
         return x.masked_fill(hidden, MASK_VALUE).view(-1, length)

@@ -25,18 +25,25 @@ def with_torch(scores: Array, hidden: Array) -> Call:
     return lambda: out.copy_(x).masked_fill_(mask, MASK_VALUE)
 
 
+def problem(sources: int, length: int) -> tuple[Array, Array, dict[str, Any]]:
+    """Scores as (heads, sources, length, length), which of them are hidden, and our options."""
+    lengths = np.random.default_rng(0).integers(1, length + 1, sources)
+    (grouped,) = gaussian((HEADS, sources, length, length))
+    options = {
+        "offsets": np.arange(HEADS * sources + 1) * length,
+        "source_offsets": offsets_of(lengths),
+        "mask_value": MASK_VALUE,
+    }
+    return grouped, np.arange(length) >= lengths[:, None, None], options
+
+
 def build() -> Case:
-    lengths = np.random.default_rng(0).integers(1, LENGTH + 1, SOURCES)
-    (grouped,) = gaussian((HEADS, SOURCES, LENGTH, LENGTH))
-    hidden = np.arange(LENGTH) >= lengths[:, None, None]
+    grouped, hidden, options = problem(SOURCES, LENGTH)
     scores = grouped.reshape(-1, LENGTH)
     out = np.empty_like(scores)
-    offsets, source_offsets = np.arange(0, len(scores) + 1, LENGTH), offsets_of(lengths)
 
     def ours() -> Any:
-        return fastattn.attention_padding_mask(
-            scores, offsets=offsets, source_offsets=source_offsets, mask_value=MASK_VALUE, out=out
-        )[0]
+        return fastattn.attention_padding_mask(scores, **options, out=out)[0]
 
     def as_rows(masked: object) -> Array:
         return np.asarray(masked).reshape(scores.shape)

@@ -27,7 +27,7 @@ from commands import CHECKOUT, LOCK, constrained_by, program, run
 SMOKE = Path(__file__).with_name("smoke.py")
 OLDEST = {"numpy": "1.26.4", "threadpoolctl": "3.5.0"}
 
-# -O1 halves the time of this build. The others test the optimiser.
+# -O1 shortens this build. The others test the optimiser.
 NO_OPENMP_COMPILER = """#!/bin/sh
 for argument; do
   case $argument in -fopenmp*) echo "unsupported option $argument" >&2; exit 1;; esac

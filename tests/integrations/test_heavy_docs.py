@@ -3,7 +3,6 @@
 import gzip
 import json
 import os
-import re
 import sys
 
 import numpy as np
@@ -29,9 +28,8 @@ def test_the_shell_examples_of_the_command(tmp_path):
     (tmp_path / "corpus.jsonl.gz").write_bytes(gzip.compress(records.encode()))
     (tmp_path / "examples").symlink_to(ROOT / "examples")
 
-    page = (ROOT / "docs/command.md").read_text(encoding="utf-8")
     commands = 'python() { "$0" "$@"; }; fastattn() { python -m fastattn "$@"; }\n'
-    script = commands + "".join(re.findall(r"^```sh\n(.*?)^```$", page, re.MULTILINE | re.DOTALL))
+    script = commands + "".join(x.code for x in examples_in(ROOT / "docs/command.md", "sh"))
     printed = run("bash", "-ec", script, sys.executable, cwd=tmp_path, PYTHONPATH=os.fspath(ROOT))
     assert json.loads(printed.splitlines()[1])["text"] == texts[1]
     assert np.array_equal(np.load(tmp_path / "corpus.npy"), np.load(tmp_path / "vectors/part.npy"))
