@@ -91,7 +91,7 @@ def main() -> None:
             print(f"{family:<14}{row.name:<26}{row.about}")
         return
 
-    names = {row.name for _, row in selected}
+    names = {row.name for _, row in selected} if args.names else None
     results = restore(args.replay, names) if args.replay else measure(selected, args)
     if args.scaling:
         results.timings, results.readings = [], []

@@ -102,14 +102,14 @@ def save(results: Results, path: Path) -> None:
     path.write_text(json.dumps(document, indent=2) + "\n")
 
 
-def restore(path: Path, rows: Container[str]) -> Results:
-    """Those rows of a saved run."""
+def restore(path: Path, rows: Container[str] | None) -> Results:
+    """Those rows of a saved run, or all of them, even any that cannot run here."""
     document = json.loads(path.read_text())
     for timing in document["timings"]:
         timing["target"] = Target(**timing["target"])
 
     def items(kind: Any, key: str) -> list[Any]:
-        chosen = (record for record in document[key] if record["row"] in rows)
+        chosen = (record for record in document[key] if rows is None or record["row"] in rows)
         return [kind(*(record[own.name] for own in fields(kind))) for record in chosen]
 
     measured = items(Timing, "timings"), items(Scaling, "scaling"), items(Reading, "readings")

@@ -39,6 +39,8 @@ def test_a_saved_run_is_shown_again_whole_or_in_part(tmp_path):
     part = bench("band", "--replay", saved, "--plot", plot)
     assert ("utterance" in part, "sinks" in part) == (True, False)
     assert plot.read_bytes().startswith(PNG)
+    saved.write_text(saved.read_text().replace('"utterance"', '"elsewhere"'))
+    assert "| elsewhere |" in bench("--replay", saved)
 
 
 class Event(SimpleNamespace):
