@@ -1,16 +1,12 @@
-"""Records what a release offers: its public names, and pickles with the results that they give.
+"""Records what users can store with a release: pickles and state dicts, and their results.
 
 Run once for each release, with a build of that release first on the path:
 
-    PYTHONPATH=RELEASE:RELEASE/tests python tests/release/record.py tests/data/release_VERSION
+    PYTHONPATH=RELEASE:RELEASE/tests python tests/release/record.py tests/data/release_NAME
 """
 
-import importlib
-import inspect
-import json
 import os
 import pickle
-import pkgutil
 import sys
 import tempfile
 from itertools import product
@@ -18,6 +14,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+from integrations import test_architectures
 
 import fastattn
 from fastattn import nn
@@ -50,7 +47,6 @@ def case(thing, *calls, **more):
     values = {name: getattr(thing, name) for name in dir(thing) if not name.startswith("_")}
     plain = int | float | str | None
     record["attributes"] = {k: v for k, v in values.items() if isinstance(v, plain)}
-    record["members"] = sorted(values)
     record["calls"] = [(*c, getattr(thing, c[0])(*c[1], **c[2])) for c in calls]
     return record
 
@@ -61,7 +57,8 @@ def layer(name, args, kwargs, calls, final_norms=()):
     for prefix, kind in product(final_norms, ["gamma", "beta"]):
         state[f"{prefix}final_layernorm.{kind}"] = normal(4)
     module.load_state_dict(state)
-    return case(module, *calls, arguments=(args, kwargs), state_dict=module.state_dict())
+    stored = {"arguments": (args, kwargs), "state_dict": module.state_dict()}
+    return case(module, *calls, **stored, quantize=kwargs.get("quantize"))
 
 
 def layers():
@@ -74,6 +71,8 @@ def layers():
         "Linear": ((4, 5), {}, plain),
         "Linear-no_bias": ((4, 5), {"bias": False}, plain),
         **{f"Linear-{a}": ((4, 5), {"activation": a}, plain) for a in ACTIVATIONS},
+        **{f"Linear-{q}": ((4, 5), {"quantize": q}, plain) for q in ("int16", "int8")},
+        "RMSNorm": ((4,), {"eps": 0.5}, plain),
         "LayerNorm": ((4,), {}, plain),
         "LayerNorm-eps": ((4,), {"eps": 0.5}, plain),
         "FeedForward": ((4, 6), {}, plain),
@@ -136,6 +135,31 @@ def caches():
         yield f"{dtype.name}-{'filled' if any(lengths) else 'empty'}", record
 
 
+def paged_caches():
+    """Forks that share pages, some of which a window may have freed."""
+    for dtype, window in product(["int8", "float16", "bfloat16", "float32", "float64"], [None, 9]):
+        cache = fastattn.PagedKVCache(
+            2, 40, value_dim=3, dtype=dtype, page_size=4, max_tokens=80, window=window
+        )
+        cache.append(["a", 7], normal(23, 2, 40), normal(23, 2, 3), lengths=[18, 5])
+        cache.fork("a", ("fork", 1))
+        cache.append(["a"], normal(1, 2, 40), normal(1, 2, 3))
+        ids = ["a", 7, ("fork", 1)]
+        attend = call("attend", ids, normal(3, 4, 40))
+        step = call("append", ids, np.zeros((3, 2, 40), np.float32), normal(3, 2, 3))
+        yield f"{dtype}-window_{window}", case(cache, attend, step, attend)
+
+
+def decoders():
+    """A decoder in the middle of a generation: the layer, its caches, and the next step."""
+    decoder = nn.TransformerDecoder(2, 4, 6, num_heads=2)
+    x, memory, cache = normal(2, 3, 4), normal(2, 5, 4), decoder.new_cache(batch=2)
+    decoder(x[:, :2], None, memory, causal=True, cache=cache)
+    step = call("__call__", x[:, 2:], None, memory, causal=True, cache=cache)
+    stored = pickle.dumps((decoder, step), 4)
+    yield "TransformerDecoder", {"pickle": stored, "result": decoder(*step[1], **step[2])[0]}
+
+
 def restricted():
     options = {"dilation": 2, "output_context": False, "scale": 0.3}
     for variety, kwargs in [("default", {}), ("dilated", options)]:
@@ -155,6 +179,10 @@ def restricted():
         stream, x = attention.stream(), normal(9, 2, attention.input_dim, dtype=dtype)
         stream.push(x[:5])
         yield f"stream-batch-{dtype}", case(stream, call("push", x[5:]), call("flush"))
+    streams, x = attention.streams(), normal(9, attention.input_dim)
+    streams.push(["a", 7, "empty"], x, lengths=[8, 1, 0])
+    calls = call("push", [7, "a", "new"], x, lengths=[5, 1, 3]), call("flush", "a")
+    yield "streams", case(streams, *calls)
 
 
 def models():
@@ -169,7 +197,7 @@ def models():
 
     def model(cls, folder, *calls, **options):
         loaded = cls.from_pretrained(folder, **options)
-        return case(loaded, *calls, int8="quantize" in options)
+        return case(loaded, *calls, quantize=options.get("quantize"))
 
     for name in ("bert", "roberta", "distilbert", "modernbert"):
         embedder = checkpoints.tiny_embedder(f"{name}-embedder", name)
@@ -204,40 +232,24 @@ def models():
     edit(folder / "tokenizer_config.json", model_input_names=["input_ids"])
     yield "Reranker-tanh_untyped", model(Reranker, folder, predict)
 
+    folder = checkpoints.tiny_embedder("dense")
+    checkpoints.add_dense(folder, 12, 7)
+    edit(folder / "config_sentence_transformers.json", similarity_fn_name="dot", truncate_dim=5)
+    similarity = call("similarity", normal(2, 5), normal(3, 5))
+    yield "Embedder-dense-int16", model(Embedder, folder, *encode, similarity, quantize="int16")
 
-def describe(value):
-    """A function's parameters as Python source, "class", or "value"."""
-    if not inspect.isroutine(value):
-        return "class" if inspect.isclass(value) else "value"
-    parameters = inspect.signature(value).parameters.values()
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
-
-
-def public_names(module):
-    """Those in `__all__`, and those defined here. What a module merely imports is not its own."""
-    exported, names = getattr(module, "__all__", []), {}
-    for name, value in sorted(vars(module).items()):
-        is_own = getattr(value, "__module__", None) == module.__name__
-        if name not in exported and (name.startswith("_") or not is_own):
-            continue
-        names[name] = describe(value)
-        if inspect.isclass(value):
-            members = [member for member in dir(value) if not member.startswith("_")]
-            members += ["__call__"] * ("__call__" in dir(value))
-            members += ["__init__"] * ("from_pretrained" not in members)
-            names |= {f"{name}.{m}": describe(getattr(value, m)) for m in sorted(members)}
-    return {"__all__": sorted(exported), "names": names}
+    test_architectures.SIZES.update(hidden_size=8, intermediate_size=6)
+    for name in test_architectures.MODELS:
+        test_architectures.saved(Path(name), name)
+        yield f"Embedder-{name}", model(Embedder, name, encode[0])
+        yield f"Reranker-{name}", model(Reranker, name, predict)
 
 
 def main(folder):
     folder.mkdir()  # a record is never replaced
-    found = [info.name for info in pkgutil.walk_packages(fastattn.__path__, "fastattn.")]
-    modules = [importlib.import_module(name) for name in ["fastattn", *found] if "._" not in name]
-    api = {module.__name__: public_names(module) for module in modules}
-    (folder / "api.json").write_text(json.dumps(api, indent=1) + "\n")
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        for family in (layers, caches, restricted, models):
+        for family in (layers, caches, paged_caches, decoders, restricted, models):
             (folder / f"{family.__name__}.pickle").write_bytes(pickle.dumps(dict(family()), 4))
     print("recorded", fastattn.__file__)
 

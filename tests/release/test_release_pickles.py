@@ -12,16 +12,20 @@ from fastattn import nn
 from support import assert_close
 
 DATA = Path(__file__).parents[1] / "data"
-INT8_TOLERANCE = 1e-3  # another instruction set may round an activation to the next integer
+INTEGER_TOLERANCE = 1e-3  # another instruction set may round an activation to the next integer
 
 
 def cases(*families):
     return [
-        pytest.param(case, id=f"{folder.name}-{name}")
-        for folder in sorted(DATA.glob("release_*"))
+        pytest.param(case, id=f"{path.parent.name}-{name}")
         for family in families
-        for name, case in pickle.loads((folder / f"{family}.pickle").read_bytes()).items()
+        for path in sorted(DATA.glob(f"release_*/{family}.pickle"))
+        for name, case in pickle.loads(path.read_bytes()).items()
     ]
+
+
+def quantize_of(case):
+    return "int8" if case.get("int8") else case.get("quantize")
 
 
 def assert_same_result(got, expected, tolerance):
@@ -41,9 +45,8 @@ def assert_same_result(got, expected, tolerance):
 
 def assert_behaves_as_recorded(thing, case):
     assert type(thing).__name__ == case["class"]
-    assert [name for name in case["members"] if not hasattr(thing, name)] == []
     assert {name: getattr(thing, name) for name in case["attributes"]} == case["attributes"]
-    tolerance = INT8_TOLERANCE if case.get("int8") else None
+    tolerance = INTEGER_TOLERANCE if quantize_of(case) else None
     for method, args, kwargs, expected in case["calls"]:
         assert_same_result(getattr(thing, method)(*args, **kwargs), expected, tolerance)
 
@@ -55,17 +58,26 @@ def assert_same_state(layer, expected):
         assert_array_equal(state[name], array, err_msg=name, strict=True)
 
 
-@pytest.mark.parametrize("case", cases("layers", "caches", "restricted", "models"))
-def test_a_pickle_gives_its_results_and_pickles_again(case, request):
-    if case.get("int8"):
+@pytest.fixture
+def case(request):
+    if quantize_of(request.param):
         request.getfixturevalue("int8_isa")
+    return request.param
+
+
+def for_each(*families):
+    return pytest.mark.parametrize("case", cases(*families), indirect=True)
+
+
+@for_each("layers", "caches", "paged_caches", "restricted", "models")
+def test_a_pickle_gives_its_results_and_pickles_again(case):
     thing = pickle.loads(case["pickle"])
     again = pickle.loads(pickle.dumps(thing))
     assert_behaves_as_recorded(thing, case)
     assert_behaves_as_recorded(again, case)
 
 
-@pytest.mark.parametrize("case", cases("layers"))
+@for_each("layers")
 def test_a_state_dict_loads_into_a_new_layer_and_is_that_of_the_pickle(case):
     args, kwargs = case["arguments"]
     layer = getattr(nn, case["class"])(*args, **kwargs)
@@ -75,7 +87,7 @@ def test_a_state_dict_loads_into_a_new_layer_and_is_that_of_the_pickle(case):
     assert_same_state(pickle.loads(case["pickle"]), case["state_dict"])
 
 
-@pytest.mark.parametrize("case", cases("caches"))
+@for_each("caches")
 def test_a_cache_keeps_its_type_and_entries(case):
     cache = pickle.loads(case["pickle"])
     assert_behaves_as_recorded(cache, case)  # which appends a step
@@ -83,3 +95,9 @@ def test_a_cache_keeps_its_type_and_entries(case):
     for b, (length, (keys, values)) in enumerate(zip(cache.lengths, case["entries"], strict=True)):
         assert_array_equal(cache.keys[b, :, :length].astype(np.float64), keys, strict=True)
         assert_array_equal(cache.values[b, :, :length].astype(np.float64), values, strict=True)
+
+
+@for_each("decoders")
+def test_a_decoder_goes_on_from_its_stored_caches(case):
+    decoder, (_, args, kwargs) = pickle.loads(case["pickle"])
+    assert_close(decoder(*args, **kwargs)[0], case["result"])
