@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
-from itertools import dropwhile
+from itertools import dropwhile, pairwise
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -55,6 +55,17 @@ LIBOMP_PREFIX to where it is, and build again.
 
 def without(prefixes: tuple[str, ...], command: Iterable[str]) -> list[str]:
     return [word for word in command if not word.startswith(prefixes)]
+
+
+def for_one_architecture(command: Sequence[str]) -> list[str]:
+    """Make every `-arch` flag name the one in ARCHFLAGS. A universal Python on macOS passes two."""
+    flags = os.environ.get("ARCHFLAGS") or " ".join(command)
+    names = sorted(set(re.findall(r"(?<!\S)-arch\s+(\S+)", flags)))
+    if len(names) > 1:
+        choices = " or ".join(f"ARCHFLAGS='-arch {name}'" for name in names)
+        raise PlatformError(f"fastattn builds for one architecture at a time: set {choices}")
+    words = pairwise(["", *command])
+    return [names[0] if names and before == "-arch" else word for before, word in words]
 
 
 def accepts(command: Sequence[str], program: str, link: Sequence[str]) -> bool:
@@ -187,7 +198,7 @@ class BuildKernels(build_ext):
             raise PlatformError(
                 f"fastattn needs a C++17 compiler: install g++ or clang++, or set CXX ({error})"
             ) from error
-        return compiler, linker, banner
+        return for_one_architecture(compiler), for_one_architecture(linker), banner
 
 
 if __name__ == "__main__":
