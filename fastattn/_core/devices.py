@@ -1,8 +1,10 @@
 """Telling GPU arrays from the host's. CuPy is imported only for the first of them."""
 
+import weakref
 from typing import Any
 
 _DLPACK_CUDA = 2, 13  # device memory and managed memory
+_viewed: dict[int, Any] = {}  # the tensor behind each live view, by the view's id
 
 
 def is_on_gpu(value: Any) -> bool:
@@ -20,7 +22,7 @@ def as_gpu_array(name: str, value: Any) -> Any:
         return value
     try:
         with cupy.cuda.Device(value.__dlpack_device__()[1]):
-            return cupy.from_dlpack(value)
+            view = cupy.from_dlpack(value)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         if "bfloat16" in str(error):
             raise TypeError(
@@ -28,6 +30,14 @@ def as_gpu_array(name: str, value: Any) -> Any:
                 "install them, or pass float32"
             ) from error
         raise TypeError(f"{name} cannot be read as an array: {error}") from error
+    _viewed[id(view)] = value
+    weakref.finalize(view, _viewed.pop, id(view))
+    return view
+
+
+def as_given(array: Any) -> Any:
+    """The caller's tensor if `as_gpu_array` made this view of one, and otherwise `array`."""
+    return _viewed.get(id(array), array)
 
 
 def import_cupy() -> Any:

@@ -15,6 +15,7 @@ from fastattn._core.checks import Array, DType
 from fastattn._core.devices import as_gpu_array, import_cupy, is_on_gpu
 from fastattn._core.output import check_out, clashes, nothing_to_add_to
 from fastattn.cuda._source import options, source
+from fastattn.cuda._stream import on_stream_of
 
 cupy = import_cupy()
 
@@ -57,12 +58,15 @@ def outline(array: GpuArray) -> Array:
 
 
 @contextmanager
-def gpu_call(family: str, **operands: GpuArray) -> Iterator[Call]:
-    """Run on the operands' device. Results reach `out` when the block ends."""
+def gpu_call(family: str, *others: Any, **operands: GpuArray) -> Iterator[Call]:
+    """Run on the operands' device and stream. Results reach `out` when the block ends.
+
+    `others` are any further arrays that the call reads or writes, such as `out`.
+    """
     device = next(x.device for x in operands.values() if isinstance(x, cupy.ndarray))
     for name, array in operands.items():
         expect_device(name, array, device)
-    with device:
+    with device, on_stream_of([*operands.values(), *others], device.id):
         call = Call(family, device, list(operands.values()))
         yield call
         for out, buffer in call.copies:

@@ -36,7 +36,7 @@ def on_host(name: str, cuts: Any) -> Any:
 
 
 def dot_products(a: GpuArray, b: GpuArray, taps: int, alpha: float, out: Any) -> Array:
-    with gpu_call("band", a=a, b=b) as call:
+    with gpu_call("band", out, a=a, b=b) as call:
         c = call.output(out, (*a.shape[:-1], taps))
         a, b = call.inputs
         _band(call, "dot_products", c, c, b, alpha, view(a), view(b), a.shape[-1], view(c))
@@ -44,7 +44,7 @@ def dot_products(a: GpuArray, b: GpuArray, taps: int, alpha: float, out: Any) ->
 
 
 def scales_to_output(b: GpuArray, c: GpuArray, alpha: float, out: Any, accumulate: bool) -> Array:
-    with gpu_call("band", b=b, c=c) as call:
+    with gpu_call("band", out, b=b, c=c) as call:
         a = call.output(out, (len(c), *b.shape[1:]), accumulate=accumulate)
         b, c = call.inputs
         arguments = alpha, view(b), view(c), b.shape[-1], view(a), np.bool_(accumulate)
@@ -55,7 +55,7 @@ def scales_to_output(b: GpuArray, c: GpuArray, alpha: float, out: Any, accumulat
 def scales_to_input(
     a: GpuArray, c: GpuArray, shape: tuple[int, ...], alpha: float, out: Any, accumulate: bool
 ) -> Array:
-    with gpu_call("band", a=a, c=c) as call:
+    with gpu_call("band", out, a=a, c=c) as call:
         b = call.output(out, shape, accumulate=accumulate)
         a, c = call.inputs
         _gather(call, alpha, a, c, b, accumulate)
@@ -73,7 +73,7 @@ def band_forward(
 ) -> tuple[Array, Array]:
     rows, key_dim, value_dim = queries.shape[:-1], keys.shape[-1], values.shape[-1]
     taps = queries.shape[-1] - key_dim
-    with gpu_call("band", queries=queries, keys=keys, values=values) as call:
+    with gpu_call("band", out, queries=queries, keys=keys, values=values) as call:
         y = call.output(out, (*rows, value_dim + (taps if context else 0)), accumulate=accumulate)
         weights = call.output(None, (*rows, taps))
         arguments = scale, *map(view, call.inputs), key_dim, value_dim, view(y), view(weights)
@@ -86,10 +86,10 @@ def band_forward(
 def band_backward(
     scale: float, out: Any, accumulate: bool, **operands: GpuArray
 ) -> tuple[Array, Array, Array]:
-    with gpu_call("band", **operands) as call:
+    if out is not None:
+        check_tuple(out, 3)
+    with gpu_call("band", *(out or ()), **operands) as call:
         grad, queries, keys, values, weights = call.inputs
-        if out is not None:
-            check_tuple(out, 3)
         dq, dk, dv = (
             call.output(out and out[i], x.shape, accumulate=accumulate, name=f"out[{i}]")
             for i, x in enumerate((queries, keys, values))
@@ -108,7 +108,7 @@ def band_backward(
 
 def sequence(kernel: str, split: Split, out: Any, **operands: GpuArray) -> Array:
     """Run "softmax" or "gradient". A sequence's own length alone decides how it is summed."""
-    with gpu_call("sequence", **operands) as call:
+    with gpu_call("sequence", out, **operands) as call:
         shape = call.inputs[0].shape
         columns = math.prod(shape[1:])
         result = call.output(out, shape, in_place=True, dense=len(shape) > 2)
@@ -146,7 +146,7 @@ def padding_mask(
     out: Any,
 ) -> tuple[Array, Array]:
     rows, width = scores.shape
-    with gpu_call("padding", scores=scores) as call:
+    with gpu_call("padding", out, ids, scores=scores) as call:
         masked = call.output(out, scores.shape, in_place=True)
         if ids is None:
             begin = call.upload(np.minimum(splits.lengths_of(sources), width).astype(np.int32))

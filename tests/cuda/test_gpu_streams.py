@@ -42,3 +42,17 @@ def test_a_kernel_waits_for_the_stream_that_writes_its_tensor(cupy, torch):
         x.copy_(source)
         y = fastattn.sequence_softmax(x, lengths=LENGTHS).get()
     assert_close(y, reference.sequence_softmax(X, lengths=LENGTHS))
+
+
+def test_later_work_on_pytorchs_stream_waits_for_the_kernel(cupy, torch):
+    x = torch.tensor(X, device="cuda")
+    out = torch.empty_like(x)
+    fastattn.sequence_softmax(x, lengths=LENGTHS, out=out)  # compiles
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        out.zero_()
+        torch.cuda._sleep(DELAY)
+        fastattn.sequence_softmax(x, lengths=LENGTHS, out=out)
+        x.zero_()
+        y = out.clone().cpu().numpy()
+    assert_close(y, reference.sequence_softmax(X, lengths=LENGTHS))

@@ -9,6 +9,7 @@ import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -18,6 +19,45 @@ class Device(nullcontext):
     def __init__(self, number):
         super().__init__()
         self.id = number
+
+
+class Stream:
+    """Work runs at once, but each stream knows which launches a GPU would have ordered before."""
+
+    entered: ClassVar[list] = []
+    by_address: ClassVar[dict] = {}
+    finished: ClassVar[set] = set()  # the launches that the host has waited for
+
+    def __init__(self):
+        self.ptr, self.launches, self.follows = id(self), set(), set()
+        self.by_address[self.ptr] = self
+
+    def __enter__(self):
+        self.entered.append(self)
+        return self
+
+    def __exit__(self, *error):
+        self.entered.pop()
+
+    @classmethod
+    def from_external(cls, stream):
+        return cls.by_address[stream.__cuda_stream__()[1]]
+
+    def launch(self):
+        self.launches.add(launch := object())
+        return launch
+
+    def record(self):
+        return self.launches | self.follows
+
+    def wait_event(self, event):
+        self.follows |= event
+
+    def synchronize(self):
+        self.finished.update(self.record())
+
+
+Stream.entered.append(Stream())
 
 
 class GpuArray:
@@ -69,6 +109,7 @@ def _by_value(argument):
 
 def _launch(function, grid, block, arguments):
     assert block == (256,)
+    Stream.entered[-1].launch()
     values = [_by_value(argument) for argument in arguments]
     pointers, sizes = np.array([[x.ctypes.data, x.nbytes] for x in values] + [[0, 0]]).T.copy()
     function.restype = ctypes.c_char_p
@@ -102,7 +143,9 @@ def stand_in(folder):
         ndarray=GpuArray,
         empty=_empty,
         asarray=lambda array, order="K": GpuArray(np.array(array, order=order)),
-        from_dlpack=lambda tensor: tensor.array,
-        cuda=SimpleNamespace(Device=Device),
+        from_dlpack=lambda tensor: GpuArray(tensor.array.host, tensor.array.device.id),
+        cuda=SimpleNamespace(
+            Device=Device, Stream=Stream, get_current_stream=lambda: Stream.entered[-1]
+        ),
         RawModule=raw_module,
     )
