@@ -26,8 +26,8 @@ def as_gpu_array(name: str, value: Any) -> Any:
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         if "bfloat16" in str(error):
             raise TypeError(
-                f"{name} is bfloat16, which on a GPU needs CuPy 14 or later and ml_dtypes; "
-                "install them, or pass float32"
+                f"{name} is bfloat16, which on a GPU needs CuPy 14 or later, NumPy 2.1.2 or later "
+                "and ml_dtypes; install them, or pass float32"
             ) from error
         raise TypeError(f"{name} cannot be read as an array: {error}") from error
     _viewed[id(view)] = value

@@ -26,7 +26,7 @@ def test_tensors_and_gpu_lengths(cupy):
     [
         (
             NotImplementedError("CuPy does not support bfloat16 yet"),
-            "x is bfloat16.* CuPy 14 .*ml_dtypes",
+            "x is bfloat16.* CuPy 14 .*NumPy 2.1.2 .*ml_dtypes",
         ),
         (TypeError("float8 is not supported"), "x cannot be read as an array: float8"),
     ],
