@@ -10,7 +10,7 @@ from fastattn._core.checks import Array
 from fastattn.cache import KVCache
 from fastattn.nn._attention import MultiHeadAttention
 from fastattn.nn._feed_forward import FeedForward
-from fastattn.nn._module import Module, Source
+from fastattn.nn._module import Module, Source, differs_from_torch
 from fastattn.nn._norm import LayerNorm, checked_eps
 from fastattn.nn._scope import Present, Scope
 
@@ -26,6 +26,7 @@ class BaseLayer(Module):
     _NAMES: ClassVar[Sequence[tuple[str, str]]]
     _TORCH_NAMES: ClassVar[Sequence[tuple[str, str]]]
 
+    @differs_from_torch("hidden_act", "norm_first")
     def __init__(
         self,
         hidden_size: int,

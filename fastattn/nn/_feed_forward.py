@@ -10,13 +10,14 @@ from fastattn import _blocks
 from fastattn._core import checks
 from fastattn._core.checks import Array
 from fastattn.nn._linear import Projection, activation_function
-from fastattn.nn._module import Module, Source
+from fastattn.nn._module import Module, Source, differs_from_torch
 from fastattn.nn._rows import activations, as_rows, write_rows
 
 
 class FeedForward(Module):
     """projection(hidden_act(mapping(x))). `hidden_act` is any activation of `Linear`."""
 
+    @differs_from_torch("hidden_act")
     def __init__(
         self,
         hidden_size: int,

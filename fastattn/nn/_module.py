@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, cast
 
 from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 Source: TypeAlias = Literal["fastattn", "mindspore", "torch"]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
+Init = TypeVar("Init", bound=Callable[..., None])
 
 _DEVICE_ARGUMENTS = ("parallel_config", "lambda_func", "compute_dtype")  # ignored; may not pickle
 
@@ -24,6 +26,7 @@ class Module:
     """A tree of layers. A branch overrides `_parts`; a leaf `_shapes`, `_load` and `_state`."""
 
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    _unstated: tuple[str, ...] = ()  # see `differs_from_torch`
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
@@ -44,6 +47,12 @@ class Module:
             raise ValueError(f"source must be 'fastattn', 'mindspore' or 'torch', got {source!r}")
         if not isinstance(params, Mapping):
             raise TypeError(f"params must map names to arrays, got {type(params).__name__}")
+        if source == "torch" and self._unstated:
+            hint = " (its 'gelu' is 'gelu_erf' here)" if "hidden_act" in self._unstated else ""
+            raise ValueError(
+                f"source='torch' needs a layer built with {' and '.join(self._unstated)} stated: a "
+                f"state dict holds no settings, and PyTorch has other defaults{hint}"
+            )
         shapes = self._shapes("", source, params)
         faults = [f"missing: {name}" for name in shapes if name not in params]
         faults += [f"unexpected: {name}" for name in params if name not in shapes]
@@ -75,6 +84,11 @@ class Module:
         for name, part in self._parts("fastattn").items():
             yield from part._state(prefix + name)
 
+    def _set_unstated(self, names: tuple[str, ...]) -> None:
+        self._unstated = names
+        for part in self._parts("fastattn").values():
+            part._set_unstated(names)
+
     def _named_arguments(self) -> dict[str, Any]:
         args, kwargs = self._arguments
         bound = inspect.signature(type(self).__init__).bind(self, *args, **kwargs)
@@ -101,6 +115,26 @@ class Module:
         self._arguments = (), state["arguments"]
         type(self).__init__(self, **state["arguments"])
         self.load_state_dict(state["params"])
+
+
+def differs_from_torch(*names: str) -> Callable[[Init], Init]:
+    """For an `__init__` whose defaults for those arguments are not PyTorch's.
+
+    A layer that was left any of them refuses PyTorch's parameters, and so do the layers inside it.
+    """
+
+    def decorate(init: Init) -> Init:
+        signature = inspect.signature(init)
+
+        @functools.wraps(init)
+        def build(self: Module, /, *args: Any, **kwargs: Any) -> None:
+            init(self, *args, **kwargs)
+            stated = signature.bind(self, *args, **kwargs).arguments
+            self._set_unstated(tuple(name for name in names if name not in stated))
+
+        return cast("Init", build)
+
+    return decorate
 
 
 def shapes_of(

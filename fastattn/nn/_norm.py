@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from fastattn import _blocks
 from fastattn._core import checks
 from fastattn._core.checks import Array
-from fastattn.nn._module import Module, Shapes, Source
+from fastattn.nn._module import Module, Shapes, Source, differs_from_torch
 from fastattn.nn._rows import activations, as_rows, is_plain, write_rows
 
 
@@ -30,6 +30,8 @@ class _Norm(Module):
     @eps.setter
     def eps(self, value: float) -> None:
         self._block = _blocks.Norm(*self._block.parameters(), eps=checked_eps("eps", value))
+        args, kwargs = self._arguments
+        self._arguments, self._unstated = (args, kwargs | {"eps": value}), ()  # for a pickle
 
     def __call__(self, x: ArrayLike, *, out: Array | None = None) -> Array:
         """Normalise x, of shape (..., size). `out` may be `x`."""
@@ -69,6 +71,7 @@ class RMSNorm(_Norm):
 
     _has_beta = False
 
+    @differs_from_torch("eps")
     def __init__(self, size: int, *, eps: float = 1e-6) -> None:
         super().__init__(size, eps)
 

@@ -13,7 +13,7 @@ from fastattn.cache import KVCache
 from fastattn.fused._visibility import Window
 from fastattn.nn._calls import DecoderCache, decode, encode
 from fastattn.nn._layers import TransformerDecoderLayer, TransformerEncoderLayer
-from fastattn.nn._module import Module, Shapes, Source, shapes_of
+from fastattn.nn._module import Module, Shapes, Source, differs_from_torch, shapes_of
 from fastattn.nn._norm import LayerNorm
 from fastattn.nn._scope import Present
 
@@ -60,6 +60,7 @@ def _final_norm_name(source: Source) -> str:
 class TransformerEncoder(_Stack[TransformerEncoderLayer]):
     """`num_layers` encoder layers. `lambda_func`, `offset` and `parallel_config` are ignored."""
 
+    @differs_from_torch("hidden_act", "norm_first")
     def __init__(
         self,
         num_layers: int,
@@ -113,6 +114,7 @@ class TransformerEncoder(_Stack[TransformerEncoderLayer]):
 class TransformerDecoder(_Stack[TransformerDecoderLayer]):
     """`num_layers` decoder layers. `lambda_func`, `offset` and `parallel_config` are ignored."""
 
+    @differs_from_torch("hidden_act", "norm_first")
     def __init__(
         self,
         num_layers: int,
@@ -173,6 +175,7 @@ class Transformer(Module):
     To decode step by step, call `encoder` once and then `decoder` with its cache.
     """
 
+    @differs_from_torch("num_heads", "hidden_act", "norm_first")
     def __init__(
         self,
         hidden_size: int,

@@ -1,5 +1,7 @@
 """The layers against those of torch.nn, through their state dicts."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -76,3 +78,34 @@ def test_trainable_parameters_of_any_type(name, sizes, dtype):
     ours, theirs = getattr(nn, name)(*sizes), getattr(torch.nn, name)(*sizes, dtype=dtype)
     ours.load_state_dict(dict(theirs.named_parameters()), source="torch")
     assert_agrees(ours(SOURCE), theirs.float()(torch.tensor(SOURCE)))
+
+
+STATED = {"hidden_act": "relu", "norm_first": False}
+
+
+@pytest.mark.parametrize(
+    ("make", "missing"),
+    [
+        (lambda: nn.TransformerEncoder(1, 8, 8, num_heads=2), "hidden_act and norm_first"),
+        (lambda: nn.TransformerDecoder(1, 8, 8, num_heads=2, norm_first=True), "hidden_act"),
+        (lambda: nn.TransformerEncoderLayer(8, 8, 2, hidden_act="relu"), "norm_first"),
+        (lambda: nn.TransformerDecoderLayer(8, 8, 2, None, 0, 0, False, "relu"), "norm_first"),
+        (lambda: nn.Transformer(8, 8, **STATED), "num_heads"),
+        (lambda: nn.Transformer(8, 8, **STATED).decoder.blocks[1], "num_heads"),
+        (lambda: pickle.loads(pickle.dumps(nn.FeedForward(8, 8))), "hidden_act"),
+        (lambda: nn.RMSNorm(8), "eps"),
+    ],
+)
+def test_a_setting_whose_default_differs_must_be_stated(make, missing):
+    with pytest.raises(ValueError, match=f"built with {missing} stated"):
+        make().load_state_dict({}, source="torch")
+
+
+def test_a_subclass_may_state_the_settings():
+    class Block(nn.TransformerEncoderLayer):
+        def __init__(self):
+            super().__init__(WIDTH, INNER, HEADS, **STATED)
+
+    ours, theirs = Block(), torch.nn.TransformerEncoderLayer(WIDTH, HEADS, INNER, batch_first=True)
+    share_weights(ours, theirs)
+    assert_agrees(ours(SOURCE)[0], theirs(torch.tensor(SOURCE)))

@@ -355,6 +355,12 @@ def test_copies_give_the_same_bits(rng, kind):
             assert repr(other) == repr(layer)
 
 
+def test_a_pickle_keeps_an_eps_that_was_set():
+    norm = nn.LayerNorm(2)
+    norm.eps = 3
+    assert pickle.loads(pickle.dumps(norm))([[-1.0, 1.0]]).tolist() == [[-0.5, 0.5]]
+
+
 def test_pickles_and_live_layers_cross_targets(isa, rng):
     model, x = randomised(MAKERS["transformer"](), rng), normal(rng, (2, 5, WIDTH))
     expected, saved = output(model, x), pickle.dumps(model)
