@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from fastattn._core import checks, names, splits
 from fastattn._core.checks import Array, DType
+from fastattn._core.guard import Guard, changes, reads
 from fastattn._core.output import narrowed
 from fastattn._core.pickles import PICKLE_FORMAT, check_format
 
@@ -66,8 +67,9 @@ class _Utterance:
         """The ring doubles up to `span`, which may be far longer than any utterance."""
         if self.seen + frames > len(self.ring):
             shape = min(2 * (self.seen + frames), span), self.ring.shape[1]
-            self.ring, earlier = np.empty(shape, self.ring.dtype), self.ring
-            self.ring[: self.seen] = earlier[: self.seen]
+            ring = np.empty(shape, self.ring.dtype)
+            ring[: self.seen] = self.ring[: self.seen]
+            self.ring = ring
 
 
 class _Streaming:
@@ -75,11 +77,15 @@ class _Streaming:
         self._layer = layer
         self._edges = edges
         self._first, _ = layer._outputs(0, edges)
+        self._guard = Guard()
 
     def _advance(
         self, utterances: Sequence[_Utterance], frames: Array, lengths: list[int], ending: bool
     ) -> tuple[Array, list[int]]:
-        """Give each utterance its rows of `frames`. Return the outputs, and how many each has."""
+        """Give each utterance its rows of `frames`. Return the outputs, and how many each has.
+
+        This sets the guard's mark, which the caller clears when it has recorded the utterances.
+        """
         layer, first, dtype = self._layer, self._first, checks.result_type(frames)
         span, delay = layer._span, layer._delay
         awaited = 0 if ending and self._edges != "valid" else delay
@@ -93,6 +99,7 @@ class _Streaming:
         frames = checks.readable(frames, checks.compute_type(dtype))
         width = frames.shape[1] // layer.input_dim * layer.output_dim
         y = np.empty((sum(counts), width), frames.dtype)
+        self._guard.is_half_changed = True
         layer._advance(pushes, frames, y, self._edges)
         for utterance, length in zip(utterances, lengths, strict=True):
             utterance.seen += length
@@ -108,7 +115,7 @@ class _Streaming:
 class RestrictedAttentionStream(_Streaming):
     """An utterance that arrives in chunks, from `RestrictedAttention.stream`.
 
-    It keeps at most (left + right) * dilation frames, and serves one thread at a time.
+    It keeps at most (left + right) * dilation frames.
     """
 
     __module__ = "fastattn.restricted"
@@ -116,6 +123,7 @@ class RestrictedAttentionStream(_Streaming):
     _utterance: _Utterance | None = None  # whose rows hold a batch's frames side by side
     _batch: tuple[int, ...] = ()
 
+    @changes
     def push(self, frames: ArrayLike) -> Array:
         """Take the next frames, and return every output that they complete, possibly none."""
         frames = self._layer._frames("frames", frames)
@@ -127,20 +135,26 @@ class RestrictedAttentionStream(_Streaming):
         utterance = self._utterance or _Utterance.after(rows[:0])
         y, _ = self._advance([utterance], rows, [len(rows)], ending=False)
         self._utterance, self._batch = utterance, frames.shape[1:-1]
+        self._guard.is_half_changed = False
         return y.reshape(len(y), *self._batch, self._layer.output_dim)
 
+    @changes
     def flush(self) -> Array:
         """End the utterance: return its remaining outputs, and get ready for the next."""
         y, batch = self._end(self._utterance), self._batch
         self._utterance, self._batch = None, ()
+        self._guard.is_half_changed = False
         return y.reshape(len(y), *batch, self._layer.output_dim)
 
+    @reads
     def __getstate__(self) -> dict[str, Any]:
         kept = None
         if self._utterance is not None:
             rows = self._utterance.kept()
             kept = rows.reshape(len(rows), *self._batch, self._layer.input_dim)
-        return {**vars(self), "format": PICKLE_FORMAT, "_utterance": None, "_kept": kept}
+        state = {**vars(self), "format": PICKLE_FORMAT, "_utterance": None, "_kept": kept}
+        del state["_guard"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = {"format": 1, **state}  # which the first release left out
@@ -160,7 +174,8 @@ def _side_by_side(frames: Array) -> Array:
 class RestrictedAttentionStreams(_Streaming):
     """Utterances that start, advance and end independently, from `RestrictedAttention.streams`.
 
-    Each open one keeps at most (left + right) * dilation frames. It serves one thread at a time.
+    Each open one keeps at most (left + right) * dilation frames.
+    `len`, `in` and iteration are over their ids.
     """
 
     __module__ = "fastattn.restricted"
@@ -169,6 +184,19 @@ class RestrictedAttentionStreams(_Streaming):
         super().__init__(layer, edges)
         self._open: dict[Hashable, _Utterance] = {}
 
+    @reads
+    def __len__(self) -> int:
+        return len(self._open)
+
+    @reads
+    def __contains__(self, id: Hashable) -> bool:  # noqa: A002
+        return names.plain("id", id) in self._open
+
+    @reads
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(list(self._open))
+
+    @changes
     def push(
         self, ids: Iterable[Hashable], frames: ArrayLike, *, lengths: ArrayLike
     ) -> tuple[Array, Array]:
@@ -192,14 +220,18 @@ class RestrictedAttentionStreams(_Streaming):
             utterances[-1].expect_type(dtype, name)
         y, counts = self._advance(utterances, frames, splits.lengths_of(split).tolist(), False)
         self._open.update(zip(ids, utterances, strict=True))
+        self._guard.is_half_changed = False
         return y, np.array(counts, np.int64)
 
+    @changes
     def flush(self, id: Hashable) -> Array:  # noqa: A002
         """End a stream: return its remaining outputs, and free its memory and its id."""
         y = self._end(self._open.get(names.plain("id", id)))
         self._open.pop(names.plain("id", id), None)
+        self._guard.is_half_changed = False
         return y
 
+    @reads
     def __getstate__(self) -> dict[str, Any]:
         kept = {name: utterance.kept() for name, utterance in self._open.items()}
         return {"format": PICKLE_FORMAT, "layer": self._layer, "edges": self._edges, "kept": kept}

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastattn._core import checks
 from fastattn._core.checks import INT64, Array, DType
+from fastattn._core.guard import Guard, Result, changes, changing_all, reads
 from fastattn._core.output import narrowed
 from fastattn._core.pickles import PICKLE_FORMAT, check_format
+from fastattn.cache._overflow import refuse_overflow
 from fastattn.cache._storage import ALIGNMENT, stored_type
+
+
+class _Contents(NamedTuple):
+    """A change writes only past `lengths`, and then takes effect in one assignment."""
+
+    memory: Array
+    keys: Array
+    values: Array
+    lengths: list[int]
+    longest: int
 
 
 class KVCache:
@@ -25,11 +38,10 @@ class KVCache:
         )
 
     `dtype` is the stored type: float16, bfloat16 (with ml_dtypes), float32 or float64. `capacity`
-    reserves that many rows for each entry, and doubles when they run out. A cache serves one
-    thread at a time.
+    reserves that many rows for each entry, and doubles when they run out.
     """
 
-    __slots__ = ("_keys", "_lengths", "_longest", "_memory", "_values")
+    __slots__ = ("_contents", "_guard")
 
     def __init__(
         self,
@@ -46,28 +58,33 @@ class KVCache:
         dim = checks.integer("dim", dim, 0)
         value_dim = dim if value_dim is None else checks.integer("value_dim", value_dim, 0)
         rows = (batch, kv_heads, checks.integer("capacity", capacity, 0))
-        self._memory, self._keys, self._values = _allocate(rows, dim, value_dim, stored_type(dtype))
-        self._lengths = [0] * batch
-        self._longest = 0
+        self._contents = _Contents(
+            *_allocate(rows, dim, value_dim, stored_type(dtype)), [0] * batch, 0
+        )
+        self._guard = Guard()
 
     @property
+    @reads
     def keys(self) -> Array:
         """A (batch, kv_heads, longest length, dim) view, good until the next change.
 
         Rows past an entry's own length mean nothing: hide them with `kv_lengths=cache.lengths`.
         """
-        return self._keys[:, :, : self._longest]
+        return self._contents.keys[:, :, : self._contents.longest]
 
     @property
+    @reads
     def values(self) -> Array:
         """A (batch, kv_heads, longest length, value_dim) view, like `keys`."""
-        return self._values[:, :, : self._longest]
+        return self._contents.values[:, :, : self._contents.longest]
 
     @property
+    @reads
     def lengths(self) -> Array:
         """How many rows each entry holds, as a new int64 vector."""
-        return np.array(self._lengths, INT64)
+        return np.array(self._contents.lengths, INT64)
 
+    @changes
     def append(self, k: ArrayLike, v: ArrayLike, *, lengths: ArrayLike | None = None) -> Array:
         """Add (batch, kv_heads, rows, dim) keys and their values, rounded to the stored type.
 
@@ -75,81 +92,118 @@ class KVCache:
         which are the `q_offset` of the matching queries.
         """
         keys, values = checks.floats("k", k), checks.floats("v", v)
-        batch, heads, capacity, dim = self._keys.shape
+        memory, all_keys, all_values, before, end = self._contents
+        batch, heads, capacity, dim = all_keys.shape
         if keys.ndim != 4:
             raise checks.wrong_shape("k", keys, "(batch, kv_heads, rows, dim)")
         rows = keys.shape[2]
         key_shape = (batch, heads, rows, dim)
         checks.expect_shape("k", keys, key_shape, "the cache's batch, heads and dim")
-        value_shape = (batch, heads, rows, self._values.shape[3])
+        value_shape = (batch, heads, rows, all_values.shape[3])
         checks.expect_shape("v", values, value_shape, "the rows of k, and the cache's value_dim")
-        before = self._lengths
         added = [rows] * batch if lengths is None else _counts(lengths, [rows] * batch, "given")
         after = [start + count for start, count in zip(before, added, strict=True)]
         longest = max(after, default=0)
+        for name, given in ("k", keys), ("v", values):
+            parts = [given] if lengths is None else [given[b, :, :n] for b, n in enumerate(added)]
+            for part in parts:
+                refuse_overflow(name, part, all_keys.dtype)
 
         keys, values = self._detached(keys), self._detached(values)
         if longest > capacity:
-            self._grow(max(longest, 2 * capacity))
-        if lengths is None and before.count(self._longest) == batch > 0:
-            self._keys[:, :, self._longest : longest] = keys
-            self._values[:, :, self._longest : longest] = values
+            memory, all_keys, all_values = self._grown(max(longest, 2 * capacity))
+        if lengths is None and before.count(end) == batch > 0:
+            all_keys[:, :, end:longest] = keys
+            all_values[:, :, end:longest] = values
         else:
             for b, (start, stop) in enumerate(zip(before, after, strict=True)):
-                self._keys[b, :, start:stop] = keys[b, :, : stop - start]
-                self._values[b, :, start:stop] = values[b, :, : stop - start]
-        self._lengths, self._longest = after, longest
+                all_keys[b, :, start:stop] = keys[b, :, : stop - start]
+                all_values[b, :, start:stop] = values[b, :, : stop - start]
+        self._contents = _Contents(memory, all_keys, all_values, after, longest)
         return np.array(before, INT64)
 
+    @changes
     def truncate(self, lengths: ArrayLike) -> None:
         """Keep the first `lengths[b]` rows of entry b, and the capacity. One int serves for all."""
-        self._lengths = _counts(lengths, self._lengths, "held")
-        self._longest = max(self._lengths, default=0)
+        memory, keys, values, before, _ = self._contents
+        kept = _counts(lengths, before, "held")
+        self._contents = _Contents(memory, keys, values, kept, max(kept, default=0))
 
     def _detached(self, rows: Array) -> Array:
         """The rows in the stored type, in memory that writing to the cache cannot change."""
-        rows = narrowed(rows, self._keys.dtype)
-        return rows.copy() if np.may_share_memory(rows, self._memory) else rows
+        rows = narrowed(rows, self._contents.keys.dtype)
+        return rows.copy() if np.may_share_memory(rows, self._contents.memory) else rows
 
-    def _grow(self, capacity: int) -> None:
-        batch, heads, _, dim = self._keys.shape
-        memory, keys, values = _allocate(
-            (batch, heads, capacity), dim, self._values.shape[3], self._keys.dtype
-        )
-        for b, length in enumerate(self._lengths):
-            keys[b, :, :length] = self._keys[b, :, :length]
-            values[b, :, :length] = self._values[b, :, :length]
-        self._memory, self._keys, self._values = memory, keys, values
+    def _grown(self, capacity: int) -> tuple[Array, Array, Array]:
+        old = self._contents
+        batch, heads, dim, value_dim = self._sizes
+        memory, keys, values = _allocate((batch, heads, capacity), dim, value_dim, old.keys.dtype)
+        for b, length in enumerate(old.lengths):
+            keys[b, :, :length] = old.keys[b, :, :length]
+            values[b, :, :length] = old.values[b, :, :length]
+        return memory, keys, values
+
+    @property
+    def _sizes(self) -> tuple[int, int, int, int]:
+        batch, heads, _, dim = self._contents.keys.shape
+        return batch, heads, dim, self._contents.values.shape[3]
 
     def __repr__(self) -> str:
-        batch, heads, capacity, dim = self._keys.shape
+        (batch, heads, dim, value_dim), (_, keys, _, lengths, _) = self._sizes, self._contents
         return (
-            f"<KVCache batch={batch} kv_heads={heads} dim={dim} value_dim={self._values.shape[3]} "
-            f"dtype={self._keys.dtype.name} capacity={capacity} lengths={self._lengths}>"
+            f"<KVCache batch={batch} kv_heads={heads} dim={dim} value_dim={value_dim} "
+            f"dtype={keys.dtype.name} capacity={keys.shape[2]} lengths={lengths}>"
         )
 
+    @reads
     def __getstate__(self) -> dict[str, Any]:
+        """The rows are copied, since pickle reads them after the lock is released."""
+        _, keys, values, lengths, _ = self._contents
         return {
             "format": PICKLE_FORMAT,
-            "dims": (self._keys.shape[1], self._keys.shape[3], self._values.shape[3]),
-            "dtype": self._keys.dtype.name,
+            "dims": self._sizes[1:],
+            "dtype": keys.dtype.name,
             "entries": [
-                (self._keys[b, :, :length], self._values[b, :, :length])
-                for b, length in enumerate(self._lengths)
+                (keys[b, :, :length].copy(), values[b, :, :length].copy())
+                for b, length in enumerate(lengths)
             ],
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(self, state)
         heads, dim, value_dim = state["dims"]
-        self._lengths = [keys.shape[1] for keys, _ in state["entries"]]
-        self._longest = max(self._lengths, default=0)
-        self._memory, self._keys, self._values = _allocate(
-            (len(self._lengths), heads, self._longest), dim, value_dim, stored_type(state["dtype"])
+        lengths = [keys.shape[1] for keys, _ in state["entries"]]
+        longest = max(lengths, default=0)
+        memory, keys, values = _allocate(
+            (len(lengths), heads, longest), dim, value_dim, stored_type(state["dtype"])
         )
-        for b, (keys, values) in enumerate(state["entries"]):
-            self._keys[b, :, : self._lengths[b]] = keys
-            self._values[b, :, : self._lengths[b]] = values
+        for b, entry in enumerate(state["entries"]):
+            keys[b, :, : lengths[b]], values[b, :, : lengths[b]] = entry
+        self._contents, self._guard = _Contents(memory, keys, values, lengths, longest), Guard()
+
+
+def as_one_step(caches: Sequence[Any], step: Callable[[Sequence[Any]], Result]) -> Result:
+    """Call `step`, which appends to each cache, so that all of its appends count or none does.
+
+    It gets stand-ins that share the caches' memory. A list of Nones passes through.
+    """
+    if caches[0] is None:
+        return step(caches)
+
+    def run() -> Result:
+        private, stand_ins = Guard(), [KVCache.__new__(KVCache) for _ in caches]
+        for cache, stand_in in zip(caches, stand_ins, strict=True):
+            stand_in._contents, stand_in._guard = cache._contents, private
+        result = step(stand_ins)
+        for cache in caches:
+            cache._guard.is_half_changed = True
+        for cache, stand_in in zip(caches, stand_ins, strict=True):
+            cache._contents = stand_in._contents
+        for cache in caches:
+            cache._guard.is_half_changed = False
+        return result
+
+    return changing_all(caches, run)
 
 
 def _allocate(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ import numpy as np
 from fastattn._core.checks import INT64, Array
 
 NO_PAGES = np.empty(0, INT64)
+
+Runs = tuple[tuple[int, int], ...]  # the start and stop of each stretch of consecutive pages
 
 
 class Chain(NamedTuple):
@@ -71,7 +73,8 @@ class PageTable:
         plan: list[Growth] = []
         copied: Counter[int] = Counter()
         for index, (chain, count) in enumerate(zip(chains, counts, strict=True)):
-            expired = max(self.unseen_pages(chain.length) - chain.dropped, 0)
+            # A page more than the window needs is kept, so that a draft of that size rolls back.
+            expired = max(self.unseen_pages(chain.length - self.page_size) - chain.dropped, 0)
             added = self.pages_for(chain.length + count) - self.pages_for(chain.length)
             copies = False
             if count and chain.length % self.page_size:
@@ -88,3 +91,23 @@ class PageTable:
             )
             used -= int(np.count_nonzero(self.owners[pages] == losses))
         return plan, used
+
+    def renumbered(self, chains: Iterable[Chain]) -> tuple[Array, Array, Array]:
+        """The pages in use in a new order, each page's place in it, and the rows that each holds.
+
+        They follow the longest chains, so that a shared prompt is one run however it was stored.
+        """
+        order, count = np.empty(self.used, INT64), 0
+        places, filled = np.full(len(self.owners), -1), np.zeros(len(self.owners), INT64)
+        for length, dropped, pages in sorted(chains, key=lambda chain: -chain.length):
+            new = pages[places[pages] < 0]
+            order[count : count + len(new)], places[new] = new, count + np.arange(len(new))
+            count += len(new)
+            rows = length - (dropped + np.arange(len(pages))) * self.page_size
+            filled[pages] = np.maximum(filled[pages], np.minimum(rows, self.page_size))
+        return order, places, filled[order]
+
+
+def runs_of(pages: Array) -> Runs:
+    stretches = np.split(pages, np.flatnonzero(np.diff(pages) != 1) + 1)
+    return tuple((int(run[0]), int(run[-1]) + 1) for run in stretches if len(run))

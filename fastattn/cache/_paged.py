@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+import functools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
@@ -11,10 +12,12 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastattn import _kernels
 from fastattn._core import checks, names, splits
 from fastattn._core.checks import INT64, Array
+from fastattn._core.guard import Guard, changes, reads
 from fastattn._core.output import narrowed
-from fastattn._core.pickles import PICKLE_FORMAT, check_format
+from fastattn._core.pickles import check_format
 from fastattn._core.quantize import INT8, Quantize
-from fastattn.cache._page_table import NO_PAGES, Chain, Growth, PageTable
+from fastattn.cache._overflow import refuse_overflow
+from fastattn.cache._page_table import NO_PAGES, Chain, Growth, PageTable, Runs, runs_of
 from fastattn.cache._storage import Pages, stored_type
 from fastattn.fused import _passes
 from fastattn.fused._operands import PagedOperands, packed_operand
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
 
     from fastattn.fused._options import PackedOptions
 
+_FORMAT = 2  # of a pickle. Format 1 lists each page of a sequence, where 2 has runs of them.
+
 
 class PagedKVCache:
     """The keys and values of one layer, for any number of sequences, each named by an id.
@@ -35,12 +40,12 @@ class PagedKVCache:
         cache.append(ids, k, v)
         y = cache.attend(ids, q)
 
-    A refused call changes nothing. A cache serves one thread at a time.
+    A refused call changes nothing. `len`, `in` and iteration are over the ids.
 
     Args:
         dtype: The stored type: "int8", float16, bfloat16 (with ml_dtypes), float32 or float64.
         max_tokens: A cap on the pages in use, rounded up to a whole page.
-        window: How many earlier keys a query sees. Pages before those are freed.
+        window: How many earlier keys a query sees. Pages over a page before those are freed.
     """
 
     def __init__(
@@ -69,16 +74,32 @@ class PagedKVCache:
         )
         self._table = PageTable(page_size, window)
         self._chains: dict[Hashable, Chain] = {}
+        self._guard = Guard()
+
+    @reads
+    def __len__(self) -> int:
+        return len(self._chains)
+
+    @reads
+    def __contains__(self, id: Hashable) -> bool:  # noqa: A002
+        return names.plain("id", id) in self._chains
+
+    @reads
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(list(self._chains))
 
     @property
+    @reads
     def nbytes(self) -> int:
         """The size of the pages in use. One that is shared counts once."""
         return self._table.used * (self._keys.page_bytes + self._values.page_bytes)
 
+    @reads
     def length(self, id: Hashable) -> int:  # noqa: A002
         """How many keys a sequence has, with any that the window has freed."""
         return self._chain(names.plain("id", id)).length
 
+    @changes
     def append(
         self,
         ids: Iterable[Hashable],
@@ -101,6 +122,8 @@ class PagedKVCache:
         plan, used = self._table.plan(chains, counts)
         if plan:
             self._reserve(used)
+        self._guard.is_half_changed = True
+        if plan:
             self._grow(chains, plan)
         table, places = _joined(chains)
         size = self._table.page_size
@@ -112,6 +135,7 @@ class PagedKVCache:
             _kernels.store_in_pages(rows, split, table, np.array(starts, INT64), pages.rows)
         for name, (length, dropped, own), count in zip(ids, chains, counts, strict=True):
             self._chains[name] = Chain(length + count, dropped, own)
+        self._guard.is_half_changed = False
 
     @overload
     def attend(
@@ -140,6 +164,7 @@ class PagedKVCache:
         return_lse: bool,
         **options: Unpack[PackedOptions],
     ) -> Array | tuple[Array, Array]: ...
+    @reads
     def attend(
         self,
         ids: Iterable[Hashable],
@@ -174,8 +199,12 @@ class PagedKVCache:
         chains = [self._chain(name) for name in ids]
         held = _kernels.Split("lengths", np.array([chain.length for chain in chains], INT64), True)
         table, places = _joined(chains)
+        kept = self._table.window
+        if kept is not None and window is None and chunk is None:
+            window = kept, None
         visibility = Visibility(causal=causal, window=window, chunk=chunk)
-        visibility.limit_left(self._table.window)
+        if kept is not None:
+            visibility.limit_left(kept)
         return _passes.forward(
             PagedOperands(
                 q,
@@ -201,6 +230,7 @@ class PagedKVCache:
             out=out,
         )
 
+    @changes
     def fork(self, source_id: Hashable, new_id: Hashable) -> None:
         """Start a sequence as a copy of another. They share each page until one adds to it."""
         chain, name = (
@@ -209,9 +239,12 @@ class PagedKVCache:
         )
         if name in self._chains:
             raise ValueError(f"new_id must not be in the cache, got {name!r}")
+        self._guard.is_half_changed = True
         self._table.share(chain.pages)
         self._chains[name] = chain
+        self._guard.is_half_changed = False
 
+    @changes
     def truncate(self, id: Hashable, length: int) -> None:  # noqa: A002
         """Keep the first `length` keys of a sequence."""
         name = names.plain("id", id)
@@ -224,14 +257,20 @@ class PagedKVCache:
                 f"{dropped * self._table.page_size} have been freed; got {length}"
             )
         kept = self._table.pages_for(length) - dropped
+        self._guard.is_half_changed = True
         self._table.release(chain.pages[kept:])
         self._chains[name] = Chain(length, dropped, chain.pages[:kept])
+        self._guard.is_half_changed = False
 
+    @changes
     def free(self, id: Hashable) -> None:  # noqa: A002
         """End a sequence. Its id may then start another."""
         name = names.plain("id", id)
-        self._table.release(self._chain(name).pages)
+        chain = self._chain(name)
+        self._guard.is_half_changed = True
+        self._table.release(chain.pages)
         del self._chains[name]
+        self._guard.is_half_changed = False
 
     def _chain(self, name: Hashable) -> Chain:
         if name not in self._chains:
@@ -247,6 +286,7 @@ class PagedKVCache:
         )
         if rows.shape[1:] != (heads, dim):
             raise checks.wrong_shape(name, rows, f"(tokens, {heads}, {dim})")
+        refuse_overflow(name, rows, dtype)
         compute = checks.compute_type(dtype)
         if rows.itemsize == 8:  # so that it is rounded once
             rows = narrowed(rows, compute if dtype == INT8 else dtype)
@@ -261,8 +301,11 @@ class PagedKVCache:
             if 2 * count > most:  # so that a pool and its copy never fill more than the cap
                 count = most
         if used > len(self._table.owners):
-            self._keys, self._values = self._keys.grown(count), self._values.grown(count)
+            pools = self._keys.grown(count), self._values.grown(count)
+            self._guard.is_half_changed = True
+            self._keys, self._values = pools
             self._table.widen(count)
+            self._guard.is_half_changed = False
 
     def _grow(self, chains: list[Chain], plan: Sequence[Growth]) -> None:
         """Every page is let go before any is claimed, so that the cap holds throughout."""
@@ -298,37 +341,43 @@ class PagedKVCache:
 
     def __repr__(self) -> str:
         arguments = " ".join(f"{name}={value}" for name, value in self._arguments().items())
-        return f"<PagedKVCache {arguments} sequences={len(self._chains)} nbytes={self.nbytes}>"
+        if self._guard.is_half_changed:
+            return f"<PagedKVCache {arguments} half changed>"
+        return f"<PagedKVCache {arguments} sequences={len(self)} nbytes={self.nbytes}>"
 
+    @reads
     def __getstate__(self) -> dict[str, Any]:
         """The pages in use, renumbered from 0, without what earlier owners left in them."""
-        used, size = np.flatnonzero(self._table.owners), self._keys.rows.shape[2]
-        is_unused = np.ones((len(used), size), bool)
-        for length, dropped, pages in self._chains.values():
-            places = np.arange(len(pages) * size).reshape(-1, size) + dropped * size
-            is_unused[used.searchsorted(pages)] &= places >= length
-        keys, values = self._keys.memory[used], self._values.memory[used]
+        order, places, filled = self._table.renumbered(self._chains.values())
+        is_unused = np.arange(self._table.page_size) >= filled[:, None]
+        keys, values = self._keys.memory[order], self._values.memory[order]
         keys.swapaxes(1, 2)[is_unused] = values.swapaxes(1, 2)[is_unused] = 0
         return {
-            "format": PICKLE_FORMAT,
+            "format": _FORMAT,
             "arguments": self._arguments(),
             "pages": (keys, values),
             "sequences": {
-                name: (length, dropped, used.searchsorted(pages))
+                name: (length, dropped, runs_of(places[pages]))
                 for name, (length, dropped, pages) in self._chains.items()
             },
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_format(self, state)
+        check_format(self, state, _FORMAT)
         PagedKVCache.__init__(self, **state["arguments"])
         keys, values = state["pages"]
         self._reserve(len(keys))
         claimed = self._table.claim(len(keys))
         self._keys.memory[claimed], self._values.memory[claimed] = keys, values
-        for name, (length, dropped, pages) in state["sequences"].items():
-            self._chains[name] = Chain(length, dropped, claimed[pages])
-            self._table.share(claimed[pages])
+
+        @functools.cache  # so that forks share one array again
+        def pages_in(runs: Runs) -> Array:
+            return np.concatenate([NO_PAGES, *(claimed[start:stop] for start, stop in runs)])
+
+        for name, (length, dropped, stored) in state["sequences"].items():
+            pages = pages_in(runs_of(stored) if state["format"] == 1 else stored)
+            self._chains[name] = Chain(length, dropped, pages)
+            self._table.share(pages)
         self._table.release(claimed)
 
 

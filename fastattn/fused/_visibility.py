@@ -49,10 +49,17 @@ class Visibility:
         self.kv_lengths = kv_lengths
         self.mask = None if mask is None else _checked_mask(mask)
 
-    def limit_left(self, keys: int | None) -> None:
-        """Narrow the window to that many earlier keys, unless None."""
-        if keys is not None and (self.left is None or keys < self.left):
-            self.left = keys
+    def limit_left(self, keys: int) -> None:
+        """Refuse a window or chunks that reach past the earlier keys which a cache keeps."""
+        reaches = [] if self.left is None else [self.left]
+        if self.chunk is not None and self.chunk[1] is not None:
+            reaches.append(self.chunk[0] * (self.chunk[1] + 1) - 1)
+        needed = min(reaches, default=None)
+        if needed is None or needed > keys:
+            raise ValueError(
+                f"window and chunk must stay within the cache's window={keys}, "
+                f"but these need a cache with window={needed}"
+            )
 
     def bind(
         self, operands: Operands, problem: AttentionProblem, inputs: list[Array], positional: bool

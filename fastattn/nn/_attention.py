@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from fastattn import _blocks
 from fastattn._core import checks
 from fastattn._core.checks import Array
 from fastattn.cache import KVCache
+from fastattn.cache._contiguous import as_one_step
 from fastattn.fused._visibility import Window
 from fastattn.nn._linear import Linear, Projection
 from fastattn.nn._module import Module, Shapes, Source
@@ -104,10 +105,13 @@ class MultiHeadAttention(Module):
         elif keys is not from_tensor:
             memory = Tokens.of("to_tensor", keys, self.hidden_size, lengths, offsets)
         self._check_cache(cache, x)
-        scope = Scope(
-            x, memory, self.num_heads, "attention_mask", attention_mask, causal, window, cache
-        )
-        y, present = self._forward(x.rows, scope, cache)
+
+        def step(caches: Sequence[KVCache | None]) -> tuple[Array, Present]:
+            mask = "attention_mask", attention_mask
+            scope = Scope(x, memory, self.num_heads, *mask, causal, window, caches[0])
+            return self._forward(x.rows, scope, caches[0])
+
+        y, present = as_one_step([cache], step)
         return x.shaped(y), present
 
     def new_cache(self, batch: int, *, dtype: DTypeLike = "float32", capacity: int = 0) -> KVCache:
@@ -130,10 +134,9 @@ class MultiHeadAttention(Module):
         if not isinstance(cache, KVCache):
             raise TypeError(f"cache must be as new_cache returns it, got {type(cache).__name__}")
         expected = (x.count, self.num_heads, self._heads.size, self._heads.size)
-        found = (*cache.keys.shape[:2], cache.keys.shape[3], cache.values.shape[3])
-        if found != expected:
+        if cache._sizes != expected:
             raise ValueError(
-                f"cache must have (batch, heads, dim, value_dim) {expected}, got {found}"
+                f"cache must have (batch, heads, dim, value_dim) {expected}, got {cache._sizes}"
             )
         if cache.keys.itemsize > 4:
             raise TypeError("cache must be float32 or narrower, as the layer is, got float64")

@@ -65,6 +65,15 @@ def test_any_pace_gives_the_bits_of_the_offline_layer(edges, data, layer, events
         end(name)
 
 
+def test_len_in_and_iteration_are_over_the_open_ids():
+    streams = LAYER.streams()
+    streams.push(["a", 3], frames(6), lengths=[0, 6])
+    assert (len(streams), list(streams)) == (2, ["a", 3])
+    assert (np.array(3) in streams, "b" in streams) == (True, False)
+    assert [len(streams.flush(name)) for name in streams] == [0, 2]
+    assert len(streams) == 0
+
+
 def test_rows_come_as_soon_as_they_are_finished():
     streams = LAYER.streams()
     assert streams.push(["a", "b"], frames(6), lengths=[1, 5])[1].tolist() == [0, 3]

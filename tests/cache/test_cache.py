@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastattn
-from fastattn import KVCache, reference
+from fastattn import KVCache, PagedKVCache, reference
 
 from support import HALF_TYPES, KERNEL_TYPES, Arrays, assert_close, assert_same_bits, normal, widen
 
@@ -112,10 +112,17 @@ def test_an_empty_batch():
     assert cache.append(rows, rows).shape == cache.lengths.shape == (0,)
 
 
-def test_overflow_of_the_stored_type_gives_infinity():
-    cache, row = KVCache(1, 1, 1, dtype="float16"), np.full((1, 1, 1, 1), 1e6)
-    cache.append(row, -row)
-    assert (cache.keys.item(), cache.values.item()) == (np.inf, -np.inf)
+@pytest.mark.parametrize("dtype", ["float32", ">f8", "bfloat16"])
+def test_a_finite_number_is_never_stored_as_infinity(dtype):
+    cache, paged = KVCache(1, 1, 1, dtype="float16"), PagedKVCache(1, 1, dtype="float16")
+    rows = np.array([65280, np.inf, np.nan, -65520], dtype).reshape(1, 1, 4, 1)
+    with pytest.raises(ValueError, match="k must be at most 65,504"):
+        cache.append(rows, rows)
+    with pytest.raises(ValueError, match="v must be at most 65,504"):
+        paged.append([0], rows[0, :, :1], rows[0, :, 3:])
+    cache.append(rows, rows, lengths=3)
+    assert np.array_equal(cache.keys.ravel(), [65280, np.inf, np.nan], equal_nan=True)
+    assert len(paged) == 0
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ class CacheMachine(RuleBasedStateMachine):
                 own[-1] = next(self.tokens)
             own += itertools.islice(self.tokens, -(-(length + count) // self.size) - len(own))
         for name in counts:
-            unseen = self.first_seen(len(self.rows.get(name, ()))) // self.size
+            unseen = self.first_seen(len(self.rows.get(name, ())) - self.size) // self.size
             pages[name][:unseen] = [None] * unseen
         lengths = list(counts.values())
         k, v = (normal(self.rng, (sum(lengths), HEADS, n)) for n in (DIM, VALUE_DIM))
@@ -140,6 +140,7 @@ class CacheMachine(RuleBasedStateMachine):
     @invariant()
     def matches_the_model(self):
         assert self.cache.nbytes == self.in_use(self.pages) * self.page_bytes
+        assert (list(self.cache), len(self.cache)) == (list(self.rows), len(self.rows))
         assert [self.cache.length(name) for name in self.rows] == [*map(len, self.rows.values())]
         self.check(dict.fromkeys(self.rows, 1))
 
@@ -234,13 +235,83 @@ def test_options_reach_the_kernel():
     }
     options |= {"alibi_slopes": [0.1, 0.2], "relative_bias": np.eye(2, 5), "sinks": [0.0, 1.0]}
     options |= {"dropout": 0.1, "seed": 5, "return_lse": True}
-    for given, left in (None, 9), (4, 4), (20, 9):
+    for left in 9, 4:
         expected = fastattn.ragged_attention(q, k, v, window=(left, 2), **options)
-        assert_same_bits(cache.attend(["a", "b"], q, window=(given, 2), **options), expected)
+        assert_same_bits(cache.attend(["a", "b"], q, window=(left, 2), **options), expected)
+
+
+def last_two_of_four(kept, **options):
+    cache, zeros = PagedKVCache(1, 1, window=kept), np.zeros((4, 1, 1), "f")
+    cache.append([0], zeros, np.arange(4.0).reshape(4, 1, 1), lengths=[4])
+    return cache.attend([0], zeros[:2], lengths=[2], causal=False, **options).ravel().tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "needed"),
+    [
+        ({"chunk": (2, 1)}, 3),
+        ({"chunk": 4}, 3),
+        ({"window": (3, None)}, 3),
+        ({"window": (3, None), "chunk": (4, 1)}, 3),
+        ({"window": (None, 1)}, None),
+        ({"chunk": (2, None)}, None),
+    ],
+)
+def test_a_window_is_never_narrowed(options, needed):
+    with pytest.raises(ValueError, match=f"need a cache with window={needed}"):
+        last_two_of_four(2, **options)
+    assert last_two_of_four(needed, **options) == [1.5, 1.5]
+
+
+def test_the_window_of_the_cache_is_the_default():
+    assert last_two_of_four(2) == last_two_of_four(None, window=(2, None)) == [1.5, 2]
+
+
+@pytest.mark.parametrize("draft", [4, 32])
+def test_a_draft_of_up_to_a_page_rolls_back(draft):
+    x = normal(np.random.default_rng(0), (300, 1, 4))
+    for prompt in range(200, 232):
+        cache = PagedKVCache(1, 4, window=127)
+        cache.append([0], x[:prompt], x[:prompt], lengths=[prompt])
+        for row in x[-draft:, None]:
+            cache.append([0], row, row)
+        cache.truncate(0, prompt)
+        cache.append([0], x[prompt, None], x[prompt, None])
+        seen = x[prompt - 127 : prompt + 1]
+        expected = fastattn.ragged_attention(x[:1], seen, seen, lengths=[1], kv_lengths=[128])
+        assert_close(cache.attend([0], x[:1]), expected)
+
+
+def test_len_in_and_iteration_are_over_the_ids():
+    cache = PagedKVCache(2, 4)
+    cache.append(["a", 3], ones(2, 2, 4), ones(2, 2, 4))
+    cache.fork("a", "b")
+    assert (len(cache), list(cache)) == (3, ["a", 3, "b"])
+    assert (np.array(3) in cache, "c" in cache) == (True, False)
+    cache.append((name for name in "bc" if name in cache), ROW, ROW)
+    assert cache.attend(cache, ones(3, 2, 4)).shape == (3, 2, 4)
+    for name in cache:
+        cache.free(name)
+    assert (len(cache), cache.nbytes) == (0, 0)
+
+
+def test_a_pickle_of_many_forks_is_about_its_pages():
+    cache, x = PagedKVCache(1, 8, page_size=8), normal(np.random.default_rng(0), (8000, 1, 8))
+    for rows in np.split(x, 500):  # which scatters the prompt's pages
+        cache.append(["other", "prompt"], rows, rows, lengths=[8, 8])
+    cache.free("other")
+    for name in range(300):
+        cache.fork("prompt", name)
+    cache.append(range(100), x[:100], x[:100])
+    saved = pickle.dumps(cache)
+    assert len(saved) < 1.05 * cache.nbytes
+    restored, ids = pickle.loads(saved), [0, 99, 299, "prompt"]
+    assert (restored.nbytes, list(restored)) == (cache.nbytes, list(cache))
+    assert_same_bits(restored.attend(ids, x[:4]), cache.attend(ids, x[:4]))
 
 
 def test_a_window_keeps_memory_flat():
-    cache, row = PagedKVCache(1, 8, page_size=2, window=6, max_tokens=8), ones(1, 1, 8)
+    cache, row = PagedKVCache(1, 8, page_size=2, window=6, max_tokens=10), ones(1, 1, 8)
     sizes = set()
     for step in range(1500):
         cache.append([0], row, row)
