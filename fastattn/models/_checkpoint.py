@@ -5,9 +5,12 @@ from __future__ import annotations
 import json
 import os
 import re
-import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
+
+import huggingface_hub as hub  # which imports its functions only when they are used
+from huggingface_hub import constants
 
 from fastattn.models._values import Values
 
@@ -23,7 +26,13 @@ _OWNERLESS = re.compile(
 
 
 class Checkpoint:
-    """The files of one revision. What the cache knows is never asked of the hub."""
+    """The files of one revision.
+
+    The cache holds only the files that some program asked for, so one that it lacks may still
+    exist. It is read directly, as importing the hub's client takes longer than loading a small
+    model. For each model, `refs/BRANCH` holds a commit, `snapshots/COMMIT/` its fetched files,
+    `.no_exist/COMMIT/` those that the hub denied, and `trees/COMMIT.json` a list of them all.
+    """
 
     def __init__(
         self,
@@ -41,87 +50,68 @@ class Checkpoint:
         _expect("subfolder", subfolder, str | None, "a str or None")
         _expect("cache_dir", cache_dir, str | os.PathLike | None, "a str, a path or None")
         _expect("token", token, str | bool | None, "a str, a bool or None")
-        self._subfolder = subfolder or ""
-        self.name = os.fspath(location)
-        self._folder = Path(os.path.expanduser(self.name))  # noqa: PTH111 (Path's raises on "~typo")
-        self._on_hub = not (self.name and self._folder.is_dir())
-        self._unfetched: set[str] = set()
-        self._doubts: list[str] = []
-        if not self._on_hub:
+        self.name, self._subfolder = os.fspath(location), Path(subfolder or "")
+        self._root = Path(os.path.expanduser(self.name))  # noqa: PTH111 (Path's raises on "~typo")
+        self._in_cache, self._offline, self._has_asked_hub = False, True, False
+        if self.name and self._root.is_dir():
+            folder = self._root.resolve()
+            for root in folder, *folder.parents:
+                if root.match("models--*/snapshots/*"):
+                    self._in_cache, self._root = True, root
+                    self._subfolder = folder.relative_to(root) / self._subfolder
             return
+
         if not isinstance(location, str) or not _HUB_NAME.fullmatch(self.name):
             raise FileNotFoundError(f"{self.name!r} is neither a folder nor a Hugging Face name")
         if "/" not in self.name and not _OWNERLESS.fullmatch(self.name):
             self.name = f"{default_owner}/{self.name}"
+        self._in_cache, self._offline = True, local_files_only or constants.HF_HUB_OFFLINE
+        cache = Path(cache_dir or constants.HF_HUB_CACHE).expanduser()
+        model = cache / f"models--{self.name.replace('/', '--')}"
+        # What hub.resolve_revision gives is a branch's name, with the commit as an attribute.
+        revision = str(getattr(revision, "resolved", revision or "main"))
+        if (ref := model / "refs" / revision).is_file():
+            revision = ref.read_text().strip()
+        self._root = model / "snapshots" / revision
+        self._request: dict[str, Any] = {"revision": revision, "cache_dir": cache, "token": token}
 
-        from huggingface_hub import constants
-
-        self._offline = local_files_only or constants.HF_HUB_OFFLINE
-        self._revision = revision or "main"
-        self._cache = Path(cache_dir or constants.HF_HUB_CACHE).expanduser()
-        self._token, self._downloading = token, False
-        # huggingface_hub takes the newline that ends a hand-written ref for part of the commit.
-        cache = self._cache / f"models--{self.name.replace('/', '--')}"
-        if (ref := cache / "refs" / self._revision).is_file():
-            self._revision = ref.read_text().strip()
+    def holds(self, file: str) -> bool:
+        """Whether `file` is on this disk."""
+        return (self._root / self._subfolder / file).is_file()
 
     def find(self, file: str, *, rare: bool = False) -> Path | None:
-        """Where `file` is, or None if the checkpoint has none, as far as can be known.
+        """Where `file` is, or None if the checkpoint has none.
 
-        A `rare` file is fetched only along with others, so a cached model needs no network for it.
+        A `rare` file is one that few checkpoints have, and that loaders fetch along with the
+        usual ones. If the cache holds those and knows nothing of this one, it counts as absent.
         """
-        file = Path(self._subfolder, file).as_posix()
+        file = (self._subfolder / file).as_posix()
         if Path(file).is_absolute() or ".." in Path(file).parts:
             raise ValueError(f"{self.name} refers to {file!r}, which is outside it")
-        if (self._folder / file).is_file():
-            return self._folder / file
-        if not self._on_hub:
-            return None
-
-        from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
-
-        cached = try_to_load_from_cache(self.name, file, self._cache, self._revision)
-        if isinstance(cached, str):
-            return self._pinned(Path(cached), file)
-        if cached is _CACHED_NO_EXIST or (rare and not self._downloading):
+        if (self._root / file).is_file():
+            return self._root / file
+        exists = self._exists_on_hub(file) if self._in_cache else False
+        if exists is False or (exists is None and rare and not self._has_asked_hub):
             return None
         if self._offline:
-            self._unfetched.add(file)
-            return None
+            raise FileNotFoundError(
+                f"{self.name} {'has' if exists else 'may have'} a {file} that is not in the cache; "
+                "load the model once by its name with downloads on, or `hf download` all of it"
+            )
         return self._download(file)
 
     def require(self, file: str, hint: str = "") -> Path:
-        path = self.find(file)
-        if path is None:
-            raise self.missing(file, hint)
-        return path
-
-    def missing(self, file: str, hint: str = "") -> FileNotFoundError:
-        cached = " in the cache, and downloads are off" if self._on_hub and self._offline else ""
-        return FileNotFoundError(f"{self.name} has no {Path(self._subfolder, file)}{cached}{hint}")
+        if path := self.find(file):
+            return path
+        raise FileNotFoundError(f"{self.name} has no {self._subfolder / file}{hint}")
 
     def damaged(self, path: Path, reason: object) -> ValueError:
-        advice = "delete it and fetch it again" if self._on_hub else "correct or replace it"
+        advice = "delete it and fetch it again" if self._in_cache else "correct or replace it"
         return ValueError(f"{path} is cut off or damaged ({reason}); {advice}")
-
-    def doubt(self, message: str) -> None:
-        """Note a reason why the result may be wrong, for `warn` to give if loading succeeds."""
-        self._doubts.append(message)
-
-    def warn(self) -> None:
-        """Give the doubts as warnings at the line that called `from_pretrained`."""
-        sharded = Path(self._subfolder, "model.safetensors").as_posix()  # or loading had failed
-        if files := ", ".join(sorted(self._unfetched - {sharded})):
-            self.doubt(
-                f"the cache does not know whether {self.name} has {files}, and downloads are off; "
-                "results may be wrong if it does, so load it once with downloads on"
-            )
-        for message in self._doubts:
-            warnings.warn(message, stacklevel=3)
 
     def values(self, file: str, *, optional: bool = False, rare: bool = False) -> Values:
         contents = self.json(file, optional=optional, rare=rare)
-        return Values(str(self._folder / self._subfolder / file), contents)
+        return Values(str(self._root / self._subfolder / file), contents)
 
     def json(
         self, file: str, kind: type = dict, *, optional: bool = False, rare: bool = False
@@ -132,53 +122,49 @@ class Checkpoint:
             return kind()
         try:
             value = json.loads(path.read_bytes())
-        except json.JSONDecodeError as error:
-            where = f"line {error.lineno}, column {error.colno}"
-            raise self.damaged(path, f"JSON syntax error at {where}: {error.msg}") from error
         except (ValueError, RecursionError) as error:
             raise self.damaged(path, error) from error
         if not isinstance(value, kind):
             raise self.damaged(path, f"expected a {kind.__name__}, got a {type(value).__name__}")
         return value
 
+    def _exists_on_hub(self, file: str) -> bool | None:
+        """What the cache has recorded, or None if it has no record."""
+        model, commit = self._root.parents[1], self._root.name
+        with suppress(OSError, ValueError, KeyError):
+            return file in json.loads((model / "trees" / f"{commit}.json").read_bytes())["files"]
+        return False if (model / ".no_exist" / commit / file).is_file() else None
+
     def _download(self, file: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors
 
         try:
-            path = hf_hub_download(
-                self.name, file, revision=self._revision, cache_dir=self._cache, token=self._token
-            )
+            path = Path(hub.hf_hub_download(self.name, file, **self._request))
         except errors.LocalEntryNotFoundError as error:
-            if _status(error.__cause__) == 404:
-                return None  # a mirror's answer, which lacks the hub's error code
-            if _status(error.__cause__):
-                raise self._refused(file, error.__cause__) from error
-            raise OSError(
-                f"{file} of {self.name} is not in the cache and could not be downloaded; "
-                "local_files_only=True loads from the cache alone"
-            ) from error
+            if _status(error.__cause__) == 404 and self._root.is_dir():
+                # A mirror's 404 lacks the hub's error code, so the client does not record it.
+                # Where the mirror can list files, this puts the list in the cache instead.
+                with suppress(Exception):
+                    hub.snapshot_download(self.name, allow_patterns="config.json", **self._request)
+                if not self._exists_on_hub(file):
+                    return None
+            raise self._failed(file, error.__cause__ or error) from error
         except errors.EntryNotFoundError:
+            self._has_asked_hub = True
             return None
-        except errors.HfHubHTTPError as error:
-            raise self._refused(file, error) from error
-        self._downloading = True
-        return self._pinned(Path(path), file)
-
-    def _refused(self, file: str, error: BaseException | None) -> OSError:
-        advice = (
-            "; check the name, or if the model is gated or private, get access and pass a token"
-            if _status(error) in (401, 403)
-            else ""
-        )
-        return OSError(
-            f"{self.name!r} is not a folder, and the hub answered {_status(error)} "
-            f"for its {file}{advice}: {error}"
-        )
-
-    def _pinned(self, path: Path, file: str) -> Path:
-        self._folder = path.parents[len(Path(file).parts) - 1]
-        self._revision = self._folder.name  # the commit, so that all files come from the same one
+        except Exception as error:  # the client lets its HTTP library's own classes through
+            raise self._failed(file, error) from error
+        self._has_asked_hub = True
+        # Later files are asked for by commit, in case the branch moves meanwhile.
+        self._root = path.parents[len(Path(file).parts) - 1]
+        self._request["revision"] = self._root.name
         return path
+
+    def _failed(self, file: str, error: BaseException) -> OSError:
+        reason = f"the hub answered {_status(error)}" if _status(error) else "the download failed"
+        if _status(error) in (401, 403):
+            reason += " (check the name; a gated or private model needs access and a token)"
+        return OSError(f"{file} of {self.name} is not in the cache, and {reason}: {error}")
 
 
 def _expect(name: str, value: object, kinds: Any, description: str) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, TypedDict
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,10 +15,10 @@ from fastattn.models._loader import Loader
 from fastattn.models._model import Model
 from fastattn.models._pooling import ACTIVATIONS, normalized, pool, without_prefix
 from fastattn.models._settings import embedder_settings
-from fastattn.models._similarity import similarity
+from fastattn.models._similarity import MEASURES, similarity
 from fastattn.models._text import Batch, batches, checked_text, gathered, numbered, reported
 from fastattn.models._truncation import encoded
-from fastattn.models._values import TEXT, Json, Values
+from fastattn.models._values import NAMED_TEXTS, TEXT, Json, Values, supported
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -40,10 +40,43 @@ class _Options(TypedDict, total=False):
     convert_to_numpy: bool
 
 
+def _setting(key: str, checked: Callable[[Any], object], doc: str) -> Any:
+    """An attribute that is kept among the model's settings, and so in its pickle."""
+
+    def assign(model: Model, value: object) -> None:
+        settings = model._settings | {key: checked(value)}
+        model._description = model._description | {"settings": settings}
+
+    return property(lambda model: model._settings[key], assign, doc=doc)
+
+
+def _checked_prompts(prompts: Any) -> Any:
+    if not NAMED_TEXTS.fits(prompts):
+        raise TypeError(f"prompts must be a dict of str, got {prompts!r:.80}")
+    return prompts
+
+
 class Embedder(Model):
     """A sentence-transformers model: tokenizer, transformer, pooling, dense maps, normalising."""
 
     _texts_per_item = 1
+
+    prompts = _setting("prompts", _checked_prompts, "What may go before a text, by name.")
+    default_prompt_name = _setting(
+        "default_prompt_name",
+        lambda name: None if name is None else checked_text("default_prompt_name", name),
+        "The prompt that `encode` uses unless it is given one, or None.",
+    )
+    truncate_dim = _setting(
+        "truncate_dim",
+        lambda width: None if width is None else integer("truncate_dim", width, 1),
+        "How many leading features `encode` keeps by default, or None for all.",
+    )
+    similarity_fn_name = _setting(
+        "similarity",
+        lambda name: supported("similarity_fn_name", name or "cosine", MEASURES),
+        "The measure that `similarity` uses.",
+    )
 
     def encode(
         self,
@@ -62,7 +95,7 @@ class Embedder(Model):
         """Float32 embeddings, (texts, width), or (width,) for one str.
 
         Texts are read a batch at a time, and each is cut to `max_length` tokens. None means the
-        checkpoint's setting.
+        model's setting.
 
         Args:
             prompt_name: Which of the checkpoint's prompts goes before each text.
@@ -120,11 +153,11 @@ class Embedder(Model):
 
     def similarity(self, a: ArrayLike, b: ArrayLike) -> Array:
         """(rows of a, rows of b), by the checkpoint's measure: cosine unless it names another."""
-        return similarity(self._settings["similarity"], a, b)
+        return similarity(self.similarity_fn_name, a, b)
 
     def get_embedding_dimension(self) -> int:
         """The width of what `encode` gives by default."""
-        return min(self._width, self._settings["truncate_dim"] or self._width)
+        return min(self._width, self.truncate_dim or self._width)
 
     get_sentence_embedding_dimension = get_embedding_dimension  # its older name
 
@@ -161,8 +194,17 @@ class Embedder(Model):
         return "" if name is None else prompts.optional(name, TEXT) or ""
 
     def _tokens_in(self, prompt: str) -> int:
-        """How many of a sequence's first tokens are the prompt's, the opening special one too."""
+        """How many tokens to leave out of pooling: the prompt's, and a special one before them."""
         if not prompt:
             return 0
-        special: list[int] = encoded(self._tokenizer, (prompt,)).special_tokens_mask
-        return len(special) - sum(special[-1:])
+        tokens = encoded(self._tokenizer, (prompt,))
+        if any(tokens.special_tokens_mask[-1:]):  # the tokenizer's closing token, as [SEP] is
+            return len(tokens) - 1
+        added = self._tokenizer.get_added_tokens_decoder()
+        if tokens.ids and tokens.ids[-1] in added and added[tokens.ids[-1]].special:
+            # sentence-transformers pools this token or not, by which class of tokenizer it uses.
+            raise ValueError(
+                f"include_prompt false is not supported with a prompt that ends in the special "
+                f"token {tokens.tokens[-1]!r}"
+            )
+        return len(tokens)

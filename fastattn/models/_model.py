@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tokenizers import Tokenizer
 
@@ -23,14 +22,15 @@ if TYPE_CHECKING:
 
 _FORMAT = 2
 _SETTINGS_SINCE_FORMAT_1: Json = {"dense": [], "truncate_dim": None, "similarity": "cosine"}
-# Attributes that change a model of sentence-transformers, and would do nothing here.
-_NOT_SETTABLE = (
+# Setting these changes a model of sentence-transformers. A class here honours one or refuses it.
+_UPSTREAM_SETTINGS = (
     *("prompts", "default_prompt_name", "truncate_dim", "similarity_fn_name", "activation_fn"),
+    *("tokenizer", "processor"),
 )
 
 
 class Model:
-    """A description in plain values, which a pickle keeps, and what is built from it."""
+    """A network, built from weights and a description in plain values. A pickle keeps both."""
 
     _texts_per_item: ClassVar[int]  # 0 if the model takes token ids
     _default_owner: ClassVar[str] = "sentence-transformers"  # of a short name on the hub
@@ -93,11 +93,10 @@ class Model:
         load = Loader(checkpoint_reader(weights, architecture.names), quantize)
         self._build(description, architecture, load)
         if weights.unused:
-            checkpoint.doubt(
+            raise ValueError(
                 f"config.json of {checkpoint.name} leaves {len(weights.unused)} of the encoder's "
-                f"tensors unused, such as {min(weights.unused)}"
+                f"tensors unused, such as {min(weights.unused)}; correct it, or remove them"
             )
-        checkpoint.warn()
         return self
 
     @property
@@ -119,12 +118,16 @@ class Model:
             self._tokenizer = with_max_length(self._tokenizer, value)
         self._description: Json = self._description | {"max_length": value}
 
-    if not TYPE_CHECKING:  # which would then accept any attribute
+    if not TYPE_CHECKING:  # a type checker that saw __setattr__ would accept any misspelt name
 
         def __setattr__(self, name: str, value: object) -> None:
-            if name in _NOT_SETTABLE:
-                warnings.warn(f"setting {name} has no effect in fastattn", stacklevel=2)
+            if name in _UPSTREAM_SETTINGS and not hasattr(type(self), name):
+                raise AttributeError(f"{type(self).__name__} does not implement setting {name}")
             super().__setattr__(name, value)
+
+    @property
+    def _settings(self) -> Any:
+        return self._description["settings"]
 
     def _read_settings(
         self, checkpoint: Checkpoint, config: Values, architecture: Architecture
@@ -133,7 +136,7 @@ class Model:
         return {}, Values("", {})
 
     def _build(self, description: Json, architecture: Architecture, load: Loader) -> None:
-        self._description, self._settings = description, description["settings"]
+        self._description = description
         self._architecture, self._network = architecture, architecture.network(load)
         self._held = load.held
 

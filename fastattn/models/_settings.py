@@ -19,9 +19,9 @@ _POOLING_FLAGS = (
 )
 # Early releases of sentence-transformers named the settings file after the architecture.
 _KINDS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
-# The tokenizer classes that give token types unasked in transformers 5.
+# The tokenizer classes that give token types by default in transformers 5.
 _TYPED_TOKENIZERS = (*BERT_CLASSES, "Deberta", "DebertaV2", "FNet")
-# The keys of each module file. Those that nothing here reads have no effect on the result.
+# The keys that each file may have. Some are never read, since they cannot change the result.
 _ENTRY_KEYS = ("idx", "name", "path", "type", "kwargs")
 _UNIMPLEMENTED = (
     *("model_args", "tokenizer_args", "config_args", "tokenizer_name_or_path"),
@@ -42,6 +42,7 @@ _POOLING_KEYS = (
 )
 _ROUTING_KEYS = ("module_input_name", "module_output_name")
 _DENSE_KEYS = ("in_features", "out_features", "bias", "activation_function", "use_residual")
+# For each kind of model, the lists of modules that are implemented: as a pattern, and in words.
 _MODULES = {
     "SentenceTransformer": (
         "Transformer (Pooling (Dense )*(Normalize )?)?",
@@ -49,7 +50,8 @@ _MODULES = {
     ),
     "CrossEncoder": ("Transformer ", "Transformer"),
 }
-# By the kind of model: its Transformer's task, the output that it takes, and its name for that.
+# What the Transformer module of each kind of model must state: its task, which of the network's
+# outputs it reads, and the name under which it passes that on.
 _TASKS = {
     "SentenceTransformer": ("feature-extraction", "last_hidden_state", "token_embeddings"),
     "CrossEncoder": ("sequence-classification", "logits", "scores"),
@@ -63,11 +65,11 @@ def embedder_settings(checkpoint: Checkpoint, config: Values, hidden: int) -> tu
             raise ValueError(f"modules.json of {checkpoint.name} has no Pooling module")
         pooling = checkpoint.values(modules[1].read("path", TEXT) + "/config.json")
     else:
-        _check_chat_template(checkpoint, "")
+        _refuse_chat_template(checkpoint)
         pooling = Values("", {"pooling_mode": _default_pooling(config)})
     settings = _common(checkpoint, modules, "SentenceTransformer")
     modes = _pooling_modes(pooling)
-    _drop_unknown(checkpoint, pooling, _POOLING_KEYS)
+    _refuse_unknown(pooling, _POOLING_KEYS)
 
     width, dense = hidden * len(modes), list[Json]()
     normalize = bool(modules) and modules[-1]["type"].endswith(".Normalize")
@@ -75,7 +77,7 @@ def embedder_settings(checkpoint: Checkpoint, config: Values, hidden: int) -> tu
         dense.append(_dense(checkpoint, module, f"dense{len(dense)}", width))
         width = dense[-1]["outputs"]
     if normalize and (folder := modules[-1].optional("path", TEXT)):
-        _check_routing(checkpoint, checkpoint.values(f"{folder}/config.json", rare=True), ())
+        _check_routing(checkpoint.values(f"{folder}/config.json", rare=True), ())
     # Null is false here, as in sentence-transformers.
     include_prompt = "include_prompt" not in pooling or bool(
         pooling.optional("include_prompt", FLAG)
@@ -99,14 +101,14 @@ def embedder_settings(checkpoint: Checkpoint, config: Values, hidden: int) -> tu
 def _default_pooling(config: Values) -> str:
     """As sentence-transformers chooses it for a checkpoint that has no modules.json."""
     first, *_ = config.optional("architectures", TEXTS) or [""]
-    is_causal = first.endswith("ForCausalLM") and config.read("is_causal", FLAG, True)
+    is_causal = first.endswith("ForCausalLM") and config.get("is_causal", True)
     return "lasttoken" if is_causal else "mean"
 
 
 def _dense(checkpoint: Checkpoint, module: Values, name: str, inputs: int) -> Json:
     folder = module.read("path", TEXT)
     dense = checkpoint.values(f"{folder}/config.json")
-    _check_routing(checkpoint, dense, _DENSE_KEYS)
+    _check_routing(dense, _DENSE_KEYS)
     dense.refuse("use_residual")
     if dense.read("in_features", SIZE) != inputs:
         place = dense.place("in_features")
@@ -121,9 +123,9 @@ def _dense(checkpoint: Checkpoint, module: Values, name: str, inputs: int) -> Js
     }
 
 
-def _check_routing(checkpoint: Checkpoint, module: Values, other_keys: tuple[str, ...]) -> None:
+def _check_routing(module: Values, other_keys: tuple[str, ...]) -> None:
     """A module after pooling must take and give the sentence embedding."""
-    _drop_unknown(checkpoint, module, (*_ROUTING_KEYS, *other_keys))
+    _refuse_unknown(module, (*_ROUTING_KEYS, *other_keys))
     for key in _ROUTING_KEYS:
         module.choice(key, ["sentence_embedding"], "sentence_embedding")
 
@@ -149,7 +151,7 @@ def reranker_settings(
                 "but a Reranker needs a ...ForSequenceClassification checkpoint"
             )
     if not (modules := _modules(checkpoint, "CrossEncoder")):
-        _check_chat_template(checkpoint, "document")
+        _refuse_chat_template(checkpoint)
     settings = _common(checkpoint, modules, "CrossEncoder")
     settings.refuse("truncate_dim")
     settings.choice("default_prompt_name", [None])
@@ -179,6 +181,11 @@ def _gives_token_types(checkpoint: Checkpoint, config: Values) -> bool:
     if (inputs := tokenizer.read("model_input_names", TEXTS, None)) is not None:
         return "token_type_ids" in inputs
     name = tokenizer_class(tokenizer, config)
+    if name == "PreTrained" and str(config.get("transformers_version")).startswith("4."):
+        raise ValueError(
+            f"{tokenizer.place('model_input_names')} must be set: this class of tokenizer gave "
+            "token_type_ids in transformers 4, which saved the model, and gives none in 5"
+        )
     return name in _TYPED_TOKENIZERS if name else config.get("model_type") in ("bert", "nomic_bert")
 
 
@@ -190,7 +197,7 @@ def _modules(checkpoint: Checkpoint, model_type: str) -> list[Values]:
         if not isinstance(entry, dict):
             raise ValueError(f"modules.json must list objects, got {entry!r} at place {index}")
         modules.append(Values(f"place {index} of modules.json", entry))
-        _drop_unknown(checkpoint, modules[index], _ENTRY_KEYS)
+        _refuse_unknown(modules[index], _ENTRY_KEYS)
         path = modules[index].read("type", TEXT, "")
         is_standard = path.startswith("sentence_transformers.")
         kinds += path.rpartition(".")[2] + " "
@@ -209,12 +216,12 @@ def _common(checkpoint: Checkpoint, modules: list[Values], model_type: str) -> V
     if not modules:
         return Values("", {})
     model = checkpoint.values("config_sentence_transformers.json", optional=True)
-    _drop_unknown(checkpoint, model, _MODEL_KEYS)
+    _refuse_unknown(model, _MODEL_KEYS)
     model.choice("model_type", [model_type], "SentenceTransformer")
 
     files = (checkpoint.values(f"sentence_{kind}_config.json", optional=True) for kind in _KINDS)
     settings = next(filter(None, files), Values("", {}))
-    _drop_unknown(checkpoint, settings, _TRANSFORMER_KEYS)
+    _refuse_unknown(settings, _TRANSFORMER_KEYS)
     settings.refuse(*_UNIMPLEMENTED)
     task, output, name = _TASKS[model_type]
     text = {"text": {"method": "forward", "method_output_name": output}}
@@ -225,26 +232,18 @@ def _common(checkpoint: Checkpoint, modules: list[Values], model_type: str) -> V
     return settings
 
 
-def _check_chat_template(checkpoint: Checkpoint, role: str) -> None:
-    """Without modules.json, sentence-transformers would put texts through it.
-
-    One that lacks `role` is mostly a leftover from a language model, so it only gets a warning.
-    """
+def _refuse_chat_template(checkpoint: Checkpoint) -> None:
+    """sentence-transformers puts texts through the template if there is no modules.json."""
     config = checkpoint.values("tokenizer_config.json", optional=True)
-    templates = {config.place("chat_template"): config.get("chat_template")}
-    if path := checkpoint.find("chat_template.jinja", rare=True):
-        templates[str(path)] = path.read_bytes()
-    for place, template in templates.items():
-        if template and role in str(template):
-            raise ValueError(
-                f"{place} is not supported: fastattn applies no chat template; "
-                "Encoder takes the token ids of a text that you have formatted"
-            )
-        if template:
-            checkpoint.doubt(f"{place} is not applied; format the texts as the model's card says")
+    file = checkpoint.find("chat_template.jinja", rare=True)
+    if file or config.get("chat_template"):
+        raise ValueError(
+            f"{file or config.place('chat_template')} is not supported; to format the texts "
+            "yourself, as the model's card says, load a copy of the checkpoint without it"
+        )
 
 
-def _drop_unknown(checkpoint: Checkpoint, values: Values, known: tuple[str, ...]) -> None:
+def _refuse_unknown(values: Values, known: tuple[str, ...]) -> None:
+    """A key from a later sentence-transformers may change the result, even if it is false."""
     for key in sorted(values.keys() - known):
-        checkpoint.doubt(f"{values.place(key)} is unknown to fastattn, which ignores it")
-        del values[key]
+        raise ValueError(f"{values.place(key)} is unknown to fastattn, and may change the result")

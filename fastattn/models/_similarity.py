@@ -11,10 +11,11 @@ from fastattn.models._pooling import normalized
 from fastattn.models._values import supported
 
 _ORDERS = {"euclidean": 2, "manhattan": 1}
+MEASURES = ("cosine", "dot", "dot_product", *_ORDERS)
 
 
 def similarity(name: str, a: ArrayLike, b: ArrayLike) -> Array:
-    supported("similarity_fn_name", name, ["cosine", "dot", "dot_product", *_ORDERS])
+    supported("similarity_fn_name", name, MEASURES)
     a, b = _rows("a", a), _rows("b", b)
     checks.expect_shape("b", b, (len(b), a.shape[1]), "with the width of a")
     scores = np.empty((len(a), len(b)), FLOAT32)

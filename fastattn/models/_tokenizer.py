@@ -15,6 +15,8 @@ BERT_CLASSES = (
 )
 _WORDPIECE_CLASSES = (*BERT_CLASSES, "DistilBert", "MPNet")
 _GENERIC_CLASSES = ("PreTrained", "TokenizersBackend")
+# These split words in Python, and never read tokenizer.json.
+_PYTHON_CLASSES = ("BertJapanese", "Bertweet", "Phobert")
 # BertNormalizer's attributes, by their keys in tokenizer_config.json.
 _BERT_OPTIONS = {
     "do_lower_case": "lowercase",
@@ -51,10 +53,10 @@ def load_tokenizer(
             config.optional(key, kind) or architecture.context, architecture.context
         )
         max_length = int(min(stated, architecture.longest))
-        if stated > max_length and architecture.rescales_longer_texts:
-            checkpoint.doubt(
-                f"texts are cut at {max_length} tokens, not {stated}: dynamic rope scaling is not "
-                "implemented; set max_length to accept that"
+        if stated > max_length and not architecture.has_position_table:
+            raise ValueError(
+                f"{settings.place('max_seq_length')} {stated} is not supported; "
+                f"pass max_length={max_length} to cut texts there instead"
             )
     if max_length < (shortest := shortest_length(tokenizer, pairs)):
         raise ValueError(f"max_length must be at least {shortest}, got {max_length}")
@@ -64,6 +66,8 @@ def load_tokenizer(
     tokenizer.enable_truncation(max_length, direction=side)
 
     name = tokenizer_class(config, checkpoint.values("config.json"))
+    if name in _PYTHON_CLASSES:
+        raise ValueError(f"{config.place('tokenizer_class')} {name}Tokenizer is not supported")
     rebuilt = _rebuild_as_class(tokenizer, name, config)
     if rebuilt and tokenizer.num_special_tokens_to_add(False) != 2:
         raise ValueError(f"{path}: post_processor must add the two special tokens that {name} does")
@@ -113,7 +117,7 @@ def _rebuild_as_class(tokenizer: Tokenizer, name: str | None, config: Values) ->
         tokenizer.normalizer = normalizers.Sequence([])
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     elif name == "XLMRoberta" and isinstance(tokenizer.model, models.Unigram):
-        scheme = "always" if config.read("add_prefix_space", FLAG, True) else "never"
+        scheme = "always" if config.get("add_prefix_space", True) else "never"
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
             [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
         )

@@ -18,7 +18,7 @@ from fastattn.models._values import NAMED_TEXTS, Json, supported
 
 _TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
 _NO_PICKLES = "; pickled weights, such as pytorch_model.bin, are never loaded"
-# Heads and buffers are left out: a checkpoint may rightly have ones that are not needed.
+# The tensors that loading must use. A checkpoint may rightly have other heads, and buffers.
 _ENCODER_PARAMETER = re.compile(
     r"(embeddings|encoder|transformer|layers|final_norm)\.(.+\.)?(weight|bias)"
 )
@@ -93,12 +93,13 @@ class Weights:
 def _files(checkpoint: Checkpoint) -> list[Path]:
     if adapter := checkpoint.find("adapter_config.json", rare=True):
         raise ValueError(f"{adapter} is not supported; merge the adapter into the weights")
-    if single := checkpoint.find("model.safetensors"):
+    # A cached index shows that the weights are in shards, with no need to ask for a single file.
+    index = "model.safetensors.index.json"
+    if single := checkpoint.find("model.safetensors", rare=checkpoint.holds(index)):
         return [single]
-    index = checkpoint.values("model.safetensors.index.json", optional=True)
-    if shards := index.optional("weight_map", NAMED_TEXTS):
-        return [checkpoint.require(file) for file in sorted(set(shards.values()))]
-    raise checkpoint.missing("model.safetensors", _NO_PICKLES)
+    shards = checkpoint.values(index, optional=True).optional("weight_map", NAMED_TEXTS)
+    files = sorted(set(shards.values())) if shards else ["model.safetensors"]
+    return [checkpoint.require(file, _NO_PICKLES) for file in files]
 
 
 def _plain(name: str, prefixes: Collection[str]) -> str:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from tokenizers import Tokenizer, models, normalizers
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from fastattn.models import Embedder, Encoder, Reranker
 
@@ -117,6 +117,9 @@ def test_older_spellings_of_a_config(tmp_path, name, removed, added):
         ("llama", {"auto_map": {"AutoModel": "a.B"}}),
         ("llama", {"rope_scaling": {"type": "yarn"}}),
         ("llama", {"num_key_value_heads": 3}),
+        ("llama", {"is_causal": None}),
+        ("gemma", {"is_causal": None}),
+        ("llama3", {"original_max_position_embeddings": 32}),
         ("qwen3", {"use_sliding_window": True}),
         ("qwen3", {"head_dim": 5}),
         ("gemma", {"attn_logit_softcapping": 50.0}),
@@ -129,10 +132,23 @@ def test_another_form_is_refused_by_its_key(tmp_path, name, setting):
         Encoder.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "scaling", [{"rotary_scaling_factor": 2}, {"rope_parameters": {"rope_type": "dynamic"}}]
-)
-def test_nomic_runs_past_its_trained_length_unless_that_rescales(tmp_path, scaling):
+def test_dynamic_rope_scales_by_the_length_of_each_sequence(tmp_path):
+    saved(tmp_path, "nomic")
+    plain = hidden_states(tmp_path)
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1000.0}
+    edit(tmp_path / "config.json", rope_parameters=rope, max_position_embeddings=30)
+    sequences = [ids[None] for ids in torch.from_numpy(IDS).split(LENGTHS) if len(ids)]
+    # A fresh model for each, since transformers keeps the scale of the longest that it has seen.
+    with torch.no_grad():
+        expected = torch.cat([AutoModel.from_pretrained(tmp_path)(ids)[0][0] for ids in sequences])
+    encoder = Encoder.from_pretrained(tmp_path, max_length=300)
+    got = pickle.loads(pickle.dumps(encoder))(IDS, lengths=LENGTHS)
+    assert_allclose(got, expected, atol=1e-4 * expected.abs().max())
+    assert_array_equal(got[:8], plain[:8])
+    assert abs(got - plain).max() > 0.01
+
+
+def test_nomic_runs_to_its_stated_length_unless_the_scaling_is_in_doubt(tmp_path):
     saved(tmp_path, "nomic")
     kinds = {"": "Transformer", "1": "Pooling"}
     modules = [{"path": path, "type": f"sentence_transformers.{x}"} for path, x in kinds.items()]
@@ -141,9 +157,11 @@ def test_nomic_runs_past_its_trained_length_unless_that_rescales(tmp_path, scali
     edit(tmp_path / "1/config.json")
     edit(tmp_path / "sentence_bert_config.json", max_seq_length=8192)
     assert Embedder.from_pretrained(tmp_path).max_length == 8192
-    edit(tmp_path / "config.json", **scaling)
-    with pytest.warns(UserWarning, match="cut at 300 tokens, not 8192"):
-        assert Embedder.from_pretrained(tmp_path).max_length == 300
+    edit(tmp_path / "config.json", rotary_scaling_factor=2)
+    with pytest.raises(ValueError, match=r"max_seq_length 8192 .* pass max_length=300"):
+        Embedder.from_pretrained(tmp_path)
+    edit(tmp_path / "config.json", rope_parameters={"rope_type": "dynamic", "factor": 2.0})
+    assert Embedder.from_pretrained(tmp_path).max_length == 8192
 
 
 @pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])

@@ -41,7 +41,8 @@ WIDTH = Verdicts(
     clashing=[(1, "heads must divide"), (3, "heads must divide"), (2**24, WRONG_SHAPE)]
 )
 TOO_SHORT = (1, "max_length must be at least 3")
-HEAD_COUNT, LAYER_COUNT = Verdicts(changed=[1]), Verdicts([LAYERS], [0, 1])
+UNUSED = "tensors unused"
+HEAD_COUNT, LAYER_COUNT = Verdicts(changed=[1]), Verdicts([LAYERS], [], [(0, UNUSED), (1, UNUSED)])
 SIZES = {"vocab_size": SIZE, "hidden_size": WIDTH, "intermediate_size": SIZE}
 SIZES |= {"num_attention_heads": HEAD_COUNT, "num_hidden_layers": LAYER_COUNT}
 NO_LIMIT = [*UNSET, *LARGE, 10**400, 1e300]
@@ -52,7 +53,7 @@ SETTINGS = {
         "max_position_embeddings": Verdicts(
             clashing=[TOO_SHORT, (3, WRONG_SHAPE), (2**24, WRONG_SHAPE)]
         ),
-        "type_vocab_size": SIZE._replace(same=[None], changed=[0]),
+        "type_vocab_size": Verdicts([None], [], [*SIZE.clashing, (0, UNUSED)]),
         "hidden_act": ONLY_NULL,
         "layer_norm_eps": Verdicts([None, 0], POSITIVE),
         "position_embedding_type": ONLY_NULL,
@@ -72,7 +73,7 @@ SETTINGS = {
     },
     ("modernbert", "config.json"): {
         **SIZES,
-        "max_position_embeddings": Verdicts([], [3], [TOO_SHORT]),
+        "max_position_embeddings": Verdicts(clashing=[(n, "max_seq_length 48 is") for n in (1, 3)]),
         "norm_eps": Verdicts([None], [0, *POSITIVE]),
         "mlp_bias": Verdicts(UNSET, [], [(on, "have no layers.0.mlp.Wi.bias") for on in (True, 1)]),
         "layer_types": ONLY_UNSET,
@@ -210,7 +211,6 @@ def test_spoiled_loading_options(folder):
         assert_refused(partial(run, name), "neither a folder")
 
 
-@pytest.mark.filterwarnings("ignore:.*tensors unused")
 @pytest.mark.parametrize(
     ("architecture", "file", "key"),
     [(*place, key) for place, keys in SETTINGS.items() for key in keys],

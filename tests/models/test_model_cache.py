@@ -1,11 +1,17 @@
 """Models from the Hugging Face cache, which tells an absent file from one never asked for."""
 
+import json
 import shutil
+import threading
+from hashlib import sha1
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from numpy.testing import assert_array_equal
+from safetensors.numpy import load_file, save_file
 
 from fastattn.models import Embedder, Reranker
 
@@ -53,15 +59,109 @@ def test_another_revision_is_not(snapshot):
         Embedder.from_pretrained(NAME, revision="other", local_files_only=True)
 
 
+def test_a_resolved_revision_is_its_commit_and_not_the_cached_branch(snapshot):
+    pinned = shutil.copytree(snapshot, snapshot.with_name("b" * 40))
+    edit(pinned / "1_Pooling/config.json", pooling_mode="cls")
+    assert_loads_as(pinned, revision=huggingface_hub.ResolvedRevision(pinned.name, "main"))
+
+
 @pytest.mark.parametrize("file", SETTINGS)
-def test_a_file_never_asked_for_gets_a_warning_offline(snapshot, file):
+def test_a_file_never_asked_for_is_not_taken_for_absent(snapshot, tmp_path, file):
     (snapshot / file).unlink()
-    with pytest.warns(UserWarning, match=f"whether {NAME} has .*{file}"):
-        assert_loads_as(snapshot, local_files_only=True)
+    (tmp_path / "link").symlink_to(snapshot)
+    for location in NAME, snapshot, tmp_path / "link":
+        with pytest.raises(FileNotFoundError, match=f"may have a {file} that is not in the cache"):
+            Embedder.from_pretrained(location, local_files_only=True)
+
+
+def test_cached_shards_need_no_word_on_a_single_file(snapshot):
+    weights = load_file(snapshot / "model.safetensors")
+    save_file(weights, snapshot / "part.safetensors")
+    (snapshot / "model.safetensors").unlink()
+    places = dict.fromkeys(weights, "part.safetensors")
+    edit(snapshot / "model.safetensors.index.json", weight_map=places)
+    assert_loads_as(snapshot, local_files_only=True)
+
+
+class Mirror(BaseHTTPRequestHandler):
+    """Serves the folder `server.model` as NAME. Like many mirrors, its 404 has no error code."""
+
+    def do_HEAD(self):
+        route, root = self.path.partition("?")[0], self.server.model
+        files = {p.relative_to(root).as_posix(): p.read_bytes() for p in root.rglob("*.[js]*")}
+        if "/resolve/" in route:
+            body = files.get(route.split("/", 5)[5])
+        elif "/tree/" in route:
+            listed = [{"type": "file", "path": p, "size": len(files[p]), "oid": p} for p in files]
+            body = json.dumps(listed).encode()
+        else:
+            body = json.dumps({"id": NAME, "sha": COMMIT}).encode()
+        self.send_response(404 if body is None else 200)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", sha1(body or b"").hexdigest())
+        self.send_header("Content-Length", str(len(body or b"")))
+        self.end_headers()
+        return body or b""
+
+    def do_GET(self):
+        body = self.do_HEAD()
+        if not (self.server.drops and self.path.endswith("model.safetensors")):
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """The hub's real client, with an empty cache, in front of a Mirror on this machine."""
+    with HTTPServer(("127.0.0.1", 0), Mirror) as server:
+        server.model, server.drops = tiny_embedder(tmp_path / "model"), False
+        url = f"http://127.0.0.1:{server.server_port}"
+        settings = {"ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / "cache")}
+        settings["HUGGINGFACE_CO_URL_TEMPLATE"] = url + "/{repo_id}/resolve/{revision}/{filename}"
+        settings |= {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_TELEMETRY": True}
+        for name, value in (settings | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_whole_download_shows_what_is_absent(mirror):
+    (mirror.model / "modules.json").unlink()
+    folder = huggingface_hub.snapshot_download(NAME)
+    assert_loads_as(mirror.model, local_files_only=True)
+    assert_loads_as(folder, local_files_only=True)
+
+
+@pytest.mark.parametrize("file", ["modules.json", "2_Normalize/config.json"])
+def test_a_partial_download_shows_what_is_missing(mirror, file):
+    edit(mirror.model / "2_Normalize/config.json")
+    folder = huggingface_hub.snapshot_download(NAME, ignore_patterns=file)
+    for location in NAME, folder:
+        with pytest.raises(FileNotFoundError, match=f"has a {file} that is not in the cache"):
+            Embedder.from_pretrained(location, local_files_only=True)
+    assert_loads_as(mirror.model)
+
+
+def test_one_load_from_a_mirror_is_enough_to_load_offline(mirror):
+    (mirror.model / "modules.json").unlink()
+    assert_loads_as(mirror.model)
+    assert_loads_as(mirror.model, local_files_only=True)
+
+
+def test_a_download_that_drops_is_an_os_error(mirror, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's attempts
+    mirror.drops = True
+    with pytest.raises(OSError, match=r"model\.safetensors .* the download failed"):
+        Embedder.from_pretrained(NAME)
+    mirror.drops = False
+    assert_loads_as(mirror.model)
 
 
 @pytest.mark.parametrize("offline", [False, True])
-def test_a_file_known_to_be_absent_gets_none(snapshot, offline):
+def test_a_file_known_to_be_absent_is_not_asked_for(snapshot, offline):
     absent = snapshot.parents[1] / ".no_exist" / COMMIT
     absent.mkdir(parents=True)
     (absent / "modules.json").touch()

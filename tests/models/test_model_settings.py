@@ -82,10 +82,9 @@ def test_max_length_overrides_the_checkpoints(tmp_path):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_no_layers(tmp_path, monkeypatch, architecture):
-    edit(tiny_embedder(tmp_path, architecture) / CONFIG, num_hidden_layers=0, n_layers=0)
     monkeypatch.setattr("checkpoints.LAYERS", 0)
-    with pytest.warns(UserWarning, match="tensors unused"):
-        got = Embedder.from_pretrained(tmp_path).encode(TEXTS[0], normalize=False)
+    model = Embedder.from_pretrained(tiny_embedder(tmp_path, architecture))
+    got = model.encode(TEXTS[0], normalize=False)
     assert_allclose(got, Reference(tmp_path).hidden(TEXTS[0]).mean(axis=0), atol=2e-5)
 
 
@@ -117,6 +116,7 @@ def test_an_unused_row_need_not_be_finite(tmp_path, table, value):
         ("added_tokens.json", {"ab": 4}, ": ab must be among"),
         (TOKENIZER, {"fast_tokenizer_files": ["tokenizer.4.json"]}, ": fast_tokenizer_files ["),
         (TOKENIZER, {"tokenizer_class": "BertTokenizer", "cls_token": "a"}, ": cls_token 'a' is"),
+        (TOKENIZER, {"tokenizer_class": "PhobertTokenizer"}, ": tokenizer_class PhobertToken"),
         (MODULE, {"do_lower_case": "no"}, ": do_lower_case must be"),
         (TOKENIZER, {"do_lower_case": "no"}, ": do_lower_case must be"),
         (PROMPTS, {"truncate_dim": -8}, ": truncate_dim must be"),
@@ -138,17 +138,40 @@ def test_a_syntax_error_is_located(tmp_path, file):
 
 
 @pytest.mark.parametrize("file", [MODULE, PROMPTS, POOLING, NORMALIZE])
-def test_an_unknown_key_gets_a_warning(tmp_path, file):
-    expected = results(tmp_path / "plain", "bert", file, {})
-    with pytest.warns(UserWarning, match=f"{file}: novelty is unknown") as caught:
-        assert_array_equal(results(tmp_path / "odd", "bert", file, {"novelty": 1}), expected)
-    assert [warning.filename for warning in caught] == [__file__]
+@pytest.mark.parametrize("value", [1, False])
+def test_an_unknown_key_is_refused(tmp_path, file, value):
+    with pytest.raises(ValueError, match=f"{file}: novelty is unknown"):
+        results(tmp_path, "bert", file, {"novelty": value})
 
 
-def test_a_key_in_the_wrong_file_is_ignored(tmp_path):
-    edit(tiny_embedder(tmp_path) / PROMPTS, max_seq_length=5)
-    with pytest.warns(UserWarning, match=f"{PROMPTS}: max_seq_length is unknown"):
-        assert Embedder.from_pretrained(tmp_path).max_length == MAX_LENGTH
+def test_a_key_in_the_wrong_file_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=f"{PROMPTS}: max_seq_length is unknown"):
+        results(tmp_path, "bert", PROMPTS, {"max_seq_length": 5})
+
+
+def test_rotary_positions_are_not_cut_short_of_the_stated_length(tmp_path):
+    edit(tiny_embedder(tmp_path, "modernbert") / MODULE, max_seq_length=100)
+    with pytest.raises(ValueError, match=r"max_seq_length 100 .* pass max_length=66"):
+        Embedder.from_pretrained(tmp_path)
+    assert Embedder.from_pretrained(tmp_path, max_length=66).max_length == 66
+
+
+def test_token_types_that_depend_on_the_release_of_transformers_must_be_stated(tmp_path):
+    expected = results(tmp_path, "reranker", CONFIG, {"transformers_version": "4.40.0"})
+    edit(tmp_path / TOKENIZER, tokenizer_class="PreTrainedTokenizerFast")
+    with pytest.raises(ValueError, match="model_input_names must be set"):
+        Reranker.from_pretrained(tmp_path)
+    edit(tmp_path / TOKENIZER, model_input_names=["input_ids", "token_type_ids"])
+    assert_array_equal(Reranker.from_pretrained(tmp_path).predict([TEXTS]), expected)
+
+
+def test_an_unpooled_prompt_that_ends_in_a_special_token(tmp_path):
+    edit(tiny_embedder(tmp_path) / POOLING, include_prompt=False)
+    got = Embedder.from_pretrained(tmp_path).encode("b c", prompt="a [SEP]", normalize=False)
+    assert_allclose(got, Reference(tmp_path).hidden("a [SEP]b c")[3:].mean(axis=0), atol=2e-5)
+    edit(tmp_path / "tokenizer.json", post_processor=None)
+    with pytest.raises(ValueError, match=r"ends in the special token '\[SEP\]'"):
+        Embedder.from_pretrained(tmp_path).encode("b c", prompt="a [SEP]")
 
 
 @pytest.mark.parametrize(
@@ -160,8 +183,8 @@ def test_a_key_in_the_wrong_file_is_ignored(tmp_path):
         ("modernbert", {"num_hidden_layers": 2}, "layers.2"),
     ],
 )
-def test_unused_weights_get_a_warning(tmp_path, architecture, changes, tensor):
-    with pytest.warns(UserWarning, match=f"config.json .* unused, such as .*{tensor}"):
+def test_unused_weights_are_refused(tmp_path, architecture, changes, tensor):
+    with pytest.raises(ValueError, match=f"config.json .* unused, such as .*{tensor}"):
         results(tmp_path, architecture, CONFIG, changes)
 
 

@@ -1,5 +1,6 @@
 """The calls and modules that fastattn.models shares with sentence-transformers."""
 
+import copy
 import json
 import pickle
 
@@ -35,8 +36,8 @@ def test_dense_modules(folder):
     model = Embedder.from_pretrained(folder)
     assert_allclose(model.encode(TEXTS), unit(x @ second["linear.weight"].T), atol=1e-5)
     assert model.get_embedding_dimension() == 7
-    copy = pickle.loads(pickle.dumps(model))
-    assert_array_equal([copy.encode(text) for text in TEXTS], model.encode(TEXTS))
+    twin = pickle.loads(pickle.dumps(model))
+    assert_array_equal([twin.encode(text) for text in TEXTS], model.encode(TEXTS))
 
 
 @pytest.mark.parametrize(
@@ -113,14 +114,50 @@ def test_max_seq_length_can_be_set(tmp_path, kind, call, item):
     assert model.max_length == POSITIONS
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "wrong"),
+    [
+        ("truncate_dim", 8, 0),
+        ("prompts", {"query": "b: "}, {"query": 3}),
+        ("default_prompt_name", "query", 3),
+        ("similarity_fn_name", "manhattan", "maxsim"),
+    ],
+)
+def test_an_attribute_acts_as_the_checkpoints_setting(folder, name, value, wrong):
+    def results(model):
+        a, b = model.encode(TEXTS), model.encode_query(TEXTS)
+        return [a.tolist(), b.tolist(), model.similarity(a, b).tolist()]
+
+    model = Embedder.from_pretrained(folder)
+    before, twin = results(model), copy.copy(model)
+    setattr(model, name, value)
+    with pytest.raises((TypeError, ValueError), match=name):
+        setattr(model, name, wrong)
+    edit(folder / SETTINGS, **{name: value})
+    expected = results(Embedder.from_pretrained(folder))
+    assert getattr(model, name) == value
+    assert results(model) == results(pickle.loads(pickle.dumps(model))) == expected != before
+    assert results(twin) == before
+
+
+def test_a_prompt_can_be_added_in_place(folder):
+    model = Embedder.from_pretrained(folder)
+    model.prompts["document"] = "b: "
+    assert_array_equal(model.encode_document("a"), model.encode("b: a"))
+
+
+@pytest.mark.parametrize("name", ["activation_fn", "prompts", "default_prompt_name", "tokenizer"])
+def test_an_attribute_that_would_do_nothing_is_refused(tmp_path, name):
+    with pytest.raises(AttributeError, match=name):
+        setattr(Reranker.from_pretrained(tiny_reranker(tmp_path)), name, None)
+
+
 def test_nothing_is_silently_ignored(folder):
     model = Embedder.from_pretrained(folder)
     wrong = {"convert_to_numpy": False, "batch_size": 0, "truncate_dim": 0, "precision": "int8"}
     for name, value in (wrong | {"convert_to_tensor": True}).items():
         with pytest.raises((TypeError, ValueError), match=name):
             model.encode_query("a", **{name: value})
-    with pytest.warns(UserWarning, match="truncate_dim has no effect"):
-        model.truncate_dim = 8
     encoder = Encoder.from_pretrained(folder)
     encoder.max_seq_length = 2
     with pytest.raises(ValueError, match="at most 2 tokens"):
@@ -165,10 +202,8 @@ def test_a_later_tokenizer_format_is_not_called_damaged(folder):
         Embedder.from_pretrained(folder)
 
 
-def test_a_rerankers_chat_template_is_never_dropped_in_silence(tmp_path):
-    edit(tiny_reranker(tmp_path) / "tokenizer_config.json", chat_template="{{ messages }}")
-    with pytest.warns(UserWarning, match="chat_template is not applied"):
-        Reranker.from_pretrained(tmp_path)
-    edit(tmp_path / "tokenizer_config.json", chat_template="{% if role == 'document' %}")
+@pytest.mark.parametrize("template", ["{{ messages }}", "<Document>: {{ messages[1].content }}"])
+def test_a_rerankers_chat_template_is_refused(tmp_path, template):
+    edit(tiny_reranker(tmp_path) / "tokenizer_config.json", chat_template=template)
     with pytest.raises(ValueError, match="chat_template is not supported"):
         Reranker.from_pretrained(tmp_path)

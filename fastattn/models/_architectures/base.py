@@ -45,7 +45,7 @@ class Architecture(ABC):
     hidden: int
     longest: int  # sequence, in tokens
     token_types = 0
-    rescales_longer_texts = False  # elsewhere, so that `longest` is a limit of ours
+    has_position_table = False  # if it has, no library can run a sequence past `longest`
 
     @abstractmethod
     def __init__(self, config: Values) -> None: ...
@@ -56,7 +56,10 @@ class Architecture(ABC):
         return self.longest
 
     def check_overrides(self, config: Values) -> None:
-        """Refuse keys that transformers reads otherwise. A pickle may hold them, and must open."""
+        """Refuse keys that would make transformers compute something else.
+
+        Only a checkpoint is checked: a stored pickle may hold such keys, and must still open.
+        """
         config.choice("transformers_weights", ["model.safetensors"], "model.safetensors")
 
     @abstractmethod

@@ -28,6 +28,7 @@ from fastattn.models._values import SIZE, Values, whole
 
 class Bert(Architecture):
     prefix = "bert"
+    has_position_table = True
     names: Mapping[str, str] = {
         "words": "embeddings.word_embeddings",
         "positions": "embeddings.position_embeddings",

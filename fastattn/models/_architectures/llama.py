@@ -65,6 +65,14 @@ class Llama(Architecture):
         theta = config.read("rope_theta", THETA, 10000.0)
         self.rope = read_rope(rope_section(config), self.heads.size, theta)
 
+    def check_overrides(self, config: Values) -> None:
+        super().check_overrides(config)
+        if config.get("is_causal", True) is None:  # transformers is then causal in some batches
+            raise ValueError(f"{config.place('is_causal')} must be true or false, got null")
+        key = "original_max_position_embeddings"
+        if key in config and (in_rope := rope_section(config).get(key)):
+            config.choice(key, [in_rope])  # transformers prefers the outer one
+
     def norm(self, load: Loader, part: str, size: int | None = None) -> Norm:
         return load.rms_norm(part, size or self.hidden, self.eps)
 
@@ -103,7 +111,7 @@ class Llama(Architecture):
         return forward
 
     def classifier(self, load: Loader, labels: int) -> Classifier:
-        """Of the last token that is not padding, which a tokenizer may have added as an end."""
+        """Scores the last token that is not padding. A tokenizer may end a text with that one."""
         score = load.linear("classifier", self.hidden, labels, bias=False)
         return lambda x, batch: score(x[last_rows(batch.ids != self.padding_id, batch.split)])
 

@@ -7,7 +7,14 @@ from collections.abc import Callable, Mapping
 from fastattn._blocks import Attention, Mlp
 from fastattn.models._architectures.base import EPS, LAYERS, read_activation, read_heads
 from fastattn.models._architectures.bert import Bert
-from fastattn.models._architectures.rotary import POSITIONS, THETA, read_rope, rope_section
+from fastattn.models._architectures.rotary import (
+    FACTOR,
+    POSITIONS,
+    THETA,
+    DynamicRope,
+    read_rope,
+    rope_section,
+)
 from fastattn.models._loader import Loader
 from fastattn.models._values import SIZE, Values, whole
 
@@ -16,6 +23,7 @@ _EXTRAPOLATED = 8192  # tokens that its authors allow, beyond the 2,048 of train
 
 class NomicBert(Bert):
     prefix = "nomic_bert"
+    has_position_table = False
     names: Mapping[str, str] = {
         **Bert.names,
         "first_norm": "emb_ln",
@@ -27,7 +35,7 @@ class NomicBert(Bert):
         "down": "encoder.layers.{}.mlp.fc2",
         "mlp_norm": "encoder.layers.{}.norm2",
     }
-    # Its `auto_map` names its authors' code, whose other forms are chosen by these keys.
+    # `auto_map` is allowed, as it names the authors' own code. These keys choose variants of it.
     refused = (
         *("is_decoder", "is_causal", "causal", "prenorm", "parallel_block", "use_rms_norm"),
         *("qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "moe_every_n_layers"),
@@ -51,15 +59,19 @@ class NomicBert(Bert):
         self.eps = config.read(key("layer_norm_eps", "layer_norm_epsilon"), EPS, 1e-12)
         self.token_types = config.read("type_vocab_size", whole(0, 2**24), 2)
         theta = config.read(key("rope_theta", "rotary_emb_base"), THETA, 1000.0)
+        self.positions = 0
+        self.trained = config.read("max_position_embeddings", POSITIONS, 2048)
+        self.longest = max(self.trained, _EXTRAPOLATED)
         rope = rope_section(config)
-        is_dynamic = rope.get("rope_type") == "dynamic"  # which is plain up to the trained length
+        is_dynamic = rope.get("rope_type") == "dynamic"
         if is_dynamic:
             rope["rope_type"] = "default"
         self.rope = read_rope(rope, self.heads.size, theta)
-        self.positions = 0
-        self.trained = config.read("max_position_embeddings", POSITIONS, 2048)
-        self.rescales_longer_texts = is_dynamic or bool(config.get("rotary_scaling_factor"))
-        self.longest = max(self.trained, 0 if self.rescales_longer_texts else _EXTRAPOLATED)
+        if is_dynamic and (factor := rope.optional("factor", FACTOR)):
+            theta = rope.read("rope_theta", THETA, theta)
+            self.rope = DynamicRope(self.heads.size, theta, factor, self.trained)
+        elif is_dynamic or config.get("rotary_scaling_factor"):
+            self.longest = self.trained  # past this, the authors' code and transformers disagree
 
     @property
     def context(self) -> int:
