@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from fastattn._core.quantize import checked_quantize
 from fastattn.fused._visibility import Visibility
 from fastattn.integrations._operator import Arguments, Operator, no_gradient
 from fastattn.integrations._tensors import (
+    as_array,
     as_tensor,
     expect_tensors,
     is_traced,
@@ -21,58 +21,64 @@ from fastattn.integrations._tensors import (
     plain_arrays,
 )
 
-_OPEN = 2**63 - 1
+_OPEN = 2**63 - 1  # a side of a window, or a count of chunks, that sets no limit
+_SMALL = 2**13  # elements, up to which copying a result costs less than the checks on `out=`
 _SPLITS = "lengths", "offsets", "kv_lengths", "kv_offsets"
 _INTEGERS = *_SPLITS, "index", "page_table", "q_offset"
 _REALS = "scale", "softcap", "dropout"
 _CONSTANTS = "bias", "alibi_slopes", "relative_bias", "sinks"
 
 
-def call(operator: Operator, arguments: Arguments, *, by_token: bool = False) -> Tensor:
-    """The operator's first result, in the type of the data.
+def call(operator: Operator, arguments: Arguments, *, like: Tensor | None = None) -> Tensor:
+    """The operator's first result, in the type of the data, and in memory that PyTorch owns.
 
-    `by_token` asks dense attention for a contiguous (batch, length, heads, dim).
+    It is contiguous, or has its axes in memory in the same order as `like`, which has its shape.
     """
     if arguments.get("dropout") and arguments.get("seed") is None:
-        arguments = arguments | {"seed": draw_seed()}
+        arguments = {**arguments, "seed": draw_seed()}
     # The dispatcher would cost a decoding step as much as its kernel does.
     if not is_traced() and (arrays := plain_arrays(arguments)):
-        if by_token:
-            q, k, v = arrays["q"], arrays["k"], arrays["v"]
-            shape = len(q), q.shape[2], q.shape[1], v.shape[3]
-            output = np.empty(shape, checks.result_type(q, k, v))
-            fastattn.attention(**arrays, out=output.swapaxes(1, 2))
-            return as_tensor(output)
-        result = getattr(fastattn, operator.name)(**arrays)
-        return as_tensor(result[0] if type(result) is tuple else result)
+        function = getattr(fastattn, operator.name)
+        if arrays[operator.data[0]].size <= _SMALL:
+            result = function(**arrays)
+            output = as_tensor(result[0] if type(result) is tuple else result)
+            if like is None:
+                return output.clone()
+            return torch.empty_like(like, dtype=output.dtype).copy_(output)
+        like = operator.fake(arguments)[0] if like is None else like
+        output = torch.empty_like(like, dtype=operator.data_type(arguments))
+        function(**arrays, out=as_array("out", output))
+        return output
 
     given = _by_schema({name: x for name, x in arguments.items() if x is not None})
-    if _is_transformed(given[next(iter(operator.arguments))]):
+    if _is_transformed(given[operator.data[0]]):
         from fastattn.integrations._transforms import under_transform  # it loads the compiler
 
         output, *_ = under_transform(operator, given)
     else:
         output, *_ = operator(given)
-    if "lse" in operator.results:
-        q, k, v = (given[name].dtype for name in list(operator.arguments)[:3])
-        output = output.to(torch.promote_types(torch.promote_types(q, k), v))
-    return output.transpose(1, 2).contiguous() if by_token else output
+    output = output.to(operator.data_type(given))
+    # A sum is laid out like its first term. `copy_` would fail under a vmap over k or v alone.
+    return output if like is None else torch.zeros_like(like, dtype=output.dtype) + output
 
 
 def draw_seed() -> Tensor:
-    """From PyTorch's generator. As a tensor, a graph draws it again on each run."""
+    """A seed from PyTorch's generator. It is a tensor so that a graph draws a new one each run."""
     return torch.randint(_OPEN, (), device="cpu")
 
 
 def _is_transformed(first: Tensor) -> bool:
-    """By `torch.func`, except for `functionalize`, which takes no autograd function."""
+    """Whether a `torch.func` transform is active, other than `functionalize`.
+
+    The others need an autograd function, which `functionalize` refuses.
+    """
     return torch._C._are_functorch_transforms_active() and (
         torch.compiler.is_compiling() or not torch._is_functional_tensor(first)
     )
 
 
 def _integer_tensor(value: Any) -> Tensor:
-    """`torch.tensor` would let a tracer freeze a symbolic size."""
+    """Like `torch.tensor`, which a tracer would record with each symbolic size as a constant."""
     if isinstance(value, (int, torch.SymInt)):
         return torch.scalar_tensor(value, dtype=torch.int64, device="cpu")
     if _is_symbolic(value):
@@ -86,11 +92,11 @@ def _is_symbolic(value: object) -> bool:
 
 
 def _by_schema(given: Arguments) -> Arguments:
-    """Checked, and in the types that an operator takes."""
-    given |= {name: splits.last_level(given[name]) for name in _SPLITS if name in given}
+    """The arguments, checked and converted to the types of an operator's schema."""
+    given.update({name: splits.last_level(given[name]) for name in _SPLITS if name in given})
     if not torch.compiler.is_compiling():
-        given |= _checked({name: x for name, x in given.items() if not _is_symbolic(x)})
-    given |= {name: float(given[name]) for name in _REALS if name in given}
+        given.update(_checked({name: x for name, x in given.items() if not _is_symbolic(x)}))
+    given.update({name: float(given[name]) for name in _REALS if name in given})
     has_backward = needs_grad(*given.values())
     if has_backward and "quantize" in given:
         raise no_gradient("a call with quantize")
@@ -102,7 +108,7 @@ def _by_schema(given: Arguments) -> Arguments:
             given[name] = x.clone() if has_backward else x  # the caller may go on to change it
         elif x is not None:
             given[name] = _integer_tensor(x)
-    if not isinstance(seed := given.get("seed"), Tensor | None):
+    if (seed := given.get("seed")) is not None and not isinstance(seed, Tensor):
         given["seed"] = torch.tensor(seed - 2**64 * (seed > _OPEN), device="cpu")
     if "window" in given:
         given["window"] = [_OPEN if side is None else side for side in given["window"]]
@@ -113,7 +119,7 @@ def _by_schema(given: Arguments) -> Arguments:
 
 
 def _checked(given: Arguments) -> Arguments:
-    """Our own errors, where the dispatcher's would be obscure. A compiler cannot follow these."""
+    """Raise clear errors for bad options, ahead of the dispatcher's. Return any it converted."""
     Visibility(**{name: given[name] for name in ("causal", "window", "chunk") if name in given})
     checked_quantize(given.get("quantize"))
     plain: Arguments = {}

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from fastattn.integrations._tensors import as_array, as_tensor, is_in_forward_mode
+from fastattn.integrations._tensors import as_array, as_tensor, is_in_forward_mode, result_type
 
 Arguments: TypeAlias = dict[str, Any]  # by name, without those that are None
 Results: TypeAlias = tuple[Tensor, ...]
@@ -22,9 +22,10 @@ class Operator:
     """`torch.ops.fastattn.<name>`, with a fake form, a derivative and a rule for `vmap`.
 
     Args:
-        arguments: The schema's type for each name. Optional ones default to None.
+        data: The names of the first arguments, the tensors whose types decide the result's.
+        options: The schema's type for each other argument. Optional ones default to None.
         results: Their names. Only the first has a gradient.
-        kernel: Takes the arguments by name, as arrays, and gives the results.
+        kernel: Takes the arguments by name, as arrays, and `out`. Gives the results.
         fake: Takes the arguments, and gives empty contiguous results.
         gradient: Takes "grad" and any of these arguments and results, and gives the gradients of
             the first arguments.
@@ -34,7 +35,8 @@ class Operator:
     def __init__(
         self,
         name: str,
-        arguments: Mapping[str, str],
+        data: tuple[str, ...],
+        options: Mapping[str, str],
         results: tuple[str, ...],
         *,
         kernel: Callable[..., Any],
@@ -42,8 +44,10 @@ class Operator:
         gradient: Operator | None = None,
         fold: Callable[[Arguments, Mapping[str, int], int], Arguments | None] | None = None,
     ) -> None:
-        self.name, self.arguments, self.results = name, dict(arguments), results
-        self._kernel, self._fake, self._gradient, self._fold = kernel, fake, gradient, fold
+        arguments = dict.fromkeys(data, "Tensor") | dict(options)
+        self.name, self.arguments, self.results = name, arguments, results
+        self.data, self.fake = data, fake
+        self._kernel, self._gradient, self._fold = kernel, gradient, fold
         declared = (
             f"{kind} {key}{'=None' * kind.endswith('?')}" for key, kind in arguments.items()
         )
@@ -56,23 +60,32 @@ class Operator:
         _LIBRARY.impl(name, self._run, "CPU")
         torch.library.register_fake(self.op, lambda *args: _returned(fake(self._named(args))))
         torch.library.register_autograd(self.op, self._backward_once, setup_context=self.save)
-        if hasattr(torch.library, "register_vmap"):  # since PyTorch 2.5
-            torch.library.register_vmap(self.op, self._vmap)
+        torch.library.register_vmap(self.op, self._vmap)
 
     def __call__(self, arguments: Arguments) -> Results:
         return as_tuple(self.op(**{x: arguments[x] for x in self.arguments if x in arguments}))
+
+    def data_type(self, arguments: Arguments) -> torch.dtype:
+        return result_type([arguments[name].dtype for name in self.data])
 
     def _named(self, args: Any) -> Arguments:
         return {name: x for name, x in zip(self.arguments, args, strict=False) if x is not None}
 
     def _run(self, *args: Any) -> Tensor | Results:
-        if is_in_forward_mode():  # any tangent is out of sight here, and would count as zero
+        if is_in_forward_mode():  # PyTorch has stripped the tangents, and would take ours for zero
             raise NotImplementedError("fastattn has no forward-mode derivative")
+        given = self._named(args)
         arrays = {
-            name: as_array(name, x) if isinstance(x, Tensor) else x
-            for name, x in self._named(args).items()
+            name: as_array(name, x) if isinstance(x, Tensor) else x for name, x in given.items()
         }
-        return _returned(tuple(map(as_tensor, as_tuple(self._kernel(**arrays)))))
+        # PyTorch allocates the results, since it cannot resize or free memory that NumPy owns.
+        results = self.fake(given)
+        written = len(results) if "grad" in given else 1  # as many as `out` takes
+        out = _returned(tuple(as_array("out", x) for x in results[:written]))
+        others = as_tuple(self._kernel(**arrays, out=out))[written:]
+        for result, array in zip(results[written:], others, strict=True):
+            result.copy_(as_tensor(array))
+        return _returned(results)
 
     def save(self, ctx: Any, inputs: Any, output: Tensor | Results) -> None:
         known = self._named(inputs) | dict(zip(self.results, as_tuple(output), strict=True))
@@ -114,7 +127,7 @@ class Operator:
             results = as_tuple(self.op(**folded))
         elif not info.batch_size:
             one = given | {name: given[name].sum(axes[name]) for name in axes}  # for its shapes
-            results = tuple(x.new_empty(0, *x.shape) for x in self._fake(one))
+            results = tuple(x.new_empty(0, *x.shape) for x in self.fake(one))
         else:
             calls = (
                 self.op(**given | {name: given[name].select(axes[name], i) for name in axes})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ import fastattn
 from fastattn._core import checks
 from fastattn._core.checks import Array
 from fastattn.integrations._operator import Arguments, Operator, Results
+from fastattn.integrations._tensors import result_type
 
 
 def _tensors(*names: str) -> dict[str, str]:
@@ -23,9 +24,8 @@ def _optional(*names: str) -> dict[str, str]:
     return dict.fromkeys(names, "Tensor?")
 
 
-def _empty(shape: tuple[int, ...], *operands: Tensor, least: torch.dtype = torch.bool) -> Tensor:
-    dtype = reduce(torch.promote_types, [x.dtype for x in operands], least)
-    return operands[0].new_empty(shape, dtype=dtype)
+def _empty(shape: tuple[int, ...], *operands: Tensor) -> Tensor:
+    return operands[0].new_empty(shape, dtype=result_type([x.dtype for x in operands]))
 
 
 def _gradient(
@@ -40,12 +40,19 @@ def _gradient(
     def fake(given: Arguments) -> Results:
         return tuple(_empty(given[x].shape, given["grad"], *map(given.get, data)) for x in data)
 
-    arguments = _tensors("grad", *data, *saved) | dict(options)
     results = tuple(f"grad_{x}" for x in data)
-    return Operator(f"{name}_backward", arguments, results, fake=fake, **rest)
+    return Operator(
+        f"{name}_backward",
+        ("grad", *data),
+        _tensors(*saved) | dict(options),
+        results,
+        fake=fake,
+        **rest,
+    )
 
 
-# Fused attention. An open side of a window or of chunks is 2**63 - 1, and a seed has a sign.
+# Fused attention. A schema's lists cannot hold None, so 2**63 - 1 stands for "no limit" in `window`
+# and `chunk`. A seed's 64 unsigned bits travel in a signed tensor.
 
 _QKV, _OUTPUTS = ("q", "k", "v"), ("output", "lse")
 _SHARED = {
@@ -61,7 +68,8 @@ _PAGED = _tensors("page_table", "kv_lengths") | _optional("lengths", "offsets") 
 
 
 def _seeded(name: str, seed: Array | None = None, **arguments: Any) -> Any:
-    checks.expect_forward_seed(arguments.get("dropout", 0), seed)  # an operator is pure
+    # Dropout must come with a seed: a compiler assumes that equal arguments give equal results.
+    checks.expect_forward_seed(arguments.get("dropout", 0), seed)
     return getattr(fastattn, name)(**arguments, seed=None if seed is None else int(seed) % 2**64)
 
 
@@ -73,12 +81,13 @@ def _attend(name: str, q: Array, **arguments: Any) -> Any:
 
 def _fake_attention(data: tuple[str, ...], given: Arguments) -> Results:
     q, k, v = (given[name] for name in data)
-    shapes = (*q.shape[:-1], v.shape[-1]), q.shape[:-1]
-    return tuple(_empty(shape, q, k, v, least=torch.float32) for shape in shapes)
+    shapes = (*q.shape[:-1], *v.shape[-1:]), q.shape[:-1]
+    dtype = result_type([q.dtype, k.dtype, v.dtype, torch.float32])
+    return tuple(q.new_empty(shape, dtype=dtype) for shape in shapes)
 
 
 def _as_leading_axis(given: Arguments, axes: Mapping[str, int], size: int) -> Arguments | None:
-    """Dense attention takes any leading axes, unless an option goes by the batch entry."""
+    """Make the vmapped axis a batch axis. None if a seed or a per-entry option prevents that."""
     shared_ranks = {"alibi_slopes": 1, "relative_bias": 2, "sinks": 1, "q_offset": 0}
     rank, folded = given["q"].ndim + ("q" not in axes), dict(given)
     for name, x in given.items():
@@ -102,7 +111,8 @@ def _attention(
     backward = partial(_seeded, f"{name}_backward")
     return Operator(
         name,
-        _tensors(*data) | dict(options) | {"quantize": "str?"},
+        data,
+        dict(options) | {"quantize": "str?"},
         _OUTPUTS,
         kernel=partial(_attend, name),
         fake=partial(_fake_attention, data),
@@ -120,12 +130,13 @@ PAGED_ATTENTION = _attention("paged_attention", _PAGED, ("q", "key_pages", "valu
 
 def _fake_weights(given: Arguments) -> Results:
     q, k = given["q"], given["k"]
-    return (_empty((*q.shape[:-1], k.shape[-2]), q, k),)
+    return (_empty((*q.shape[:-1], *k.shape[-2:-1]), q, k),)
 
 
 ATTENTION_WEIGHTS = Operator(
     "attention_weights",
-    _tensors("q", "k") | _DENSE,
+    ("q", "k"),
+    _DENSE,
     ("weights",),
     kernel=partial(_seeded, "attention_weights"),
     fake=_fake_weights,
@@ -137,15 +148,18 @@ _BAND = "queries", "keys", "values"
 
 
 def _fake_band(given: Arguments) -> Results:
-    queries, keys, values = data = [given[name] for name in _BAND]
-    taps = queries.shape[-1] - keys.shape[-1]
-    width = values.shape[-1] + (taps if given.get("output_context") else 0)
-    return tuple(_empty((*queries.shape[:-1], last), *data) for last in (width, taps))
+    data = [given[name] for name in _BAND]
+    # Bad shapes must get past this, to the kernel's own errors.
+    query_dim, key_dim, value_dim = (x.shape[-1] if x.ndim else 0 for x in data)
+    taps = max(query_dim - key_dim, 0)
+    width = value_dim + (taps if given.get("output_context") else 0)
+    return tuple(_empty((*data[0].shape[:-1], last), *data) for last in (width, taps))
 
 
 RESTRICTED_ATTENTION = Operator(
     "restricted_attention",
-    _tensors(*_BAND) | {"scale": "float?", "output_context": "bool?"},
+    _BAND,
+    {"scale": "float?", "output_context": "bool?"},
     ("output", "weights"),
     kernel=fastattn.restricted_attention,
     fake=_fake_band,
@@ -164,7 +178,8 @@ _SPLIT = _optional("lengths", "offsets", "index")
 
 SEQUENCE_SOFTMAX = Operator(
     "sequence_softmax",
-    _tensors("x") | _SPLIT,
+    ("x",),
+    _SPLIT,
     ("y",),
     kernel=fastattn.sequence_softmax,
     fake=lambda given: (_empty(given["x"].shape, given["x"]),),

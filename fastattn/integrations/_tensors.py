@@ -15,7 +15,8 @@ from fastattn._core.checks import Array, DType
 
 _PLAIN = Tensor, torch.nn.Parameter
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
-_Memory = ctypes.c_char * (sys.maxsize // 2)  # from an address on, as far as any strides reach
+# A buffer type long enough for any tensor, so that NumPy can view memory from a bare address.
+_Memory = ctypes.c_char * (sys.maxsize // 2)
 _DTYPES: dict[torch.dtype, DType] = {  # bfloat16 joins them once it is needed
     getattr(torch, dtype.name): dtype
     for dtype in map(np.dtype, ("?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"))
@@ -104,10 +105,17 @@ def _rare_dtype(name: str, dtype: torch.dtype) -> DType:
 
 
 def as_tensor(array: Array) -> Tensor:
-    """View a result."""
+    """View a result. Its storage cannot be resized, so users get only copies of it."""
     if array.itemsize == 2 and array.dtype != np.float16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def result_type(dtypes: list[torch.dtype]) -> torch.dtype:
+    """The widest floating type. `torch.promote_types` would be recorded in an exported graph."""
+    if torch.float64 in dtypes:
+        return torch.float64
+    return dtypes[0] if all(dtype == dtypes[0] for dtype in dtypes) else torch.float32
 
 
 def with_rank(tensor: Tensor, rank: int) -> Tensor:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import sys
-from typing import Literal
+from typing import Literal, TypedDict
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from typing_extensions import Unpack
 
 from fastattn._core import checks
 from fastattn._core.quantize import Quantize
 from fastattn.fused._visibility import Chunk, Window
 from fastattn.integrations import _ops, _tensors
 from fastattn.integrations._dispatch import call
-from fastattn.integrations._operator import no_gradient
+from fastattn.integrations._operator import Arguments, Operator, no_gradient
 
 __all__ = [
     "paged_attention",
@@ -90,10 +91,33 @@ def scaled_dot_product_attention(
         "quantize": quantize,
         **masks,
     }
-    output = call(_ops.ATTENTION, arguments)
+    # Callers `view` the result, so it needs PyTorch's strides: the query's from its fused kernel,
+    # and otherwise contiguous ones.
+    like_query = not query.is_contiguous() and _pytorch_fuses(
+        query, key, value, attn_mask if masks else None, dropout_p, enable_gqa
+    )
+    output = call(_ops.ATTENTION, arguments, like=q if like_query else None)
     if dropout_p == 1:
         output = output * 0
     return output[0] if q is not query and query.ndim == key.ndim == value.ndim == 2 else output
+
+
+class PackedOptions(TypedDict, total=False):
+    """The keywords that `ragged_attention` and `paged_attention` share, as in `fastattn`."""
+
+    lengths: Tensor | ArrayLike | None
+    offsets: Tensor | ArrayLike | None
+    causal: bool
+    window: Window
+    chunk: Chunk
+    scale: float | None
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    relative_bias: Tensor | None
+    sinks: Tensor | None
+    dropout: float
+    seed: int | None
+    quantize: Quantize
 
 
 def ragged_attention(
@@ -101,26 +125,15 @@ def ragged_attention(
     k: Tensor,
     v: Tensor,
     *,
-    lengths: Tensor | ArrayLike | None = None,
-    offsets: Tensor | ArrayLike | None = None,
     kv_lengths: Tensor | ArrayLike | None = None,
     kv_offsets: Tensor | ArrayLike | None = None,
-    causal: bool = False,
-    window: Window = None,
-    chunk: Chunk = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    relative_bias: Tensor | None = None,
-    sinks: Tensor | None = None,
-    dropout: float = 0.0,
-    seed: int | None = None,
-    quantize: Quantize = None,
+    **options: Unpack[PackedOptions],
 ) -> Tensor:
     """`fastattn.ragged_attention` with autograd. By default PyTorch's generator draws `seed`."""
     _tensors.expect_tensors(q=q, k=k, v=v)
     q, k, v = _tensors.autocast(q, k, v)
-    return call(_ops.RAGGED_ATTENTION, locals())
+    arguments = {"q": q, "k": k, "v": v, "kv_lengths": kv_lengths, "kv_offsets": kv_offsets}
+    return _call_packed(_ops.RAGGED_ATTENTION, arguments, options)
 
 
 def paged_attention(
@@ -129,26 +142,15 @@ def paged_attention(
     value_pages: Tensor,
     page_table: Tensor | ArrayLike,
     kv_lengths: Tensor | ArrayLike,
-    *,
-    lengths: Tensor | ArrayLike | None = None,
-    offsets: Tensor | ArrayLike | None = None,
-    causal: bool = False,
-    window: Window = None,
-    chunk: Chunk = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    relative_bias: Tensor | None = None,
-    sinks: Tensor | None = None,
-    dropout: float = 0.0,
-    seed: int | None = None,
-    quantize: Quantize = None,
+    **options: Unpack[PackedOptions],
 ) -> Tensor:
     """`fastattn.paged_attention`, which has no gradient. Autocast leaves the pages as they are."""
-    _tensors.expect_tensors(q=q, key_pages=key_pages, value_pages=value_pages)
+    data = {"q": q, "key_pages": key_pages, "value_pages": value_pages}
+    _tensors.expect_tensors(**data)
     if _tensors.needs_grad(q, key_pages, value_pages):
         raise no_gradient("an operand of paged_attention")
-    return call(_ops.PAGED_ATTENTION, locals())
+    arguments = {**data, "page_table": page_table, "kv_lengths": kv_lengths}
+    return _call_packed(_ops.PAGED_ATTENTION, arguments, options)
 
 
 def restricted_attention(
@@ -163,8 +165,10 @@ def restricted_attention(
 
     `output_context` appends the weights to it, and gradients flow through them too.
     """
-    _tensors.expect_tensors(queries=queries, keys=keys, values=values)
-    return call(_ops.RESTRICTED_ATTENTION, locals())
+    data = {"queries": queries, "keys": keys, "values": values}
+    _tensors.expect_tensors(**data)
+    options = {"scale": scale, "output_context": output_context}
+    return call(_ops.RESTRICTED_ATTENTION, {**data, **options})
 
 
 def sequence_softmax(
@@ -176,7 +180,30 @@ def sequence_softmax(
 ) -> Tensor:
     """`fastattn.sequence_softmax` with autograd."""
     _tensors.expect_tensors(x=x)
-    return call(_ops.SEQUENCE_SOFTMAX, locals())
+    arguments = {"x": x, "lengths": lengths, "offsets": offsets, "index": index}
+    return call(_ops.SEQUENCE_SOFTMAX, arguments)
+
+
+def _call_packed(operator: Operator, arguments: Arguments, options: PackedOptions) -> Tensor:
+    for name in options:
+        if name not in operator.arguments:
+            raise TypeError(f"{operator.name}() got an unexpected keyword argument {name!r}")
+    return call(operator, {**arguments, **options})
+
+
+def _pytorch_fuses(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, grouped: bool
+) -> bool:
+    """Whether PyTorch would give this call to its fused CPU kernel."""
+    q_axes, k_axes, unbroadcast = [*q.shape], [*k.shape], 1 if grouped else 2
+    return bool(
+        len(q_axes) == len(k_axes) == 4
+        and k_axes == [*v.shape]
+        and (q_axes[:unbroadcast], q_axes[3]) == (k_axes[:unbroadcast], k_axes[3])
+        and q.stride(3) == k.stride(3) == v.stride(3) == 1
+        and (mask is None or mask.ndim != 3)
+        and not dropout
+    )
 
 
 def _mask_or_bias(attn_mask: Tensor, rank: int) -> dict[str, Tensor]:

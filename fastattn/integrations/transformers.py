@@ -84,7 +84,7 @@ def _attention(
         extras = options.get("mask"), options.get("bias")
         if all(x is None for x in extras) and not output_attentions:
             return _packed(
-                q, k, v, cu_seq_lens_q, cu_seq_lens_k, options | {"quantize": quantize}
+                q, k, v, cu_seq_lens_q, cu_seq_lens_k, {**options, "quantize": quantize}
             ), None
         same = _sequence_ids(cu_seq_lens_q, q)[:, None] == _sequence_ids(cu_seq_lens_k, k)
         options["mask"] = same if options.get("mask") is None else same & options["mask"]
@@ -98,7 +98,10 @@ def _attention(
             )
         options["seed"] = draw_seed() if dropout else None
         weights = call(_ops.ATTENTION_WEIGHTS, options)
-    return call(_ops.ATTENTION, options | {"v": v, "quantize": quantize}, by_token=True), weights
+    options.update(v=v, quantize=quantize)
+    # Models make q by transposing (batch, length, heads, dim), so a result like it needs no copy.
+    like = None if q.is_contiguous() or q.shape[3] != v.shape[3] else q
+    return call(_ops.ATTENTION, options, like=like).transpose(1, 2).contiguous(), weights
 
 
 def _sequence_ids(offsets: Tensor, x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention as theirs
 from torch.testing import assert_close
 
-from fastattn.integrations import _ops
+from fastattn.integrations import _dispatch, _ops
 from fastattn.integrations.torch import (
     paged_attention,
     ragged_attention,
@@ -252,3 +252,92 @@ def test_functionalize_and_an_empty_vmap():
     (x,) = operands([(2, 3, 4)])
     assert_close(torch.func.functionalize(ours)(x, x, x), theirs(x, x, x))
     assert torch.vmap(partial(sequence_softmax, lengths=[2, 4]))(torch.ones(0, 6)).shape == (0, 6)
+
+
+def by_token(*shape):
+    return torch.randn(shape).transpose(-3, -2)
+
+
+LAYOUTS = {
+    "by token": lambda n: ([by_token(2, n, 4, 16)] * 3, {}),
+    "contiguous": lambda n: ([torch.randn(2, 4, n, 16), *[by_token(2, n, 4, 16)] * 2], {}),
+    "length first": lambda n: ([torch.randn(n, 2, 4, 16).permute(1, 2, 0, 3)] * 3, {}),
+    "one projection": lambda n: (torch.randn(2, n, 3, 4, 16).permute(2, 0, 3, 1, 4).unbind(), {}),
+    "bfloat16": lambda n: ([by_token(2, n, 4, 16).bfloat16()] * 3, {"is_causal": True}),
+    "padding": lambda n: ([by_token(2, n, 4, 16)] * 3, {"attn_mask": torch.randn(2, 1, 1, n)}),
+    "mask by head": lambda n: ([by_token(2, n, 4, 16)] * 3, {"attn_mask": torch.randn(4, n, n)}),
+    "narrow values": lambda n: ([*[by_token(2, n, 4, 16)] * 2, by_token(2, n, 4, 8)], {}),
+    "shared keys": lambda n: ([by_token(2, n, 4, 16), *[by_token(1, n, 4, 16)] * 2], {}),
+    "no batch": lambda n: ([by_token(n, 4, 16)] * 3, {}),
+    "dim first": lambda n: ([torch.randn(2, 4, 16, n).mT] * 3, {}),
+    "dropout": lambda n: ([by_token(2, n, 4, 16)] * 3, {"dropout_p": 1e-12}),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("mode", ["small", "large", "gradient", "compiled"])
+def test_results_have_pytorchs_strides(layout, mode):
+    inputs, options = LAYOUTS[layout](80 if mode == "large" else 12)
+    inputs = [x.detach().requires_grad_(mode == "gradient") for x in inputs]
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    got = (compiled if mode == "compiled" else ours)(*inputs, **options)
+    tolerance = 0.03 if layout == "bfloat16" else 1e-5
+    assert_close(got, theirs(*inputs, **options), check_stride=True, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: f,
+        lambda f: torch.compile(f, fullgraph=True, dynamic=True),
+        lambda f: torch.func.grad(lambda *x: f(*x).square().sum()),
+        lambda f: lambda q, k: torch.vmap(f, (None, 0))(q, torch.stack([k, -k])),
+    ],
+    ids=["eager", "inductor", "grad", "vmap"],
+)
+def test_heads_are_merged_by_a_view(transform):
+    def model(q, k):
+        return ours(q, k, k).transpose(1, 2).view(2, -1, 64)
+
+    def expected(q, k):
+        return ((q @ k.mT / 4).softmax(-1) @ k).transpose(1, 2).reshape(2, -1, 64)
+
+    q, k = by_token(2, 12, 4, 16), by_token(2, 9, 4, 16)
+    got = transform(model)(q, k)
+    assert_close(got, transform(expected)(q, k), atol=1e-4, rtol=1e-4)
+
+
+@every_call
+@pytest.mark.parametrize("mode", ["small", "large", "gradient"])
+def test_results_and_gradients_can_be_freed(name, mode, monkeypatch):
+    function, shapes = CALLS[name]
+    inputs = operands(shapes, grad=mode == "gradient" and name != "paged")
+    expected = function(*inputs)
+    if mode == "large":
+        monkeypatch.setattr(_dispatch, "_SMALL", 0)
+    output, grads = with_gradients(function, inputs)
+    assert torch.equal(output, expected)
+    for result in output, *(grads or ()):
+        assert result.untyped_storage().resize_(0).nbytes() == 0
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (restricted_attention, [(9000, 2), (9002, 5), (9002, 3)]),
+        (restricted_attention, [(9000, 6), (), ()]),
+        (partial(ragged_attention, lengths=[9000]), [(9000, 1, 2), (9000, 1, 2), ()]),
+    ],
+)
+def test_bad_shapes_are_named_though_the_result_is_allocated_first(function, shapes, grad):
+    with pytest.raises(ValueError, match="must"):
+        function(*[torch.ones(shape, requires_grad=grad) for shape in shapes])
+
+
+@pytest.mark.parametrize("name", ["ragged", "paged"])
+@pytest.mark.parametrize("keyword", ["casual", "out", "return_lse"])
+def test_an_unknown_keyword_is_refused(name, keyword):
+    function, shapes = CALLS[name]
+    with pytest.raises(TypeError, match=f"unexpected keyword argument '{keyword}'"):
+        function(*operands(shapes), **{keyword: True})
