@@ -1,6 +1,7 @@
-"""Embed a corpus that is split into UTF-8 files of one text a line, on a Dask cluster.
+"""Embed a corpus that is split into UTF-8 files, on a Dask cluster.
 
-Each file becomes a .npy file of the same name, with the bits that one process would give.
+Each file becomes a .npy file of the same name, with the bits that one process would give. Files are
+read, and protected from being replaced, as by `fastattn embed`.
 """
 
 import argparse
@@ -11,6 +12,8 @@ import numpy as np
 from distributed import Client, LocalCluster, WorkerPlugin, get_worker
 
 import fastattn
+from fastattn._cli.reading import read_texts
+from fastattn._cli.writing import open_output, protect_output
 from fastattn.models import Embedder
 
 
@@ -28,13 +31,10 @@ class Model(WorkerPlugin):  # type: ignore[misc]
 
 
 def embed_file(source: Path, target: Path) -> int:
-    with source.open(encoding="utf-8-sig", newline="\n") as file:
-        texts = [line.removesuffix("\n").removesuffix("\r") for line in file]
-    embeddings = get_worker().plugins[Model.name].embedder.encode(texts)
-    partial = target.with_suffix(".tmp")
-    with partial.open("wb") as output:
-        np.save(output, embeddings)
-    partial.replace(target)
+    with source.open("rb") as file:
+        texts = list(protect_output(target, "embed", read_texts(file, source)))
+    with open_output(target) as output:
+        np.save(output, get_worker().plugins[Model.name].embedder.encode(texts))
     return len(texts)
 
 

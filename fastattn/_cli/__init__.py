@@ -1,14 +1,29 @@
-"""The `fastattn` command: its arguments, and how it ends."""
+"""The `fastattn` command: its subcommands, its arguments, and how it ends."""
 
 import argparse
+import json
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib import metadata
+from itertools import chain
 from pathlib import Path
+from typing import Any, BinaryIO
 
-from fastattn._cli import commands
-from fastattn._cli.formats import FORMATS
+import fastattn
+from fastattn._cli.reading import FORMATS, batches, read_texts
+from fastattn._cli.writing import (
+    is_npy,
+    open_output,
+    protect_output,
+    refuse_input_as_output,
+    write_hits,
+    write_json_lines,
+    write_npy,
+)
 
 FAILED, INTERRUPTED, PIPE_CLOSED = 1, 130, 141  # the last two as a shell reports the signals
 
@@ -36,6 +51,68 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _info(_: Namespace) -> None:
+    try:
+        version = metadata.version("fastattn")
+    except metadata.PackageNotFoundError:  # a checkout that was built in place
+        version = None
+    print(json.dumps({"version": version, **fastattn.info()}))
+
+
+def _embed(args: Namespace) -> None:
+    from fastattn.models import Embedder  # an extra, which `info` does without
+
+    write = write_npy if is_npy(args.output) else write_json_lines
+    with _files(args) as (texts, output):
+        model = _load(Embedder, args)
+        blocks = (
+            model.encode(batch, prompt=args.prompt, prompt_name=args.prompt_name) for batch in texts
+        )
+        write(blocks, output)
+
+
+def _rerank(args: Namespace) -> None:
+    from fastattn.models import Reranker
+
+    if args.top and is_npy(args.output):
+        raise ValueError("--top writes JSON Lines, so --output cannot be a .npy file")
+    write = write_npy if is_npy(args.output) else write_json_lines
+    with _files(args) as (texts, output):
+        model = _load(Reranker, args)
+        if args.top:
+            documents = chain.from_iterable(texts)
+            hits = model.rank(args.query, documents, top_k=args.top, return_documents=True)
+            write_hits(hits, output)
+        else:
+            blocks = (model.predict([(args.query, text) for text in batch]) for batch in texts)
+            write(blocks, output)
+
+
+def _load(kind: Any, args: Namespace) -> Any:
+    if args.threads:
+        fastattn.set_num_threads(args.threads)
+    return kind.from_pretrained(
+        args.model, revision=args.revision, quantize=args.quantize, max_length=args.max_length
+    )
+
+
+@contextmanager
+def _files(args: Namespace) -> Iterator[tuple[Iterator[list[str]], BinaryIO]]:
+    """Batches of input texts, and the output. Both are opened before a model is fetched."""
+    refuse_input_as_output(args.input, args.output)
+    with ExitStack() as stack:
+        source = stack.enter_context(args.input.open("rb")) if args.input else sys.stdin.buffer
+        output = stack.enter_context(open_output(args.output))
+        texts = read_texts(source, args.input, args.format, args.field, args.encoding)
+        if not args.force:
+            texts = protect_output(args.output, args.command, texts)
+        if sys.stderr and sys.stderr.isatty() and not (source.isatty() or output.isatty()):
+            from tqdm import tqdm
+
+            texts = iter(stack.enter_context(tqdm(texts, unit=" texts", delay=2, leave=False)))
+        yield batches(texts), output
+
+
 def _one_line(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}"
@@ -61,16 +138,16 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fastattn", description="Embed and rerank text on a CPU.", allow_abbrev=False
     )
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, about: str) -> argparse.ArgumentParser:
         return subparsers.add_parser(name, help=about, description=about, allow_abbrev=False)
 
     info = command("info", "print the version, instruction set and thread count as JSON")
-    info.set_defaults(run=commands.info)
+    info.set_defaults(run=_info)
 
     embed = command("embed", "write one embedding for each line or record")
-    embed.set_defaults(run=commands.embed)
+    embed.set_defaults(run=_embed)
     _add_model_arguments(embed)
     _add_file_arguments(embed)
     prompt = embed.add_mutually_exclusive_group()
@@ -78,7 +155,7 @@ def _parser() -> argparse.ArgumentParser:
     prompt.add_argument("--prompt-name", metavar="NAME", help="use this prompt of the checkpoint")
 
     rerank = command("rerank", "score each line or record against a query")
-    rerank.set_defaults(run=commands.rerank)
+    rerank.set_defaults(run=_rerank)
     _add_model_arguments(rerank)
     rerank.add_argument("query", metavar="QUERY", help="what the texts should be relevant to")
     _add_file_arguments(rerank)
@@ -101,9 +178,10 @@ def _add_file_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-i", "--input", type=_file, metavar="FILE", help="lines or records (default: stdin)")
     add("-o", "--output", type=_file, metavar="FILE", help=".npy, or JSON Lines (default: stdout)")
-    add("--format", choices=FORMATS, help="of the input (default: by its name, else lines)")
+    add("--format", choices=FORMATS, help="of the input (default: by its name or its start)")
     add("--field", metavar="NAME", help="the field of a record that holds its text (text)")
-    add("--encoding", type=_text_encoding, default="utf-8", help="of input without a BOM (utf-8)")
+    add("--encoding", type=_text_encoding, default="utf-8-sig", help="of the input (UTF-8)")
+    add("--force", action="store_true", help="replace the output file, whatever it holds")
 
 
 def _file(name: str) -> Path | None:

@@ -1,6 +1,5 @@
 """The `fastattn` command, on tiny generated checkpoints."""
 
-import codecs
 import gzip
 import io
 import json
@@ -43,7 +42,7 @@ def reranker(tmp_path_factory):
 def run(tmp_path, monkeypatch, capsys):
     """Run in an empty folder, in small batches. Returns the status, JSON output and errors."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(reading, "_BATCH_LINES", 2)
+    monkeypatch.setattr(reading, "_BATCH_TEXTS", 4)
 
     def run(*arguments, stdin=None):
         data = PLAIN.encode() if stdin is None else stdin
@@ -55,48 +54,9 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
-class Trickle(io.BytesIO):
-    """Splits marks, characters and CRLFs between reads, as a pipe may."""
-
-    def read1(self, _):
-        return super().read1(3)
-
-
-def lines_of(data, encoding="utf-8"):
-    return list(map(reading.without_ending, reading.read_lines(Trickle(data), encoding)))
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize("ending", ["\n", "\r\n"])
-def test_marks_and_line_endings_do_not_change_the_lines(encoding, ending):
-    text = PLAIN.replace("\n", ending)
-    assert lines_of(f"\ufeff{text}".encode(encoding)) == TEXTS
-    assert lines_of(text.encode(encoding), encoding) == TEXTS
-
-
-@pytest.mark.parametrize(
-    ("data", "lines"), [(b"", []), (codecs.BOM_UTF8, []), (b"\n", [""]), (b"a\nb", ["a", "b"])]
-)
-def test_the_end_of_the_input(data, lines):
-    assert lines_of(data) == lines
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        (b"a\nb\ncaf\xe9\n", "line 3: not valid utf-8"),
-        ("a\nb".encode("utf-16")[:-1], "line 2: not valid utf-16"),
-        ("a\nb".encode("utf-16-le"), "line 1: holds a NUL"),
-        (b"a\rb\r", "CR alone"),
-    ],
-)
-def test_bad_input_names_its_line(data, message):
-    with pytest.raises(ValueError, match=message):
-        lines_of(data)
-
-
 def test_info(run):
     status, [record], _ = run("info")
+    assert record.keys() >= {"version", "isa", "available_isas", "threads", "openmp"}
     assert (status, record["isa"]) == (0, fastattn.info()["isa"])
 
 
@@ -104,16 +64,33 @@ def test_both_formats_hold_the_bits_of_the_library(run, embedder):
     expected = Embedder.from_pretrained(embedder).encode(TEXTS)
     np.testing.assert_array_equal(np.float32(run("embed", embedder)[1]), expected)
     Path("in.txt").write_bytes(PLAIN.encode("utf-16"))
-    assert run("embed", embedder, "-i", "in.txt", "-o", "out.npy") == (0, [], "")
+    files = "--input", "in.txt", "--encoding", "utf-16", "--output", "out.npy"
+    assert run("embed", embedder, *files) == (0, [], "")
     np.testing.assert_array_equal(np.load("out.npy"), expected, strict=True)
-    run("embed", embedder, "-o", "out.npy", stdin=b"")
-    assert np.load("out.npy").shape == (0, expected.shape[1])
+    run("embed", embedder, "-o", "new.npy", stdin=b"")
+    assert np.load("new.npy").shape == (0, expected.shape[1])
 
 
 def test_options_reach_the_model(run, embedder):
     model = Embedder.from_pretrained(embedder, quantize="int8", max_length=4)
     _, rows, _ = run("embed", embedder, "--quantize", "int8", "--max-length", "4", "--prompt", "a ")
     np.testing.assert_array_equal(np.float32(rows), model.encode(TEXTS, prompt="a "))
+
+
+def test_prompt_names_threads_and_dashes(run, embedder, set_threads):
+    _, rows, _ = run("embed", embedder, "--prompt-name=query", "--threads=1", "-i", "-", "-o", "-")
+    assert fastattn.get_num_threads() == 1
+    expected = Embedder.from_pretrained(embedder).encode(TEXTS, prompt="query: ")
+    np.testing.assert_array_equal(np.float32(rows), expected)
+
+
+@pytest.mark.parametrize(("kind", "words"), [(Embedder, ["embed"]), (Reranker, ["rerank", "cat"])])
+def test_the_revision_reaches_the_loader(run, monkeypatch, kind, words):
+    def from_pretrained(name, revision, **_):
+        raise OSError(f"{name} at {revision}")
+
+    monkeypatch.setattr(kind, "from_pretrained", from_pretrained)
+    assert "a/b at old" in run(words[0], "a/b", *words[1:], "--revision", "old")[2]
 
 
 def test_rerank(run, reranker):
@@ -134,6 +111,7 @@ def test_records_give_the_rows_of_their_texts(run, embedder, reranker, command):
     expected = run(*words)
     assert len(expected[1]) == len(TEXTS)
     assert run(*words, "-i", "in.jsonl.gz") == expected
+    assert run(*words, stdin=corpus.encode()) == expected
     assert run(*words, "--format", "csv", "--field", "body", stdin=table.encode()) == expected
 
 
@@ -143,26 +121,68 @@ def test_top_counts_records(run, reranker):
     assert {record["line"]: record["text"] for record in best} == {1: "a\ncat", 2: "dog"}
 
 
-@pytest.mark.parametrize("name", ["out.csv", "out.NPZ", "out.npy.gz"])
-def test_an_output_named_like_another_format_gets_a_warning(run, embedder, name):
-    status, _, warning = run("embed", embedder, "-o", name)
-    assert (status, warning.count("\n")) == (0, 1)
-    assert f"warning: {name} will hold plain JSON Lines" in warning
-    assert list(map(json.loads, Path(name).read_text().splitlines())) == run("embed", embedder)[1]
+@pytest.mark.parametrize("name", ["v.csv", "v.NPZ", "v.bin", "v.npy.gz", "v.json", "v.safetensors"])
+def test_a_format_that_is_not_written_is_refused_before_the_model_loads(run, name):
+    status, _, error = run("embed", "./absent", "-o", name, "--force")
+    assert (status, list(Path().iterdir())) == (1, [])
+    assert "files are not written" in error
+
+
+@pytest.mark.parametrize("name", ["v.npy", "v.jsonl", "v.txt", "v", "tmp.aB3dE5gH7j", "v.2025"])
+@pytest.mark.parametrize("command", ["embed", "rerank"])
+def test_an_earlier_output_is_replaced_but_not_by_nothing(run, embedder, reranker, command, name):
+    words = ["embed", embedder] if command == "embed" else ["rerank", reranker, "cat"]
+    assert run(*words, "-o", name) == (0, [], "")
+    first = Path(name).read_bytes()
+    for nothing in b"", b"\n", b"\xef\xbb\xbf":
+        status, _, error = run(*words, "-o", name, stdin=nothing)
+        assert (status, Path(name).read_bytes()) == (1, first)
+        assert "the input is empty" in error
+    assert run(*words, "-o", name, stdin=b"cat") == (0, [], "")
+    one_row = Path(name).stat().st_size
+    assert run(*words, "-o", name, "--force", stdin=b"") == (0, [], "")
+    assert Path(name).stat().st_size < one_row < len(first)
+
+
+def test_hits_and_scores_replace_each_other(run, reranker):
+    for top in [], ["--top=2"], ["--top=1"], []:
+        assert run("rerank", reranker, "cat", *top, "-o", "out.jsonl") == (0, [], "")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "a cat\n"),
+        ("a.txt", "19.99\n5.5\n"),
+        ("a.jsonl", '{"text": "a"}\n'),
+        ("a.jsonl", "[101,2023]\n"),
+        ("a.jsonl", "[0.5,1e-05]\nmy notes\n"),
+        ("a.npy", "a cat\n"),
+        ("a.npy", np.ones((2, 3))),
+        ("a.npy", np.ones(3, np.float32)),
+        ("a.npy", np.array([None])),
+    ],
+)
+def test_any_other_file_needs_force(run, embedder, name, content):
+    Path(name).write_text(content) if isinstance(content, str) else np.save(name, content)
+    before = Path(name).read_bytes()
+    status, _, error = run("embed", "./absent", "-o", name)
+    assert (status, Path(name).read_bytes()) == (1, before)
+    assert "is not an output of embed; --force" in error
+    assert run("embed", embedder, "-o", name, "--force") == (0, [], "")
+    assert Path(name).read_bytes() != before
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["-o", "old.npy"], "standard input, line 4"),
+        (["-o", "old.npy", "--force"], "standard input: line 4"),
         (["-i", "absent.txt", "-o", "old.npy"], "absent.txt: No such file"),
         (["-o", "absent/new.npy"], "absent/new.npy: No such file"),
-        (["-i", "old.npy", "-o", "old.npy"], "is the input too"),
-        (["--format", "jsonl", "-o", "new.npy"], "standard input, line 4"),
-        (["--field", "body", "-o", "new.npy"], "--field needs records"),
-        (["-i", "in.parquet", "-o", "new.npy"], "Parquet files are not read"),
-        (["-i", "old.npy", "--format", "csv", "--field", "a", "-o", "new.npy"], "no field 'a'"),
-        (["--prompt-name", "unheard", "-o", "new.jsonl"], "unheard"),
+        (["-i", "old.npy", "-o", "old.npy", "--force"], "is the input too"),
+        (["--format", "jsonl", "-o", "new.npy"], "standard input: line 4"),
+        (["-i", "old.npy", "--field", "a", "-o", "new.npy"], "no field 'a'"),
+        (["-i", "old.npy", "--prompt-name", "unheard", "-o", "new.jsonl"], "unheard"),
     ],
 )
 def test_a_failure_is_one_line_and_changes_no_file(run, embedder, arguments, message):
@@ -212,9 +232,11 @@ def shell(tmp_path, embedder, reranker):
         ("rerank --top 1 < a.txt 1<> soft", "standard output is the input too"),
         ("rerank -i a.txt -o /dev/fd/3 3>> a.txt", "/dev/fd/3 is the input too"),
         ("mkfifo fifo; embed -i fifo -o fifo", "fifo is the input too"),
-        ("embed -i a.txt -o /dev/fd/3", "not open for writing"),  # which the input is opened as
-        ("embed -i a.txt -o /dev/stdin < log", "not open for writing"),
-        ("exec 3>> log; (embed -i a.txt -o /proc/$$/fd/3) 3>&-; exit", "not open for writing"),
+        ("cat a.txt | embed -o a.txt", "a.txt exists and is not an output"),
+        ("cat a.txt | rerank -o soft", "soft exists and is not an output"),
+        ("embed -i a.txt -o /dev/stdin < log", "is not an output"),
+        ("embed -i a.txt -o log 9<> log", "is not an output"),
+        ("embed -i a.txt -o stdout.npy >> log", "not a file of its own"),
     ],
 )
 def test_no_name_or_redirection_loses_a_file(shell, tmp_path, line, message):
@@ -233,6 +255,7 @@ def test_no_name_or_redirection_loses_a_file(shell, tmp_path, line, message):
         "rerank -o /dev/fd/3 1<> log 3>> log",
         "embed -o /proc/self/fd/7 7>> log",
         "embed -o log >> log",
+        "embed -o log 1<> log",
         "embed -o /dev/stdout | cat >> log",
         "mkfifo fifo; cat fifo >> log & embed -o fifo; wait",
     ],
@@ -243,35 +266,16 @@ def test_a_stream_keeps_what_it_held(shell, tmp_path, line):
     assert (old, len([json.loads(row) for row in rows])) == ("old", 2)
 
 
-@pytest.mark.parametrize("redirection", ["> log", "| cat > log"])
-def test_an_array_takes_its_place_in_a_stream(shell, tmp_path, embedder, redirection):
-    shell(f"{{ echo before; embed -i a.txt -o stdout.npy; echo after; }} {redirection}")
-    with (tmp_path / "log").open("rb") as log:
-        before, array, after = log.readline(), np.load(log), log.read()
-    assert (before, after) == (b"before\n", b"after\n")
-    np.testing.assert_array_equal(array, Embedder.from_pretrained(embedder).encode(["a", "b"]))
-
-
-def test_a_stream_that_would_write_over_a_named_file_is_refused(shell, tmp_path):
-    assert shell("embed -i a.txt -o log 9<> log").returncode == 1
-    assert (tmp_path / "log").read_text() == "old\n"
-
-
-def test_of_two_streams_the_one_at_the_end_is_written(shell, tmp_path):
-    assert shell("exec 8<> log 9<> log; read x <&9; embed -i a.txt -o /dev/fd/9").returncode == 0
-    assert (tmp_path / "log").read_text().startswith("old\n[")
-
-
 def test_standard_output_may_be_closed(shell, tmp_path):
     assert shell("embed -i a.txt -o rows >&-").returncode == 0
     assert len((tmp_path / "rows").read_text().splitlines()) == 2
 
 
-def test_a_file_held_only_for_reading_is_replaced(run, embedder):
-    Path("out").write_text("old")
+def test_an_empty_file_is_replaced(run, embedder):
+    Path("out").touch()
     with Path("out").open() as held:  # as by `flock out fastattn ...`
         assert run("embed", embedder, "-o", "out") == (0, [], "")
-        assert held.read() == "old"
+        assert held.read() == ""
     assert len(Path("out").read_text().splitlines()) == len(TEXTS)
 
 
@@ -313,10 +317,10 @@ def test_a_closed_pipe_is_quiet(embedder):
 
 
 @pytest.mark.parametrize(
-    ("kind", "header", "row"),
-    [("lines", b"", b"a\n"), ("jsonl", b"", b'{"text":"a"}\n'), ("csv", b"text\n", b"a\n")],
+    ("flags", "header", "row"),
+    [([], b"", b"a\n"), ([], b"", b'{"text":"a"}\n'), (["--format=csv"], b"text\n", b"a\n")],
 )
-def test_an_open_pipe_gets_the_finished_batches(embedder, monkeypatch, capsys, kind, header, row):
+def test_an_open_pipe_gets_the_finished_batches(embedder, monkeypatch, capsys, flags, header, row):
     class OpenPipe(io.RawIOBase):
         """Where a real pipe would block, it notes the output so far, and ends."""
 
@@ -331,5 +335,5 @@ def test_an_open_pipe_gets_the_finished_batches(embedder, monkeypatch, capsys, k
             return count
 
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(pipe := OpenPipe())))
-    assert main(["embed", embedder, "--format", kind]) == 0
+    assert main(["embed", embedder, *flags]) == 0
     assert (pipe.output.count("\n"), capsys.readouterr().out.count("\n")) == (2048, 52)

@@ -1,124 +1,192 @@
 """Corpora as people keep them: the right texts, or a message that names the cause."""
 
+import csv
 import gzip
 import io
+import json
 import re
-from argparse import Namespace
 from pathlib import Path
 
 import pytest
 
-from fastattn._cli.corpus import read_texts
-from fastattn._cli.formats import input_format
+from fastattn._cli import reading
 
-TEXTS = ["a cat", 'café, "東京"\nnext', "", " dog"]
-CORPORA = {
-    "jsonl": (
-        '{"id": 1, "text": "a cat"}\n{"text": "café, \\"東京\\"\\nnext"}\n'
-        '{"text": "", "meta": {"text": 1}}\n{"text": " dog"}\n'
-    ),
-    "csv": 'id,text\n1,a cat\n2,"café, ""東京""\nnext"\n3,\n4, dog\n',
-    "tsv": 'id\ttext\n1\ta cat\n2\t"café, ""東京""\nnext"\n3\t\n4\t dog\n',
-}
-PACKED = gzip.compress(CORPORA["csv"].encode(), mtime=0)
+TEXTS = ["a cat", 'café, "東京";\nnext', "", " dog"]
+RECORDS = [{"id": n, "text": text, "meta": {"text": 1}} for n, text in enumerate(TEXTS)]
+JSON_LINES = "".join(f"{json.dumps(record, ensure_ascii=False)}\n" for record in RECORDS)
+PACKED = gzip.compress(b"id,text\n1,a\n", mtime=0)
 
 
 class Pipe(io.BytesIO):
+    """Cannot be rewound, and splits marks, characters and CRLFs between reads."""
+
     def seek(self, *_):
         raise io.UnsupportedOperation("seek")
 
-
-def read(name, data, field=None, chosen=None):
-    args = Namespace(input=Path(name), format=chosen, field=field, encoding="utf-8")
-    stream = Pipe(data.encode() if isinstance(data, str) else data)
-    return list(read_texts(stream, input_format(args.input, chosen, field), args))
+    def read1(self, _):
+        return super().read1(3)
 
 
-@pytest.mark.parametrize("kind", CORPORA)
-def test_each_way_of_saving_gives_the_same_texts(kind, capsys):
-    text = CORPORA[kind]
+def read(name, data, **options):
+    """A name of None is standard input."""
+    source = Pipe(data.encode() if isinstance(data, str) else data)
+    return list(reading.read_texts(source, name and Path(name), **options))
+
+
+def table(separator, ending="\n"):
+    rows = []
+    for row in [("id", "text", "more"), *((n, text, "x") for n, text in enumerate(TEXTS))]:
+        csv.writer(file := io.StringIO(), delimiter=separator).writerow(row)
+        rows.append(file.getvalue().removesuffix("\r\n") + ending)
+    return "".join(rows)
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_encodings_and_line_endings_do_not_change_the_lines(encoding, ending):
+    lines = ["café 🙂", "", "one\u2028two\x0cthree\x85four", " a dog ", ""]
+    data = "".join(line + ending for line in lines).encode(encoding)
+    assert read(None, data, encoding=encoding) == lines
+
+
+@pytest.mark.parametrize(
+    "data",
+    [JSON_LINES, JSON_LINES.replace("\n", "\r"), JSON_LINES.replace("\n", "\r\n\n \n")]
+    + [json.dumps(RECORDS, indent=indent) for indent in (None, 2)],
+)
+@pytest.mark.parametrize("name", ["a.jsonl", "a.NDJSON", "a.json", "a.txt", "part-0", None])
+def test_json_under_any_name(name, data):
+    assert read(name, data) == TEXTS
+    assert read(name, f"\ufeff\n{data}".replace('"text"', '"Body"'), field="body") == TEXTS
+    with pytest.raises(ValueError, match="fields found: 'id', 'contents', 'meta'"):
+        read(name, data.replace('"text"', '"contents"'))
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\r\n"])
+def test_each_way_of_saving_a_table(separator, ending):
+    clean, empty = table(separator, ending), 2 * separator + ending
     for data in (
-        text,
-        text.encode("utf-8-sig"),
-        text.encode("utf-16"),
-        text.removesuffix("\n"),
-        re.sub("\n(?!next)", "\r\n", text),
-        re.sub("\n(?!next)", "\n\n \n", "\n" * 20 + text),
-        text.replace("text", "TEXT"),
-        text.replace("text", "Text "),
+        clean,
+        f"\ufeff{clean.removesuffix(ending)}",
+        f"sep={separator}{ending}{clean}",
+        f"Reviews, by shop{ending}March 3, 2024, noon{ending}{ending}{clean}",
+        f"Reviews{empty}{empty}{clean}{empty}{empty}",
+        clean.replace(f"x{ending}", f"x{ending}{empty}{ending}"),
+        clean.replace("text", "Text "),
     ):
-        assert read(f"a.{kind}", data) == TEXTS
-    assert read(f"A.{kind.upper()}.GZ", gzip.compress(text.encode("utf-16"))) == TEXTS
-    assert read("a.zip", text.replace("text", "Body"), "body", kind) == TEXTS
-    assert read(f"a.{kind}", "") == []
-    assert capsys.readouterr().err == ""
+        assert read("a.csv", data) == read("a.tsv", data) == read(None, data, kind="csv") == TEXTS
+        assert read(None, data, field="text") == TEXTS
+        with pytest.raises(ValueError, match=r"looks like a table .* pass --format csv"):
+            read(None, data)
+    assert read("A.CSV.GZ", gzip.compress(clean.encode())) == TEXTS
+    for name in "a.csv", "a.txt", None:
+        with pytest.raises(ValueError, match="fields found: 'id', 'review', 'more'"):
+            read(name, clean.replace("text", "review"))
 
 
 @pytest.mark.parametrize(
     ("name", "data", "texts"),
     [
+        *((name, data, []) for name in (None, "a.csv", "a.json") for data in ("", "\ufeff")),
+        (None, "\n", [""]),
+        (None, "a\rb\nc", ["a\rb", "c"]),
+        ("a.csv", 'text\nCats\n\n" "\nDogs\n', ["Cats", "", " ", "Dogs"]),
+        ("a.csv", 'text\n\ntext\n5" nail\n""\n\n\n', ["", "text", '5" nail', ""]),
+        ("a.csv", "text,,\nCats,,\n,,\nDogs,,\n,,\n", ["Cats", "", "Dogs"]),
+        ("a.csv", "My export\ntext\r\r\nCats\r\r\nDogs\r\r\n", ["Cats", "Dogs"]),
+        ("a.csv", "sep=;\ntext\nCats, dogs\n", ["Cats, dogs"]),
         ("a.csv", "Text,text\na,b\n", ["b"]),
-        ("a.csv", "id, text\n1, a\n", ["a"]),
-        ("a.csv", ",\nid,text\n1,a\n", ["a"]),
-        ("a.csv", 'text\ntext\n""\n\n5" nail\n', ["text", "", '5" nail']),
+        ("a.csv", 'id, text\n1, a\n2, "b, c"\n', ["a", "b, c"]),
         ("a.csv", "id,text\n", []),
         ("a.jsonl", '{"text": "a\u2028b"}\n\ufeff{"Text": "c"}', ["a\u2028b", "c"]),
-        (
-            "a.txt.gz",
-            gzip.compress(b"a\n\n", mtime=0) + gzip.compress(b"b", mtime=0),
-            ["a", "", "b"],
-        ),
+        ("a.txt.gz", gzip.compress(b"a\n\n", mtime=0) * 2, ["a", "", "a", ""]),
     ],
 )
 def test_the_texts(name, data, texts):
     assert read(name, data) == texts
 
 
-def test_a_very_long_field():
-    assert read("a.csv", f"text\n{'a' * 200_000}\n") == ["a" * 200_000]
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Hello, world", "Goodbye, moon", "Well, then"],
+        ["Roses are red,", "Violets are blue,"],
+        ["It cost 1,000 dollars", "and then 2,500 more"],
+        ["1,000 came", "2,000 left"],
+        ["It reads images, text, and sound.", "Nothing else."],
+        ["First this; then that", "One; two"],
+        ["\tAn indented paragraph", "\tand another"],
+        ['"Hello," she said', '"Who is there', "Nobody, really"],
+        ["{sic} he wrote", "{a, b} is a set"],
+        ["[1] Smith, J.", "[2] Jones, K."],
+        ["[Music]", '["quoted"] words'],
+        ['{"a": 1} is an object', "and this is not"],
+        ["The server replies", "with this:", '{"text": "a"}', "and closes", "the socket"],
+        ["text"],
+        ["images, text, sound"],
+        ["cat", "text", "dog"],
+    ],
+)
+def test_prose_that_resembles_records_is_lines(lines):
+    assert read(None, "\n".join(lines)) == read("a.txt", "\n".join(lines)) == lines
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["text", "Cats", "Dogs"],
+        ["My export", "text", "Cats"],
+        ["id,text"],
+        ["id, text", "a, Cats"],
+        ["id, review", "1, Good"],
+        ["name,What do you think?", 'Ann,"Good, mostly"'],
+        ["0\tA passage, with no header.", "1\tAnother."],
+        ["# export", '{"text": "a"}'],
+        ["// export", "[", "{", '"text": "a"', "}", "]"],
+        ["{'text': 'a'}"],
+        ['["a cat", "a dog"]'],
+        ['{"data": [{"text": "a"}]}'],
+    ],
+)
+def test_records_are_lines_only_if_that_is_meant(lines):
+    with pytest.raises(ValueError, match="pass --format lines"):
+        read(None, "\n".join(lines))
+    assert read("a.csv", "\n".join(lines), kind="lines") == lines
 
 
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.jsonl", '{"text": "a"}\n\n{"id": 1}', "line 3: no field 'text' (fields found: 'id')"),
-        ("a.jsonl", '{"id": 1}\n{"text": "a"}', "line 1: no field 'text'"),
-        ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2: not valid JSON (Unterminated"),
-        ("a.jsonl", '# export\n{"text": "a"}', "line 1: not valid JSON"),
-        ("a.jsonl", '[{"text": "a"}]', "line 1: an array, not an object"),
-        ("a.jsonl", '{\n  "text": "a"\n}', "no pretty-printing"),
-        ("a.jsonl", '{"text": null}', "'text' is null, not a string"),
-        ("a.jsonl", '{"text": 5}', "'text' is a number"),
-        ("a.jsonl", '{"text": ["a"]}', "'text' is an array"),
+        ("a.txt", b"a\nb\ncaf\xe9\n", "line 3 is not valid utf-8; name its encoding, as in --enc"),
+        ("a.txt", "a\nb".encode("utf-16"), "--encoding cp1252 or utf-16"),
+        ("a.txt", "a\nb".encode("utf-16-le"), "line 1 holds a NUL"),
+        pytest.param("a.txt", "a\r" * 2000 + "b\n", "later ones in LF", id="mixed endings"),
+        (
+            "a.jsonl",
+            '{"text": "a"}\n\n{"id": 1}',
+            "line 3 has no field 'text' (fields found: 'id')",
+        ),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2, column 10 is not valid JSON"),
+        ("a.jsonl", '{"text": null}', "line 1 has no string in 'text'"),
         ("a.jsonl", '{"text": "a", "text": "b"}', "more than one field 'text'"),
-        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: 'text' holds half of a surrogate pair"),
-        ("a.jsonl", '{"text": "a"}\r{"text": "b"}\r', "CR alone"),
-        ("a.csv", "id,text\r1,a\r", "CR alone"),
-        ("a.csv", 'id,text\r1,"a\nb"\r', "line 1: a CR stands outside quotes"),
-        ("a.csv", '"id";"Text"\n1;a\n', "line 1: the fields are separated by semicolons"),
-        ("a.csv", "sep=;\nid;text\n1;a\n", "line 2: the fields are separated by semicolons"),
-        ("a.csv", "id\ttext\n1\ta\n", "tabs; pass --format tsv"),
-        ("a.tsv", "id,text\n1,a\n", "commas; pass --format csv"),
-        ("a.csv", "Export,\n\nid,text\n1,a\n", "line 3: the header must come first"),
-        ("a.csv", "id,text\n1,a\n,\n2,b\n", "line 3: an empty row"),
-        ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4: 3 field(s), but the header has 2"),
-        ("a.csv", "text,id\na\nb,1\n", "line 2: 1 field(s)"),
-        ("a.csv", "id,text\n1,a\nid,text\n", "line 3: the header is repeated"),
-        ("a.csv", "text,text\na,b\n", "more than one field 'text'"),
-        ("a.csv", "Text,TEXT\na,b\n", "(fields found: 'Text', 'TEXT')"),
-        ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: a quote is never closed"),
-        ("a.csv", 'id,"text\n1,a\n', "line 1: a quote is never closed"),
-        ("a.csv", 'id,text\n1,"a\n2,"b"\n', "line 2: a quote is not closed"),
-        ("a.csv", 'id, text\n1, "a"\n', "line 2: a space stands between"),
-        ("a.tsv", 'id\ttext\n1\t"a\n2\t5"\n', "line 2: a quote runs over several rows"),
-        ("a.tsv", 'text\n"a\n5"\n', "line 2: a quote runs over several rows"),
-        ("a.csv", b"text\ncaf\xe9\n", "line 2: not valid utf-8"),
-        ("a.csv", PACKED, "If it is gzip data"),
-        ("a.csv.gz", PACKED[:-9], "the gzip data is cut short"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "line 1 has half of a surrogate pair"),
+        ("a.json", '[{"text": "a"}, 5]', "record 2 is not a JSON object"),
+        ("a.json", '{\n "data": []\n}', "fields found: 'data'"),
+        ("a.csv", "id,type\na,text\nb,image\n", "on line 1 (fields found: 'id', 'type')"),
+        ("a.csv", "No?,Type?\n1,text\n2,image\n", "no field 'text' on line 1"),
+        ("a.csv", "review\ngood\ntext\nbad\n", "fields found: 'review'"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4 has 3 field(s), but the header has 2"),
+        ("a.csv", "text,id\na\nb,1\n", "line 2 has 1 field(s)"),
+        ("a.csv", "id,text\n1,a\nid,text\n", "line 3 repeats the header"),
+        ("a.csv", "Text,TEXT\na,b\n", "more than one field 'text'"),
+        ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2 is not a valid row"),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\t5"\n', "line 2 has a quote that runs over rows"),
+        ("a.csv", PACKED, "unpack it"),
+        ("a.csv.gz", PACKED[:-9], "not valid gzip data"),
         ("a.csv.gz", PACKED[:10] + b"\xff" * 20, "not valid gzip data"),
-        ("a.csv.gz", "text\na\n", "not valid gzip data"),
-        ("a.XLSX", "a", "Excel files are not read"),
-        ("a.tar.gz", "a", "tar files are not read"),
+        ("a.XLSX", "a", ".xlsx files are not read"),
+        ("a.tar.gz", "a", ".tar files are not read"),
     ],
 )
 def test_a_refusal_names_the_file_and_the_cause(name, data, message):
@@ -126,34 +194,28 @@ def test_a_refusal_names_the_file_and_the_cause(name, data, message):
         read(name, data)
 
 
+def test_a_field_needs_records():
+    with pytest.raises(ValueError, match="--field needs records"):
+        read(None, "a", kind="lines", field="body")
+
+
+def test_a_very_long_cell():
+    assert read("a.csv", f"text\n{'a' * 200_000}\n") == ["a" * 200_000]
+
+
 @pytest.mark.parametrize(
-    ("kind", "lines", "fields"),
+    ("kind", "start", "more"),
     [
-        ("jsonl", ['{"id": 1, "body": "a"}', ""] * 20, "'id', 'body'"),
-        ("jsonl", ["a cat", '"a dog"'], "none"),
-        ("csv", ["id,type", "1,text", "", "2,a\rb"], "'id', 'type'"),
-        ("csv", ['"Hello," she said', "text"], "none"),
-        ("tsv", [f"0\t{'a' * 99}"], f"'0', '{'a' * 40}...'"),
+        ("lines", "", "a"),
+        ("lines", "a\n", "a\r"),
+        ("json", "[\n", '{"text": "a"},\n'),
+        ("csv", 'text\n"', "a\n"),
     ],
 )
-def test_without_the_field_only_a_name_falls_back_to_lines(kind, lines, fields, capsys):
-    name, data = f"a.{kind}", "\r\n".join([*lines, ""])
-    assert read(name, data) == lines
-    assert f"(fields found: {fields}), so each whole line" in capsys.readouterr().err
-    assert (read(name, data, chosen="lines"), capsys.readouterr().err) == (lines, "")
-    for options in ({"field": "text"}, {"chosen": kind}):
-        with pytest.raises(ValueError, match="line 1"):
-            read(name, data, **options)
-
-
-def test_a_json_name_is_read_as_lines_with_a_warning(capsys):
-    assert read("a.json", '{"text": "a"}') == ['{"text": "a"}']
-    assert "pass --format jsonl" in capsys.readouterr().err
-
-
-def test_a_title_as_wide_as_the_header_is_named_as_a_cause(capsys):
-    data = "March 3, 2024\nid,text\n1,a\n"
-    read("a.csv", data)
-    assert "delete any title" in capsys.readouterr().err
-    with pytest.raises(ValueError, match=r"line 1: no field .* a title above the header"):
-        read("a.csv", data, field="text")
+def test_what_is_held_whole_is_refused_at_the_limit(monkeypatch, kind, start, more):
+    monkeypatch.setattr(reading, "_MAX_CHARACTERS", 5000)
+    source = io.BytesIO((start + more * 100_000).encode())
+    monkeypatch.setattr(source, "close", lambda: None)
+    with pytest.raises(ValueError, match="5,000 characters"):
+        list(reading.read_texts(source, None, kind))
+    assert source.tell() < 50_000
