@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from fastattn.integrations._patterns import Ranges, ranges_of
 from fastattn.integrations._tensors import is_traced, with_rank
+
+Options = dict[str, Any]  # keywords of `fastattn.attention`
+
+_BLOCK = 256  # queries compared at a time, which keeps the memory linear in the keys
 
 
 class _LazyMask(Tensor):  # type: ignore[misc]
@@ -20,7 +22,7 @@ class _LazyMask(Tensor):  # type: ignore[misc]
     which from then on is the mask, since it may have been written to.
     """
 
-    options: dict[str, Any]
+    options: Options
     dense: Tensor | None
 
     def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, **options: Any) -> Any:
@@ -44,67 +46,108 @@ class _LazyMask(Tensor):  # type: ignore[misc]
 
     def filled(self) -> Tensor:
         if self.dense is None:
-            queries, keys = self.shape[-2:]
-            left, right = self.options.get("window", (None, None))
-            ranges = Ranges(left, right, self.options.get("chunk"))
-            visible = ranges.visible(queries, keys, self.options.get("q_offset", 0))
-            if self.options.get("mask") is not None:
-                visible = visible & self.options["mask"]
+            visible = _visible(*self.shape[-2:], **self.options)
             self.dense = torch.zeros(self.shape, dtype=self.dtype)
             self.dense.masked_fill_(~visible, torch.finfo(self.dtype).min)
         return self.dense
 
 
 def make_mask(batch_size: int, q_length: int, kv_length: int, **request: Any) -> Tensor:
-    """Describe a pattern as ranges and one row of keys per entry, or else as a dense tensor.
+    """The mask function of the backend. It takes the arguments of `masking_utils.sdpa_mask`.
 
-    Never None, which would leave causality to a module's flag, and some are absent or wrong.
+    transformers lets it return None when no key is padding. It never does: given no mask, the
+    attention function must trust the module's `is_causal`, which some models omit or set wrongly.
     """
+    # transformers allows None only if the model added nothing to the pattern, such as packing.
+    is_stock = request.get("allow_is_causal_skip") or request.get("allow_is_bidirectional_skip")
     request.update(batch_size=batch_size, q_length=q_length, kv_length=kv_length)
     request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-    if not request.setdefault("dtype", torch.float32).is_floating_point:
-        request["dtype"] = torch.float32
-    if not is_traced():
-        # It reads private parts of transformers and of PyTorch, which may change in any way.
-        with suppress(Exception):
-            return _lazy_mask(**request)
-    return masking_utils.eager_mask(**request)
+    dtype = request.pop("dtype", torch.float32)
+    dtype = dtype if dtype.is_floating_point else torch.float32
+    if is_traced() or torch.device(request.get("device", "cpu")).type != "cpu":
+        return masking_utils.eager_mask(dtype=dtype, **request)
 
-
-def _lazy_mask(dtype: torch.dtype, **request: Any) -> Tensor:
-    batch_size, kv_length = request["batch_size"], request["kv_length"]
-    shape, keys = (batch_size, 1, request["q_length"], kv_length), None
-    q_offset, kv_offset = request.get("q_offset", 0), int(request.get("kv_offset", 0))
-    pattern = request.get("mask_function", masking_utils.causal_mask_function)
-    if (ranges := ranges_of(pattern, kv_offset)) is None:
+    shape, kv_offset = (batch_size, 1, q_length, kv_length), int(request.get("kv_offset", 0))
+    # int() copies a static cache's offset, a tensor that the cache goes on to update in place.
+    offset = int(request.get("q_offset", 0)) - kv_offset
+    if (options := _ranges(request, offset, bool(is_stock))) is None:
         return _LazyMask(shape, dtype, mask=masking_utils.sdpa_mask(**request))
     if (attention_mask := request.get("attention_mask")) is not None:
         given = attention_mask[:batch_size, kv_offset : kv_offset + kv_length]
         keys = torch.zeros((len(given), 1, 1, kv_length), dtype=torch.bool)
         keys[:, 0, 0, : given.shape[1]] = given  # a static cache is longer than its mask
-        keys = None if keys.all() else keys
-    if keys is None and ranges == Ranges():
-        return _LazyMask(shape, dtype)
-    # A static cache's offset is a tensor that it goes on to update in place.
-    offset = int(q_offset) - kv_offset
-    window = ranges.left, ranges.right
-    return _LazyMask(shape, dtype, mask=keys, window=window, chunk=ranges.chunk, q_offset=offset)
+        if not keys.all():
+            options["mask"] = keys
+    return _LazyMask(shape, dtype, **options)
+
+
+def _ranges(request: dict[str, Any], offset: int, is_stock: bool) -> Options | None:
+    """The options that hide the same keys as `mask_function`, or None if we know of none."""
+    pattern = request.get("mask_function", masking_utils.causal_mask_function)
+    if pattern is masking_utils.bidirectional_mask_function:
+        return {}
+    if pattern is masking_utils.causal_mask_function:
+        return {"window": (None, 0), "q_offset": offset}
+    size, queries, keys = request.get("local_size"), request["q_length"], request["kv_length"]
+    if not size or queries < 2:  # the dense mask of one query is no larger than its padding
+        return None
+    # `local_size` is the size of a causal window, of a two-sided window or of a causal chunk, and
+    # no argument says which. So keep those that agree with the dense mask. For a stock pattern,
+    # the first two and the last two queries decide it; any other is compared in full.
+    candidates: list[Options] = [
+        {"window": (size - 1, 0)},
+        {"window": (size, size)},
+        {"window": (None, 0), "chunk": size},
+    ]
+    starts, block = ((0, queries - 2), 2) if is_stock else (range(0, queries, _BLOCK), _BLOCK)
+    for start in starts:
+        rows = min(block, queries - start)
+        part = {"q_length": rows, "q_offset": request.get("q_offset", 0) + start}
+        dense = masking_utils.sdpa_mask(**{**request, **part, "attention_mask": None})
+        candidates = [
+            x for x in candidates if (dense == _visible(rows, keys, offset + start, **x)).all()
+        ]
+        if not candidates:
+            return None
+    return {**candidates[0], "q_offset": offset}
+
+
+def _visible(
+    queries: int,
+    keys: int,
+    q_offset: int = 0,
+    window: tuple[int | None, int | None] = (None, None),
+    chunk: int | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """The dense booleans for these options of the kernel."""
+    visible, (left, right) = torch.ones(queries, keys, dtype=torch.bool), window
+    if left is not None:
+        visible = visible.triu(q_offset - left)
+    if right is not None:
+        visible = visible.tril(q_offset + right)
+    if chunk is not None:
+        positions = torch.arange(q_offset, q_offset + queries)[:, None]
+        visible &= positions // chunk == torch.arange(keys) // chunk
+    return visible if mask is None else visible & mask
 
 
 def visibility(
     mask: Tensor | None, queries: int, keys: int, causal: bool, sliding_window: int | None
-) -> dict[str, Any]:
-    """The kernel's options for which keys each query sees. A mask, if any, says it all."""
+) -> Options:
+    """The kernel's options for which keys each query sees. A mask overrules the last two."""
     if mask is None:
         side = None if sliding_window is None else sliding_window - 1
         offset = keys - 1 if queries == 1 else 0
         return {"window": (side, 0 if causal else side), "q_offset": offset}
     if isinstance(mask, _LazyMask):
-        # One that hides nothing fits any shape: a model that expects None need not size it.
+        # A mask that hides nothing may have any shape: "sdpa" would have got None in its place,
+        # so some models never resize it to match their keys.
         if mask.dense is None and (not mask.options or mask.shape[-2:] == (queries, keys)):
             return dict(mask.options)
         mask = mask.filled()
-    elif mask.is_floating_point() and is_traced():  # the kernel skips only what -inf hides
+    elif mask.is_floating_point() and is_traced():
+        # `eager_mask` hides a key with the lowest finite number, but the kernel skips only -inf.
         mask = mask.masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf)
     mask = with_rank(mask, 4)
     return {"bias" if mask.is_floating_point() else "mask": mask}

@@ -1,5 +1,6 @@
 """The transformers adapter, on tiny random models and on published weights."""
 
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,6 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, masking_utils
 
 import fastattn
-from fastattn.integrations import _patterns
 from fastattn.integrations.transformers import register
 
 TEXTS = ["The capital of France is", "Attention reads every word of a long text. " * 10]
@@ -34,6 +34,7 @@ DECODERS = {
     "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 0.5},
     "gpt_oss": {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 1},
 }
+WINDOW = masking_utils.sliding_window_causal_mask_function(4)
 GREEDY = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
 
 
@@ -182,16 +183,17 @@ def test_dropout(calls):
 @pytest.mark.parametrize(
     "pattern",
     [
-        masking_utils.sliding_window_causal_mask_function(4),
+        WINDOW,
         masking_utils.chunked_causal_mask_function(5, torch.tensor([0, 5])),
     ],
     ids=["window", "chunks"],
 )
 def test_a_model_may_read_and_edit_the_mask(pattern):
+    size = 4 if pattern is WINDOW else 5
     x, masks, outputs = torch.randn(2, 1, 12, 4), [], []
     for name in "eager", "fastattn":
         mask = transformers.AttentionMaskInterface()[name](
-            2, 12, 12, mask_function=pattern, attention_mask=LEFT_PADDED.bool()
+            2, 12, 12, mask_function=pattern, local_size=size, attention_mask=LEFT_PADDED.bool()
         )
         mask[..., 0] = 0
         masks.append(mask + 0)
@@ -329,21 +331,60 @@ def test_generation_with_a_compiled_forward_and_a_static_cache():
     assert_close(model.generate(IDS, **options, **GREEDY).logits, expected, atol=2e-4, rtol=2e-4)
 
 
-def renamed(size):
-    return lambda batch, head, q, k: k > q - size
-
-
-def redefined(sliding_window):
-    return lambda batch, head, q, k: k >= q - sliding_window
-
-
-@pytest.mark.parametrize("overlay", [renamed, redefined])
-def test_a_change_in_private_code_gives_a_dense_mask(overlay, calls, monkeypatch):
-    monkeypatch.setattr(masking_utils, "sliding_window_overlay", overlay)
-    monkeypatch.setattr(_patterns, "_readers", _patterns._readers.__wrapped__)
+def test_a_window_of_another_width_gets_a_dense_mask(calls, monkeypatch):
+    overlay = masking_utils.sliding_window_overlay
+    monkeypatch.setattr(masking_utils, "sliding_window_overlay", lambda size: overlay(size + 1))
     model = tiny("mistral")
     assert_agrees(model, lambda: model(IDS).logits, "eager")
     assert calls[0]["mask"].shape[2:] == (12, 12)
+
+
+def assert_same_mask(batch, queries, keys, **request):
+    ours, eager = (transformers.AttentionMaskInterface()[name] for name in ("fastattn", "eager"))
+    got = ours(batch, queries, keys, **request)
+    request["allow_is_bidirectional_skip"] = False
+    assert torch.equal(got + 0, eager(batch, queries, keys, **request)), (queries, keys, request)
+    return got.options
+
+
+@pytest.mark.parametrize("size", [1, 3, 4])
+def test_the_ends_of_a_stock_pattern_tell_which_it_is(size):
+    windows = [
+        masking_utils.sliding_window_causal_mask_function(size),
+        masking_utils.sliding_window_bidirectional_mask_function(size),
+    ]
+    paddings = torch.tensor([[0, 0], [0, 1], [2, 2], [0, 4]])
+    chunks = [masking_utils.chunked_causal_mask_function(size, padding) for padding in paddings]
+    cases = product(windows + chunks, [2, 3, 5, 9], [(0, 0), (2, 0), (5, 2)], [0, 3])
+    for pattern, queries, (q_offset, kv_offset), unused in cases:
+        keys = q_offset + queries - kv_offset + unused
+        request = {"q_offset": q_offset, "kv_offset": kv_offset, "allow_is_causal_skip": True}
+        options = assert_same_mask(
+            2, queries, keys, mask_function=pattern, local_size=size, **request
+        )
+        assert pattern in chunks or "mask" not in options
+
+
+def test_a_pattern_that_may_have_an_overlay_is_compared_in_full():
+    def with_a_hole(batch, head, q, k):
+        return WINDOW(batch, head, q, k) & ((q != 300) | (k != 299))
+
+    assert "mask" in assert_same_mask(1, 600, 600, mask_function=with_a_hole, local_size=4)
+    assert "mask" not in assert_same_mask(1, 600, 600, mask_function=WINDOW, local_size=4)
+
+
+def test_a_window_over_a_long_text_takes_linear_memory():
+    config = AutoConfig.for_model("mistral", sliding_window=4, attn_implementation="fastattn")
+    embeddings = torch.empty(1, 10**6, 1)  # a dense mask would take a terabyte
+    mask = masking_utils.create_sliding_window_causal_mask(config, embeddings, None, None)
+    assert mask.options == {"window": (3, 0), "q_offset": 0}
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_padded_positions_agree_with_sdpa(kind):
+    model = tiny(kind)
+    for mask in LEFT_PADDED, LEFT_PADDED.flip(1):
+        assert_agrees(model, lambda mask=mask: model(IDS, attention_mask=mask).logits)
 
 
 def test_integers_serve_calls_without_a_gradient(calls):
