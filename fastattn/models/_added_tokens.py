@@ -1,4 +1,4 @@
-"""Tokens that are never split, which transformers declares outside tokenizer.json too."""
+"""Tokens that are never split. transformers reads them from three files besides tokenizer.json."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ _LISTS = ("additional_special_tokens", "extra_special_tokens")
 def add_declared_tokens(
     tokenizer: Tokenizer, checkpoint: Checkpoint, config: Values, *, rebuilt: bool
 ) -> None:
-    """`rebuilt` means that transformers takes only the vocabulary from tokenizer.json."""
+    """`rebuilt` says that transformers takes nothing from tokenizer.json but its vocabulary."""
     named = _named(config)
     if "added_tokens_decoder" in config:
         decoder = config.section("added_tokens_decoder")
-        ids = sorted(decoder, key=lambda digits: (len(digits), digits))
+        ids = sorted(decoder, key=lambda digits: (len(digits), digits))  # as numbers
         listed = [_token(decoder.place(key), decoder[key]) for key in ids]
         tokenizer.add_tokens(listed)
         declared = {token.content for token in (*listed, *named.values())}
@@ -34,7 +34,7 @@ def add_declared_tokens(
     added = _added(tokenizer)
     tokenizer.add_tokens([token for token in named.values() if token.content not in added])
 
-    if rebuilt:  # then these two keys choose the tokens that go around a text
+    if rebuilt:  # transformers then puts these two around a text, whatever tokenizer.json says
         for key, used in zip(("cls_token", "sep_token"), tokenizer.encode("").tokens, strict=False):
             if key in named:
                 supported(config.place(key), named[key].content, [used])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tokenizers import Tokenizer, __version__, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from fastattn.models._added_tokens import add_declared_tokens
 from fastattn.models._architectures.base import Architecture
@@ -38,12 +38,8 @@ def load_tokenizer(
     try:
         tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # tokenizers raises no narrower class
-        version = checkpoint.json("tokenizer.json").get("version", "1.0")
-        if version == "1.0":
-            raise checkpoint.damaged(path, error) from error
-        raise ValueError(
-            f"{path} has format version {version}, which tokenizers {__version__} cannot read"
-        ) from error
+        checkpoint.values("tokenizer.json").choice("version", ["1.0"], "1.0")
+        raise checkpoint.damaged(path, error) from error
     config = checkpoint.values("tokenizer_config.json", optional=True)
     config.refuse("split_special_tokens", "fast_tokenizer_files", "fix_mistral_regex")
     if max_length is None:
@@ -86,7 +82,7 @@ def load_tokenizer(
 
 
 def shortest_length(tokenizer: Tokenizer, pairs: bool) -> int:
-    """The special tokens, and one of each text."""
+    """Room for the special tokens, and for one token of each text."""
     return int(tokenizer.num_special_tokens_to_add(pairs) + 1 + pairs)
 
 
@@ -100,14 +96,14 @@ def with_max_length(tokenizer: Tokenizer, max_length: int) -> Tokenizer:
 def tokenizer_class(config: Values, model_config: Values) -> str | None:
     """The transformers class that the checkpoint asks for, less "Tokenizer[Fast]"."""
     if model_config["model_type"] == "modernbert":
-        return "TokenizersBackend"  # whichever it names
+        return "TokenizersBackend"  # transformers ignores the class that ModernBERT names
     key = "tokenizer_class"
     name: str | None = config.optional(key, TEXT) or model_config.optional(key, TEXT)
     return name and name.removesuffix("Fast").removesuffix("Tokenizer")
 
 
 def _rebuild_as_class(tokenizer: Tokenizer, name: str | None, config: Values) -> bool:
-    """In transformers these classes put their own steps around tokenizer.json's vocabulary."""
+    """Replace the steps of tokenizer.json, if transformers does so for the class `name`."""
     if name in _WORDPIECE_CLASSES and isinstance(tokenizer.model, models.WordPiece):
         tokenizer.model.max_input_chars_per_word = 100
         tokenizer.model.continuing_subword_prefix = "##"
@@ -132,7 +128,7 @@ def _apply_options(tokenizer: Tokenizer, config: Values) -> None:
     if isinstance(normalizer, normalizers.BertNormalizer):
         for key in _BERT_OPTIONS.keys() & config.keys():
             value = config.read(key, FLAG, None)
-            if value is not None or key == "strip_accents":  # whose null means "if lower-casing"
+            if value is not None or key == "strip_accents":  # null: strip when lower-casing
                 setattr(normalizer, _BERT_OPTIONS[key], None if value is None else bool(value))
     if isinstance(splitter, pre_tokenizers.ByteLevel) and "add_prefix_space" in config:
         splitter.add_prefix_space = bool(config.optional("add_prefix_space", FLAG))

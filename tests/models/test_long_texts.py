@@ -119,17 +119,17 @@ def test_a_pair_keeps_the_tokens_of_the_whole(kind, side):
 
 @every_kind
 @pytest.mark.parametrize("unit", UNITS.values(), ids=UNITS)
-def test_truncation_on_the_right_always_succeeds_from_a_part(kind, unit):
+def test_truncation_on_the_right_reads_only_a_part(kind, unit):
     tokenizer = Metered(kind, "right")
     huge, modest = (f"a {repeated(unit, length)} end" for length in (HUGE, 12_000))
     if (kind, unit) == ("unigram", "a"):  # where the odd letters go depends on the whole length
-        assert len(encoded(tokenizer, (huge,))) == LIMIT
+        with pytest.raises(ValueError, match="word of over 50,000 characters"):
+            encoded(tokenizer, (huge,))
     else:
         assert_as_whole(tokenizer, (huge,), whole=(modest,))
     assert tokenizer.characters < 300_000
 
 
-@both_sides
 @pytest.mark.parametrize(
     ("kind", "name"),
     [
@@ -138,27 +138,29 @@ def test_truncation_on_the_right_always_succeeds_from_a_part(kind, unit):
         *(("unigram", name) for name in ("prose", "white space", "emoji")),
     ],
 )
-def test_words_and_filler_cost_little_on_either_side(kind, name, side):
-    tokenizer = Metered(kind, side)
+def test_words_and_filler_cost_little(kind, name):
+    tokenizer = Metered(kind, "right")
     huge, modest = (f"a {repeated(UNITS[name], length)} end" for length in (HUGE, 12_000))
     assert_as_whole(tokenizer, ("why?", huge), whole=("why?", modest))
     assert tokenizer.characters < 5000
 
 
-@pytest.mark.parametrize(("kind", "unit"), [("bpe", "a"), ("bpe", " "), ("unigram", "中文")])
-def test_on_the_left_a_huge_word_is_refused_from_a_part(kind, unit):
+@every_kind
+def test_on_the_left_a_huge_text_is_refused_unread(kind):
     tokenizer = Metered(kind, "left")
-    with pytest.raises(ValueError, match="more than 100,000 characters"):
-        encoded(tokenizer, (repeated(unit, HUGE),))
-    assert tokenizer.characters < 600_000
-    assert_as_whole(tokenizer, ("b " * 99 + repeated(unit, 99_990),))
+    with pytest.raises(ValueError, match="over 100,000 characters"):
+        encoded(tokenizer, ("b " * 50_001,))
+    assert tokenizer.characters == 0
+    assert_as_whole(tokenizer, ("b " * 49_999 + "cd",))
 
 
-def test_of_two_huge_texts_the_longer_gets_the_odd_token():
-    tokenizer = Metered("wordpiece", "right")
-    longer, shorter = repeated("a ", HUGE), repeated("b ", HUGE // 2)
-    assert_as_whole(tokenizer, (longer, shorter), whole=(longer[:200], shorter[:100]))
-    assert tokenizer.characters < 1_000_000
+def test_two_huge_texts_are_refused_unless_it_is_plain_which_is_longer():
+    tokenizer, huge = Metered("wordpiece", "right"), repeated("a ", HUGE)
+    assert_as_whole(tokenizer, (huge, "b " * 30_000), whole=(huge[:200], "b " * 50))
+    assert_as_whole(tokenizer, (huge, huge), whole=(huge[:200], huge[:200]))
+    with pytest.raises(ValueError, match=r"both texts have .* tokens or more"):
+        encoded(tokenizer, (huge, huge + "b"))
+    assert tokenizer.characters < 3_000_000
 
 
 def test_a_refusal_names_its_text(tmp_path):
@@ -166,7 +168,7 @@ def test_a_refusal_names_its_text(tmp_path):
     letters = {"type": "BPE", "vocab": {"a": 0}, "merges": []}
     edit(tmp_path / "tokenizer.json", pre_tokenizer=None, model=letters)
     model = Embedder.from_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"texts\[1\]: cannot truncate on the left"):
+    with pytest.raises(ValueError, match=r"texts\[1\]: cannot cut .* on the left"):
         model.encode(["a", "a" * HUGE])
 
 

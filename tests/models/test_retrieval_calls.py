@@ -198,7 +198,7 @@ def test_rank_refuses_what_has_no_order(tmp_path):
 
 def test_a_later_tokenizer_format_is_not_called_damaged(folder):
     edit(folder / "tokenizer.json", version="2.0")
-    with pytest.raises(ValueError, match=r"tokenizer\.json has format version 2\.0, which tokeni"):
+    with pytest.raises(ValueError, match=r"tokenizer\.json: version '2\.0' is not supported"):
         Embedder.from_pretrained(folder)
 
 
