@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from fastattn._core.quantize import Quantize, checked_quantize
 from fastattn.integrations import _masks, _ops, _tensors
@@ -19,14 +19,35 @@ __all__ = ["register"]
 # Sparse attention, sinks of another form, and paged caches.
 _UNSUPPORTED = "indices", "block_indices", "sinks", "read_index"
 
+# A model keeps the name of its attention in its config, so the name carries its arithmetic.
+_NAMES: dict[Quantize, str] = {
+    None: "fastattn_float",
+    "int16": "fastattn_int16",
+    "int8": "fastattn_int8",
+}
+_checked_name = PreTrainedModel.get_correct_attn_implementation
+
 
 def register(*, quantize: Quantize = None) -> None:
     """Make `attn_implementation="fastattn"` available to `from_pretrained` and `from_config`.
 
-    `quantize` permits integer arithmetic in every call that has no gradient, dropout or float64.
+    `quantize` permits integer arithmetic, in calls with no gradient, dropout or float64, to the
+    models that ask for "fastattn" from here on. Those that have it already do not change.
+    "fastattn_float", "fastattn_int16" and "fastattn_int8" choose for one model.
     """
-    AttentionInterface.register("fastattn", partial(_attention, checked_quantize(quantize)))
-    AttentionMaskInterface.register("fastattn", _masks.make_mask)
+    checked_quantize(quantize)
+    for arithmetic, name in (None, "fastattn"), *_NAMES.items():
+        AttentionInterface.register(name, partial(_attention, arithmetic))
+        AttentionMaskInterface.register(name, _masks.make_mask)
+    # A model passes the name that it asks for through this method, and keeps the answer.
+    PreTrainedModel.get_correct_attn_implementation = (
+        partialmethod(_name_with, quantize) if quantize else _checked_name
+    )
+
+
+def _name_with(model: PreTrainedModel, quantize: Quantize, /, *args: Any, **kwargs: Any) -> str:
+    name: str = _checked_name(model, *args, **kwargs)
+    return _NAMES[quantize] if name == "fastattn" else name
 
 
 def _attention(

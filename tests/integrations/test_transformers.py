@@ -1,5 +1,6 @@
 """The transformers adapter, on tiny random models and on published weights."""
 
+from copy import deepcopy
 from itertools import product
 from types import SimpleNamespace
 
@@ -46,6 +47,7 @@ def calls(monkeypatch):
     monkeypatch.setattr(fastattn, "attention", lambda **kw: seen.append(kw) or attention(**kw))
     with torch.no_grad():
         yield seen
+    register()
 
 
 def tiny(kind, **options):
@@ -396,3 +398,25 @@ def test_integers_serve_calls_without_a_gradient(calls):
     assert [call.get("quantize") for call in calls] == ["int16", "int16", None, None]
     with pytest.raises(ValueError, match="quantize must be"):
         register(quantize="int4")
+
+
+def test_a_model_keeps_its_arithmetic_whatever_is_registered_later(calls, tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    models = []
+    for quantize in None, "int16", "int8":
+        register(quantize=quantize)
+        models.append(AutoModel.from_pretrained(tmp_path, attn_implementation="fastattn"))
+    for quantize in "int8", None:
+        register(quantize=quantize)
+        calls.clear()
+        for model in models:
+            deepcopy(model)(IDS, attention_mask=LEFT_PADDED)
+        assert [call.get("quantize") for call in calls[::2]] == [None, "int16", "int8"]
+        assert all("mask" in call for call in calls)
+
+
+@pytest.mark.parametrize(("name", "quantize"), [("float", None), ("int8", "int8")])
+def test_a_name_chooses_the_arithmetic_of_one_model(name, quantize, calls):
+    register(quantize="int16")
+    tiny("llama", attn_implementation=f"fastattn_{name}")(IDS)
+    assert [call.get("quantize") for call in calls] == [quantize] * 2
