@@ -13,10 +13,13 @@ cdef const Tiles* tiles_for(dtype) except NULL
 
 @cython.final
 cdef class Split:
-    cdef readonly bytes buffer  # of count + 1 int64
+    cdef readonly object buffer  # of count + 1 int64
     cdef readonly int64_t count, rows
-    cdef int64_t* offsets
+    cdef const int64_t* offsets
     cdef int64_t length_bits  # the OR of all lengths: as a bound, far cheaper than their maximum
 
+    @staticmethod
+    cdef Split adopt(offsets)
+    cdef bint measure(self, const int64_t* offsets, int64_t count) noexcept
     cdef int64_t length(self, int64_t i) noexcept
     cdef str describe_fall(self, str name, bint are_lengths)

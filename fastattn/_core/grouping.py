@@ -8,6 +8,8 @@ from fastattn import _kernels
 from fastattn._core import checks
 from fastattn._core.checks import INT64, Array
 
+_DIGIT_BITS = 10  # of a radix sort, whose cursors then stay in cache
+
 
 def check_index(rows: int, index: object, count: object) -> tuple[Array, int]:
     """The index, and the number of sequences: `count`, or by default the largest index plus one."""
@@ -32,13 +34,11 @@ class Grouping:
 
     def __init__(self, index: Array, count: int, keeps_empty: bool) -> None:
         rows = len(index)
-        if count > 4 * rows and not keeps_empty:
-            present, index = np.unique(index, return_inverse=True)
-            count = len(present)
+        if count > max(4 * rows, 1 << _DIGIT_BITS) and not keeps_empty:
+            index, count = _without_gaps(index, count)
         parts = max(min(_kernels.get_num_threads(), rows // (count + 1024)), 1)
-        lengths, self._places = np.empty(count, INT64), _kernels.temporary((rows,), INT64)
-        _kernels.sort_by_index(index, np.zeros((parts, count), INT64), lengths, self._places)
-        self.split = _kernels.Split("index", lengths, True)
+        self._places = _kernels.temporary((rows,), INT64)
+        self.split = _kernels.sort_by_index(index, count, parts, self._places)
 
     def sort(self, x: Array) -> Array:
         """A contiguous copy of x, in sorted order."""
@@ -49,6 +49,21 @@ class Grouping:
     def unsort(self, x: Array, out: Array) -> None:
         """The inverse, between contiguous arrays."""
         _kernels.move_rows(self._places, _matrix(out), _matrix(x), False)
+
+
+def _without_gaps(index: Array, count: int) -> tuple[Array, int]:
+    """Renumber the sequences that have rows, by a radix sort: Ctrl-C could not stop `np.unique`."""
+    base, passes = 1 << _DIGIT_BITS, []
+    for shift in range(0, (count - 1).bit_length(), _DIGIT_BITS):
+        passes.append(Grouping(index >> shift & base - 1, base, keeps_empty=True))
+        index = passes[-1].sort(index)
+    ranks = np.zeros(len(index), INT64)
+    np.not_equal(index[1:], index[:-1], out=ranks[1:])
+    count = int(ranks.cumsum(out=ranks).max(initial=0)) + 1
+    for grouping in reversed(passes):
+        grouping.unsort(ranks, index)
+        ranks, index = index, ranks
+    return ranks, count
 
 
 def _matrix(x: Array) -> Array:

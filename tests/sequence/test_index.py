@@ -73,6 +73,16 @@ def test_out_may_be_the_input():
     assert_close(x, np.array([0.25, 0.5, 0.75, 0.5]))
 
 
+@pytest.mark.parametrize(("largest", "rows"), [(10**6, 2_200_000), (2**62, 20_000)])
+def test_many_rows_with_scattered_names(largest, rows, set_threads):
+    set_threads(2)
+    rng = np.random.default_rng(0)
+    names = np.unique(rng.integers(0, largest, 3000))
+    numbers = rng.integers(0, len(names), rows)
+    y = fastattn.sequence_softmax(np.zeros(len(numbers), np.float32), index=names[numbers])
+    assert_close(y, 1 / np.bincount(numbers)[numbers])
+
+
 @pytest.mark.parametrize("huge", [10**9, 2**63 - 1])
 def test_a_huge_index_costs_no_memory(huge):
     x, index, y = np.zeros(3), [huge, 5, huge], np.empty(3)
@@ -101,3 +111,16 @@ def test_a_bad_index_is_refused_before_a_write(bad, error, message):
     with pytest.raises(error, match=message):
         fastattn.sequence_sum(np.ones(3, np.float32), out=out, **bad)
     assert np.isnan(out).all()
+
+
+@pytest.mark.parametrize("largest", [3, 2**40])
+def test_no_step_of_the_sort_is_too_long_for_ctrl_c(largest, set_threads):
+    """Signals are handled between tasks, so their number must grow with the rows."""
+    set_threads(1)
+
+    def tasks(rows):
+        x, index = np.zeros(rows, np.float32), np.arange(rows) % 2 * largest
+        return fastattn._kernels.count_tasks(lambda: fastattn.sequence_softmax(x, index=index))
+
+    sorts = 1 if largest < 1024 else 6  # one, after a pass for each digit of a sparse index
+    assert len(tasks(2**20 + 1)) == len(tasks(2**10)) + 2 * sorts + 2

@@ -15,13 +15,13 @@ cdef class Split:
     They are a private copy, so no other thread can spoil them while a kernel runs.
     """
 
-    def __cinit__(self, str name, values, bint are_lengths):
+    def __init__(self, str name, values, bint are_lengths):
         """`values` is a contiguous int64 vector, and `name` the argument that it came from."""
         cdef Array given = view(values)
         cdef int64_t i, count = given.dim if are_lengths else given.dim - 1
         self.buffer = PyBytes_FromStringAndSize(NULL, (count + 1) * sizeof(int64_t))
         cdef uint64_t* ends = <uint64_t*>PyBytes_AS_STRING(self.buffer)
-        cdef uint64_t end = 0, end_bits = 0, length_bits = 0
+        cdef uint64_t end = 0
         if are_lengths:
             ends[0] = 0
             for i in range(count):
@@ -31,13 +31,27 @@ cdef class Split:
             memcpy(ends, given.data, (count + 1) * sizeof(int64_t))
         if count < 0 or ends[0] != 0:
             raise ValueError(f"{name} must start at 0, got {values[:4].tolist()}")
-        for i in range(count):
-            end_bits |= ends[i + 1]
-            length_bits |= ends[i + 1] - ends[i]
-        self.offsets, self.count, self.rows = <int64_t*>ends, count, ends[count]
-        self.length_bits = length_bits
-        if <int64_t>(end_bits | length_bits) < 0:
+        if not self.measure(<int64_t*>ends, count):
             raise ValueError(self.describe_fall(name, are_lengths))
+
+    @staticmethod
+    cdef Split adopt(offsets):
+        """Take offsets that a kernel made, and that nothing else refers to."""
+        cdef Split split = Split.__new__(Split)
+        split.buffer = offsets
+        split.measure(<int64_t*>view(offsets).data, len(offsets) - 1)
+        return split
+
+    cdef bint measure(self, const int64_t* offsets, int64_t count) noexcept:
+        """Fill in the fields, and return whether no offset or length is negative."""
+        cdef uint64_t end_bits = 0, length_bits = 0
+        cdef int64_t i
+        for i in range(count):
+            end_bits |= <uint64_t>offsets[i + 1]
+            length_bits |= <uint64_t>offsets[i + 1] - <uint64_t>offsets[i]
+        self.offsets, self.count, self.rows = offsets, count, offsets[count]
+        self.length_bits = length_bits
+        return <int64_t>(end_bits | length_bits) >= 0
 
     @property
     def shortest(self):

@@ -1,12 +1,14 @@
 # Rows that name their sequences by an index: a stable counting sort, and the moves there and back.
 
+import numpy
+
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from fastattn._loops.core.arrays cimport Array, rows_from, view
 from fastattn._loops.core.integers cimport ceil_div
 from fastattn._loops.core.rows cimport Rows
-from fastattn._loops.core.tasks cimport tasks_wanted
+from fastattn._loops.core.tasks cimport Task, tasks_wanted
 
 
 cdef extern from *:
@@ -16,24 +18,44 @@ cdef extern from *:
 cdef enum:
     RANDOM_WORK = 8  # of reaching a row out of order
     ROWS_AHEAD = 16
+    SPAN_SEQUENCES = 2048  # in a task that goes through the cursors
+    ROUND_ROWS = 1 << 20  # the most in a task, since a signal waits for it
 
 
-# Each part of the rows has a cursor for every sequence. How they are cut changes no place.
+# Each part of the rows has a cursor for every sequence. How they are cut changes no place. A part's
+# rows must be taken in order, so a long part is done in rounds.
 cdef struct SortJob:
     const int64_t* index
     int64_t* places
     int64_t rows
+    int64_t parts
     int64_t part_rows
     int64_t* cursors  # [part][sequence]
+    int64_t* offsets
     int64_t count
+    int64_t done  # rows of each part, in earlier rounds
+
+
+cdef inline (int64_t, int64_t) round_of(const SortJob* job, int64_t part) noexcept nogil:
+    cdef int64_t begin = part * job.part_rows + job.done
+    return begin, min(begin + ROUND_ROWS, (part + 1) * job.part_rows, job.rows)
+
+
+cdef int run_rounds(Task do, SortJob* job, int64_t parts) except -1:
+    job.done = 0
+    while job.done < job.part_rows:
+        run(do, job, parts, <double>RANDOM_WORK * min(job.rows, parts * ROUND_ROWS), 0)
+        job.done += ROUND_ROWS
+    return 0
 
 
 cdef void count_task(const void* given, int64_t part, char* scratch) noexcept nogil:
     """Leaves a copy of the index in `places`, within bounds even if another thread changes it."""
     cdef SortJob job = (<const SortJob*>given)[0]
     cdef int64_t* cursors = job.cursors + part * job.count
-    cdef int64_t row
-    for row in range(part * job.part_rows, min((part + 1) * job.part_rows, job.rows)):
+    cdef int64_t row, begin, end
+    begin, end = round_of(&job, part)
+    for row in range(begin, end):
         job.places[row] = min(<uint64_t>job.index[row], <uint64_t>job.count - 1)
         cursors[job.places[row]] += 1
 
@@ -41,32 +63,70 @@ cdef void count_task(const void* given, int64_t part, char* scratch) noexcept no
 cdef void place_task(const void* given, int64_t part, char* scratch) noexcept nogil:
     cdef SortJob job = (<const SortJob*>given)[0]
     cdef int64_t* cursors = job.cursors + part * job.count
-    cdef int64_t row, sequence
-    for row in range(part * job.part_rows, min((part + 1) * job.part_rows, job.rows)):
+    cdef int64_t row, sequence, begin, end
+    begin, end = round_of(&job, part)
+    for row in range(begin, end):
         sequence = job.places[row]
         job.places[row] = cursors[sequence]
         cursors[sequence] += 1
 
 
-def sort_by_index(index, cursors, lengths, places):
-    """Find each sequence's length and each row's place. `cursors` is zeros, (parts, sequences)."""
-    cdef Array table = view(cursors), rows = view(index)
-    cdef int64_t parts = table.shape[0], part, sequence, start, end = 0
-    cdef SortJob job = SortJob(
-        <const int64_t*>rows.data, <int64_t*>view(places).data, rows.dim, ceil_div(rows.dim, parts),
-        <int64_t*>table.data, table.dim,
-    )
-    cdef int64_t* totals = <int64_t*>view(lengths).data
+cdef inline (int64_t, int64_t) span_of(const SortJob* job, int64_t span) noexcept nogil:
+    return span * SPAN_SEQUENCES, min((span + 1) * SPAN_SEQUENCES, job.count)
+
+
+cdef void clear_task(const void* given, int64_t span, char* scratch) noexcept nogil:
+    cdef const SortJob* job = <const SortJob*>given
+    cdef int64_t part, begin, end
+    begin, end = span_of(job, span)
+    for part in range(job.parts):
+        memset(job.cursors + part * job.count + begin, 0, (end - begin) * sizeof(int64_t))
+
+
+cdef void total_task(const void* given, int64_t span, char* scratch) noexcept nogil:
+    """Count the rows of a span of sequences, into the offset that ends it."""
+    cdef SortJob job = (<const SortJob*>given)[0]
+    cdef int64_t part, sequence, begin, end, total = 0
+    begin, end = span_of(&job, span)
+    for part in range(job.parts):
+        for sequence in range(begin, end):
+            total += job.cursors[part * job.count + sequence]
+    job.offsets[end] = total
+
+
+cdef void start_task(const void* given, int64_t span, char* scratch) noexcept nogil:
+    """Turn a span's counts into first places, going on from the offset that starts it."""
+    cdef SortJob job = (<const SortJob*>given)[0]
+    cdef int64_t part, sequence, begin, end
+    begin, end = span_of(&job, span)
+    cdef int64_t place = job.offsets[begin]
     cdef int64_t* cursor
-    run(count_task, &job, parts, <double>RANDOM_WORK * job.rows, 0)
-    with nogil:
-        for sequence in range(job.count):
-            start = end
-            for part in range(parts):
-                cursor = job.cursors + part * job.count + sequence
-                cursor[0], end = end, end + cursor[0]
-            totals[sequence] = end - start
-    run(place_task, &job, parts, <double>RANDOM_WORK * job.rows, 0)
+    for sequence in range(begin, end):
+        job.offsets[sequence] = place
+        for part in range(job.parts):
+            cursor = job.cursors + part * job.count + sequence
+            cursor[0], place = place, place + cursor[0]
+
+
+def sort_by_index(index, int64_t count, int64_t parts, places):
+    """Find each row's place, and return the Split of the sorted rows."""
+    cdef int64_t rows = len(index), spans = ceil_div(count, SPAN_SEQUENCES), span, begin, end
+    cdef double table_work = 2.0 * parts * count
+    cursors, offsets = temporary((parts, count), index.dtype), numpy.empty(count + 1, index.dtype)
+    cdef SortJob job
+    job.index, job.places = <const int64_t*>view(index).data, <int64_t*>view(places).data
+    job.cursors, job.offsets = <int64_t*>view(cursors).data, <int64_t*>view(offsets).data
+    job.rows, job.count, job.parts, job.part_rows = rows, count, parts, ceil_div(rows, parts)
+    run(clear_task, &job, spans, table_work, 0)
+    run_rounds(count_task, &job, parts)
+    run(total_task, &job, spans, table_work, 0)
+    job.offsets[0] = 0
+    for span in range(spans):
+        begin, end = span_of(&job, span)
+        job.offsets[end] += job.offsets[begin]
+    run(start_task, &job, spans, table_work, 0)
+    run_rounds(place_task, &job, parts)
+    return Split.adopt(offsets)
 
 
 cdef struct MoveJob:
@@ -107,7 +167,7 @@ def move_rows(places, in_order, sorted_rows, bint sorting):
     cdef Array own = view(in_order), other = view(sorted_rows)
     cdef int64_t rows = own.shape[0]
     cdef double work = <double>rows * (RANDOM_WORK + own.dim)
-    cdef int64_t tasks = tasks_wanted(work)
+    cdef int64_t tasks = max(tasks_wanted(work), rows // ROUND_ROWS)
     cdef MoveJob job
     job.in_order = rows_from(&own, 0)
     job.sorted = rows_from(&other, 0)
