@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import combinations
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -71,11 +73,7 @@ class Operands:
         full = self.scores_shape
         if array.ndim not in (2, len(full)):
             form = f"(queries, keys) or have the {len(full)} axes of q"
-            hint = (
-                "that would line up with the wrong axes, so insert axes of size 1, as in "
-                f"{name}[:, None, None, :] for one row of keys per batch entry"
-            )
-            raise checks.wrong_shape(name, array, form, hint)
+            raise checks.wrong_shape(name, array, form, _axes_hint(name, array.shape, full))
         shape = (1,) * (len(full) - array.ndim) + array.shape
         if any(size not in (1, needed) for size, needed in zip(shape, full, strict=True)):
             raise ValueError(f"{name} must have axes of size 1 or as in {full}, got {array.shape}")
@@ -138,6 +136,16 @@ class PagedOperands(Operands):
 
     def bind(self, problem: AttentionProblem) -> None:
         problem.set_pages(*self._pages)
+
+
+def _axes_hint(name: str, shape: tuple[int, ...], full: tuple[int, ...]) -> str:
+    """How to give an array the axes of the scores, if its last is the keys' and its sizes fit."""
+    for kept in combinations(range(len(full) - 1), max(len(shape) - 1, 0)):
+        axes = (*kept, len(full) - 1)[: len(shape)]
+        if all(size in (1, full[axis]) for size, axis in zip(shape, axes, strict=True)):
+            subscript = ", ".join(":" if axis in axes else "None" for axis in range(len(full)))
+            return f"insert the axes of {full} that it lacks, as in {name}[{subscript}]"
+    return f"the scores are {full}"
 
 
 def dense_operands(q: ArrayLike, k: ArrayLike, v: ArrayLike, *other_data: Array) -> Operands:
@@ -209,6 +217,8 @@ def paged_operands(
             f"kv_lengths must fit page_table's {table.shape[1]} pages of {k.shape[2]} keys, "
             f"got {keys.longest}"
         )
+    # The table is copied below, and may be far wider than the longest sequence needs.
+    table = table[:, : -(-keys.longest // max(k.shape[2], 1))]
     places = np.arange(len(table))[:, None] * np.array([table.shape[1], 0], INT64)
     return PagedOperands(
         q,

@@ -285,3 +285,15 @@ def test_a_large_scale_does_not_overflow_the_query(isa, queries):
     np.testing.assert_allclose(got, 1 / (1 + np.exp(4)), rtol=1e-5)
     with pytest.raises(ValueError, match="scale"):
         fastattn.attention(q, k, v, scale=1e39)
+
+
+@pytest.mark.parametrize(
+    ("batch", "shape"),
+    [((2, 3), (2, 3, 7)), ((2, 3), (4, 5, 7)), ((2, 3), (7,)), ((2,), (2, 5, 7)), ((), ())],
+)
+def test_the_hint_for_a_bias_with_too_few_axes_works(batch, shape):
+    q, k, bias = np.ones((*batch, 4, 5, 8)), np.ones((*batch, 4, 7, 8)), np.zeros(shape)
+    with pytest.raises(ValueError, match=r"as in bias\[") as refusal:
+        fastattn.attention(q, k, k, bias=bias)
+    mended = eval(str(refusal.value).rpartition("as in ")[2])
+    assert_close(fastattn.attention(q, k, k, bias=mended), q)

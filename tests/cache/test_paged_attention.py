@@ -15,6 +15,7 @@ from support import (
     assert_same_bits_on_any_team,
     guarded,
     normal,
+    peak_memory,
     poisoned,
 )
 
@@ -108,3 +109,13 @@ def test_bad_arguments_are_refused_before_a_write(bad, error, message):
     with pytest.raises(error, match=message):
         fastattn.paged_attention(ones(2, 1, 2), **good | bad, out=out)
     assert np.isnan(out).all()
+
+
+def test_the_unused_columns_of_a_wide_table_are_not_copied():
+    q, pages = ones(2000, 1, 4), ones(3, 1, 16, 4)
+    table, kv_lengths = np.zeros((2000, 2000), np.int32), np.full(2000, 15 * 16)
+
+    def peak(table):
+        return peak_memory(lambda: fastattn.paged_attention(q, pages, pages, table, kv_lengths))
+
+    assert peak(table) < 1.1 * peak(table[:, :15].copy())
