@@ -13,8 +13,7 @@ from fastattn._core.checks import INT64, Array, DType
 from fastattn._core.guard import Guard, Result, changes, changing_all, reads
 from fastattn._core.output import narrowed
 from fastattn._core.pickles import PICKLE_FORMAT, check_format
-from fastattn.cache._overflow import refuse_overflow
-from fastattn.cache._storage import ALIGNMENT, stored_type
+from fastattn.cache._storage import ALIGNMENT, refuse_overflow, stored_type
 
 
 class _Contents(NamedTuple):

@@ -16,9 +16,8 @@ from fastattn._core.guard import Guard, changes, reads
 from fastattn._core.output import narrowed
 from fastattn._core.pickles import check_format
 from fastattn._core.quantize import INT8, Quantize
-from fastattn.cache._overflow import refuse_overflow
 from fastattn.cache._page_table import NO_PAGES, Chain, Growth, PageTable, Runs, runs_of
-from fastattn.cache._storage import Pages, stored_type
+from fastattn.cache._storage import Pages, refuse_overflow, stored_type
 from fastattn.fused import _passes
 from fastattn.fused._operands import PagedOperands, packed_operand
 from fastattn.fused._scoring import Scoring
@@ -29,7 +28,8 @@ if TYPE_CHECKING:
 
     from fastattn.fused._options import PackedOptions
 
-_FORMAT = 2  # of a pickle. Format 1 lists each page of a sequence, where 2 has runs of them.
+# Of a pickle. Format 1 lists each page of a sequence, and not runs of them, and has no centres.
+_FORMAT = 2
 
 
 class PagedKVCache:
@@ -69,9 +69,8 @@ class PagedKVCache:
         self._max_tokens = (
             None if max_tokens is None else checks.integer("max_tokens", max_tokens, 0)
         )
-        self._keys, self._values = (
-            Pages(0, kv_heads, page_size, n, stored) for n in (dim, value_dim)
-        )
+        self._keys = Pages(0, kv_heads, page_size, dim, stored, are_keys=True)
+        self._values = Pages(0, kv_heads, page_size, value_dim, stored, are_keys=False)
         self._table = PageTable(page_size, window)
         self._chains: dict[Hashable, Chain] = {}
         self._guard = Guard()
@@ -131,8 +130,8 @@ class PagedKVCache:
             (at - dropped) * size + chain.length
             for (at, dropped), chain in zip(places, chains, strict=True)
         ]
-        for rows, pages in (k, self._keys), (v, self._values):
-            _kernels.store_in_pages(rows, split, table, np.array(starts, INT64), pages.rows)
+        pools = self._keys.rows, self._values.rows
+        _kernels.store_in_pages(k, v, split, table, np.array(starts, INT64), *pools)
         for name, (length, dropped, own), count in zip(ids, chains, counts, strict=True):
             self._chains[name] = Chain(length + count, dropped, own)
         self._guard.is_half_changed = False
@@ -349,13 +348,10 @@ class PagedKVCache:
     def __getstate__(self) -> dict[str, Any]:
         """The pages in use, renumbered from 0, without what earlier owners left in them."""
         order, places, filled = self._table.renumbered(self._chains.values())
-        is_unused = np.arange(self._table.page_size) >= filled[:, None]
-        keys, values = self._keys.memory[order], self._values.memory[order]
-        keys.swapaxes(1, 2)[is_unused] = values.swapaxes(1, 2)[is_unused] = 0
         return {
             "format": _FORMAT,
             "arguments": self._arguments(),
-            "pages": (keys, values),
+            "pages": (self._keys.saved(order, filled), self._values.saved(order, filled)),
             "sequences": {
                 name: (length, dropped, runs_of(places[pages]))
                 for name, (length, dropped, pages) in self._chains.items()
@@ -368,7 +364,8 @@ class PagedKVCache:
         keys, values = state["pages"]
         self._reserve(len(keys))
         claimed = self._table.claim(len(keys))
-        self._keys.memory[claimed], self._values.memory[claimed] = keys, values
+        self._keys.restore(claimed, keys)
+        self._values.restore(claimed, values)
 
         @functools.cache  # so that forks share one array again
         def pages_in(runs: Runs) -> Array:

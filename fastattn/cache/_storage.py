@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from fastattn._core.checks import Array, DType
 from fastattn._core.quantize import INT8
 
 ALIGNMENT = 64  # bytes: a cache line, and the widest vector
-_BYTE_GROUP, _BYTE_GROUP_SIZE = 32, 36  # as in csrc/core/rows.h
+_BYTE_GROUP, _BYTE_GROUP_SIZE, _LINK_SIZE = 32, 36, 4  # as in csrc/attention/stored.h
+# By type code: what float16 rounds to infinity, and what keeps int8's differences finite.
+_TOO_LARGE = {"e": 65520.0, "b": 1e38}
 
 
 def stored_type(dtype: Any, *, or_int8: bool = False) -> DType:
@@ -35,22 +38,50 @@ def stored_type(dtype: Any, *, or_int8: bool = False) -> DType:
     return stored if stored.isnative else stored.newbyteorder()
 
 
+def refuse_overflow(name: str, rows: Array, stored: DType) -> None:
+    """A cache must not turn a finite key or value into infinity."""
+    if stored.char not in _TOO_LARGE or rows.dtype.char == "e":
+        return
+    sizes, limit = np.abs(rows, dtype=checks.compute_type(rows.dtype)), _TOO_LARGE[stored.char]
+    is_beyond = sizes >= limit
+    if np.count_nonzero(is_beyond) and np.isfinite(sizes[is_beyond]).any():
+        raise ValueError(
+            f"{name} must be under {limit:g} in size for a cache of {stored.name}; "
+            "store bfloat16 or float32"
+        )
+
+
 class Pages:
     """Room for keys or for values. The kernels take `rows`, (pages, heads, page size, dim).
 
-    A row of int8 also has its scales, and so is longer in `memory` than `rows` shows.
+    In int8, `memory` has more than `rows` shows: each row has its scales. A page of keys also
+    starts with a row for its centre, and each key ends with a link to that.
     """
 
-    def __init__(self, count: int, heads: int, size: int, dim: int, dtype: DType) -> None:
+    def __init__(
+        self, count: int, heads: int, size: int, dim: int, dtype: DType, *, are_keys: bool
+    ) -> None:
+        self._are_keys, centres = are_keys, int(are_keys and dtype == INT8)
         width = -(-dim // _BYTE_GROUP) * _BYTE_GROUP_SIZE if dtype == INT8 else dim
-        self.page_bytes = heads * size * width * dtype.itemsize
+        page = heads, centres + size, width + centres * _LINK_SIZE
+        self.page_bytes = math.prod(page) * dtype.itemsize
         block = np.zeros(count * self.page_bytes + ALIGNMENT, np.uint8)
         start = -block.ctypes.data % ALIGNMENT
-        self.memory: Array = np.ndarray((count, heads, size, width), dtype, block.data, start)
-        self.rows = self.memory[..., :dim]
+        self.memory: Array = np.ndarray((count, *page), dtype, block.data, start)
+        self.rows = self.memory[:, :, centres:, :dim]
 
     def grown(self, count: int) -> Pages:
         _, heads, size, dim = self.rows.shape
-        pages = Pages(count, heads, size, dim, self.rows.dtype)
+        pages = Pages(count, heads, size, dim, self.rows.dtype, are_keys=self._are_keys)
         pages.memory[: len(self.memory)] = self.memory
         return pages
+
+    def saved(self, pages: Array, filled: Array) -> Array:
+        """A copy of those pages, with zeros after the `filled` slots of each."""
+        copy, size = self.memory[pages], self.rows.shape[2]
+        copy[:, :, -size:].swapaxes(1, 2)[np.arange(size) >= filled[:, None]] = 0
+        return copy
+
+    def restore(self, pages: Array, saved: Array) -> None:
+        """Into pages never used. Keys saved with no centres or links get zeros, which mean none."""
+        self.memory[pages, :, -saved.shape[2] :, : saved.shape[3]] = saved

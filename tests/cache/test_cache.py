@@ -116,9 +116,9 @@ def test_an_empty_batch():
 def test_a_finite_number_is_never_stored_as_infinity(dtype):
     cache, paged = KVCache(1, 1, 1, dtype="float16"), PagedKVCache(1, 1, dtype="float16")
     rows = np.array([65280, np.inf, np.nan, -65520], dtype).reshape(1, 1, 4, 1)
-    with pytest.raises(ValueError, match="k must be at most 65,504"):
+    with pytest.raises(ValueError, match="k must be under 65520"):
         cache.append(rows, rows)
-    with pytest.raises(ValueError, match="v must be at most 65,504"):
+    with pytest.raises(ValueError, match="v must be under 65520"):
         paged.append([0], rows[0, :, :1], rows[0, :, 3:])
     cache.append(rows, rows, lengths=3)
     assert np.array_equal(cache.keys.ravel(), [65280, np.inf, np.nan], equal_nan=True)

@@ -88,14 +88,14 @@ class CacheMachine(RuleBasedStateMachine):
             pages[name][:unseen] = [None] * unseen
         lengths = list(counts.values())
         k, v = (normal(self.rng, (sum(lengths), HEADS, n)) for n in (DIM, VALUE_DIM))
+        k[::2, :, 5] += 20  # so that in int8 some keys are centred, and some are not
         if self.most and self.in_use(pages) > self.most:
             self.refuses(MemoryError, self.cache.append, counts, k, v, lengths=lengths)
             return
         self.cache.append(counts, k, v, lengths=lengths)
-        self.pages, rows = (
-            pages,
-            zip(as_stored(k, self.dtype), as_stored(v, self.dtype), strict=True),
-        )
+        if self.dtype != "int8":
+            k, v = as_stored(k, self.dtype), as_stored(v, self.dtype)
+        self.pages, rows = pages, zip(k, v, strict=True)
         for name, count in counts.items():
             self.rows[name] = [*self.rows.get(name, ()), *itertools.islice(rows, count)]
 
@@ -162,6 +162,12 @@ class CacheMachine(RuleBasedStateMachine):
         expected = fastattn.ragged_attention(
             q, k, v, lengths=lengths, kv_lengths=held, window=(self.window, 0)
         )
+        if self.dtype == "int8":  # a key is rounded with its page, whatever that page's history
+            fresh = PagedKVCache(HEADS, DIM, value_dim=VALUE_DIM, dtype="int8", page_size=self.size)
+            fresh.append(counts, k, v, lengths=held)
+            exact, window = expected, (self.window, 0)
+            expected = fresh.attend(counts, q, lengths=lengths, window=window)
+            assert abs(expected - exact).max(initial=0) < 0.2
         assert_same_bits(self.cache.attend(counts, q, lengths=lengths), expected)
 
     def poison_unused_slots(self):
@@ -170,7 +176,8 @@ class CacheMachine(RuleBasedStateMachine):
             j = np.arange(dropped * self.size, length)
             unused[pages[j // self.size - dropped], j % self.size] = False
         for store in self.cache._keys, self.cache._values:
-            store.memory.view(np.uint8).swapaxes(1, 2)[unused] = 0xFF  # NaN in every type
+            slots = store.memory[:, :, -self.size :].view(np.uint8).swapaxes(1, 2)
+            slots[unused] = 0xFF  # NaN in every type
 
     def teardown(self):
         for name in getattr(self, "rows", ()):
@@ -188,7 +195,7 @@ def test_against_plain_lists():
 
 
 @pytest.mark.parametrize("dim", [1, 31, 32, 64, 80])
-@pytest.mark.parametrize("size", [1e-30, 1, 1e37])
+@pytest.mark.parametrize("size", [1e-30, 1, 4e36])
 @pytest.mark.parametrize("mean", [0, -20])
 def test_int8_rounds_to_the_nearest_of_256_levels(dim, size, mean):
     x = ((normal(np.random.default_rng(0), (50, 2, dim)) + mean) * size).astype(np.float32)

@@ -7,6 +7,7 @@ from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t, uint64_t
 
+from fastattn._loops.attention.keys cimport key_storage_of
 from fastattn._loops.attention.operands cimport Entry, Operand
 from fastattn._loops.attention.problem cimport Problem
 from fastattn._loops.attention.tiles cimport MaskSpan, Scoring
@@ -66,7 +67,7 @@ cdef class AttentionProblem:
         cdef tuple key_batch = self.batch if k.ndim == q.ndim else (len(k),)  # or pages
         p.source.k.array = view_operand(k, key_batch, self.owners)
         p.source.v.array = view_operand(v, key_batch, self.owners)
-        p.source.k.storage = p.options.key_storage = storage_of(k)
+        p.source.k.storage = p.options.key_storage = key_storage_of(k)
         p.source.v.storage = p.options.value_storage = storage_of(v)
         p.key_heads = p.source.k.array.shape[1]
         p.group = p.q.shape[1] // p.key_heads if p.key_heads else 0

@@ -8,10 +8,11 @@ from libc.string cimport memset
 
 from fastattn._loops.attention.operands cimport Entry, Operand, row_of
 from fastattn._loops.attention.tiles cimport AttentionTiles, KeyBlock, kKeyBlock
+from fastattn._loops.core.arrays cimport storage_of
 from fastattn._loops.core.integers cimport aligned, ceil_div
 from fastattn._loops.core.lookahead cimport Lookahead, expect
 from fastattn._loops.core.rows cimport (
-    Rows, Storage, kByteGroup, kByteGroupSize, kBytes, kNative, rows_at,
+    Rows, Storage, kByteGroup, kByteGroupSize, kBytes, kCentredBytes, kNative, rows_at,
 )
 
 
@@ -31,6 +32,11 @@ cdef struct KeySource:
 cdef struct Run:
     Rows rows
     int64_t count
+
+
+cdef inline Storage key_storage_of(k) except *:
+    cdef Storage storage = storage_of(k)
+    return kCentredBytes if storage == kBytes else storage
 
 
 cdef inline Rows key_rows(
@@ -134,5 +140,9 @@ cdef inline void expect_stored(
     end = min(end, begin + kKeyBlock)
     while begin < end:
         run = first_run(&x.array, entry, key_head, begin, end)
-        expect(ahead[0], run.rows.data, run.rows.stride, run.count, size)
+        if x.storage == kCentredBytes:  # whole rows, and the one before, which may be their centre
+            size = run.rows.stride
+            expect(ahead[0], run.rows.data - size, size, run.count + 1, size)
+        else:
+            expect(ahead[0], run.rows.data, run.rows.stride, run.count, size)
         begin += run.count

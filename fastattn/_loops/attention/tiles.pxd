@@ -99,7 +99,7 @@ cdef extern from "attention/tiles.h" namespace "fastattn" nogil:
         BackwardTiles backward
         bint attend_single_block(AttentionOptions, Panel, KeyBlock, Lookahead, char*) const
         void stage(int64_t, int64_t, Storage, Rows, Rows) const
-        void store(int64_t, int64_t, Storage, Rows, Rows) const
+        void store(int64_t, int64_t, Storage, int64_t, Rows, Rows) const
         void merge(AttentionOptions, Query, Partial*, int64_t) const
         void write_weights(AttentionOptions, Panel, KeyBlock, char*) const
         MaskSpan mask_span(const char*, int64_t) const

@@ -20,6 +20,7 @@ cdef extern from "core/rows.h" namespace "fastattn" nogil:
         kFloat16
         kBFloat16
         kBytes
+        kCentredBytes
 
     ctypedef struct Rows:
         char* data

@@ -47,6 +47,29 @@ void score_rows(const AttentionOptions& options, const KeyBlock& block, const T*
   }
 }
 
+// q . key = q . (key - centre) + q . centre, and the keys of a page share the last product.
+template <int kRows>
+void add_centres(int64_t dim, const KeyBlock& block, const float* queries, float* scores) {
+  const char* known = nullptr;
+  F32 products{};
+  for (int64_t j = 0; j < block.end - block.begin; ++j) {
+    const char* const centre = centre_of(block.stored[j], dim);
+    if (!centre) continue;
+    if (centre != known) {
+      F32 sums[kRows] = {};
+      for_each_vector<float>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+        const F32 x = Bytes::load(centre, k, lanes);
+        FASTATTN_UNROLL
+        for (int i = 0; i < kRows; ++i)
+          sums[i] = fma(x, load(queries + i * padded<float>(dim) + k), sums[i]);
+      });
+      known = centre, products = reduce_each<Sum, kRows>(sums);
+    }
+    FASTATTN_UNROLL
+    for (int i = 0; i < kRows; ++i) scores[i * kKeyBlock + j] += products[i];
+  }
+}
+
 // Turns one query's dot products into weights, and returns the decay of what came before.
 template <class T>
 T weigh_row(const AttentionOptions& options, const Query& query, const KeyBlock& block,
@@ -152,6 +175,10 @@ void attend_decode(const AttentionOptions& options, Panel& panel, const KeyBlock
         score_rows<T, kRows, Stored<T, decltype(storage)::value>>(options, block, queries, scores,
                                                                   ahead);
       });
+      if constexpr (kIsFloat32<T>) {
+        if (options.key_storage == kCentredBytes)
+          add_centres<kRows>(options.dim, block, queries, scores);
+      }
       T decays[kRows];
       for (int i = 0; i < kRows; ++i) {
         decays[i] = weigh_row(options, panel.rows[done + i], block, skip_hidden,

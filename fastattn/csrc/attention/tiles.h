@@ -128,8 +128,8 @@ struct AttentionTiles {
                               char* scratch);
   // Converts rows to the compute type, and pads each with zeros to a whole vector.
   void (*stage)(int64_t count, int64_t dim, Storage, Rows from, Rows to);
-  // The inverse, without the padding.
-  void (*store)(int64_t count, int64_t dim, Storage, Rows from, Rows to);
+  // The inverse, without the padding. Each row goes to that slot of a page.
+  void (*store)(int64_t count, int64_t dim, Storage, int64_t slot, Rows from, Rows to);
   // Writes a query's output and lse from partial results over disjoint keys, which it spoils.
   void (*merge)(const AttentionOptions&, const Query&, Partial*, int64_t count);
   // After a panel has attended every block, writes the weights of one to its output rows.

@@ -19,8 +19,8 @@ enum Arithmetic { kFloat32, kFloat64, kInt16, kInt8, kArithmetics };
 constexpr int64_t kInt16Span = 512;
 
 // How an operand lies in memory: in the arithmetic's float type or, for float32, in 16 bits.
-// Cached keys and values may also be in kBytes, which attention/stored.h describes.
-enum Storage { kNative, kFloat16, kBFloat16, kBytes };
+// Cached values may also be in kBytes, and keys in kCentredBytes: see attention/stored.h.
+enum Storage { kNative, kFloat16, kBFloat16, kBytes, kCentredBytes };
 constexpr int64_t kByteGroup = 32, kByteGroupSize = 4 + kByteGroup;  // elements, and their bytes
 
 // Row i starts at data + i * stride, and its elements are adjacent.
