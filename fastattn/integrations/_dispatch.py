@@ -22,7 +22,7 @@ from fastattn.integrations._tensors import (
 )
 
 _OPEN = 2**63 - 1  # a side of a window, or a count of chunks, that sets no limit
-_SMALL = 2**13  # elements, up to which copying a result costs less than the checks on `out=`
+_SMALL = 2**15  # elements, up to which copying a result costs less than the checks on `out=`
 _SPLITS = "lengths", "offsets", "kv_lengths", "kv_offsets"
 _INTEGERS = *_SPLITS, "index", "page_table", "q_offset"
 _REALS = "scale", "softcap", "dropout"
@@ -51,15 +51,15 @@ def call(operator: Operator, arguments: Arguments, *, like: Tensor | None = None
         return output
 
     given = _by_schema({name: x for name, x in arguments.items() if x is not None})
+    dtype = operator.data_type(given)
     if _is_transformed(given[operator.data[0]]):
         from fastattn.integrations._transforms import under_transform  # it loads the compiler
 
-        output, *_ = under_transform(operator, given)
-    else:
-        output, *_ = operator(given)
-    output = output.to(operator.data_type(given))
-    # A sum is laid out like its first term. `copy_` would fail under a vmap over k or v alone.
-    return output if like is None else torch.zeros_like(like, dtype=output.dtype) + output
+        output = under_transform(operator, given)[0].to(dtype)
+        # A sum is laid out like its first term. `copy_` would fail under a vmap over k or v alone.
+        return output if like is None else torch.zeros_like(like, dtype=dtype) + output
+    output = operator(given)[0]
+    return output.to(dtype) if like is None else torch.empty_like(like, dtype=dtype).copy_(output)
 
 
 def draw_seed() -> Tensor:

@@ -41,14 +41,8 @@ def _gradient(
         return tuple(_empty(given[x].shape, given["grad"], *map(given.get, data)) for x in data)
 
     results = tuple(f"grad_{x}" for x in data)
-    return Operator(
-        f"{name}_backward",
-        ("grad", *data),
-        _tensors(*saved) | dict(options),
-        results,
-        fake=fake,
-        **rest,
-    )
+    others = _tensors(*saved) | dict(options)
+    return Operator(f"{name}_backward", ("grad", *data), others, results, fake=fake, **rest)
 
 
 # Fused attention. A schema's lists cannot hold None, so 2**63 - 1 stands for "no limit" in `window`

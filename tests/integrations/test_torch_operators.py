@@ -277,7 +277,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("mode", ["small", "large", "gradient", "compiled"])
 def test_results_have_pytorchs_strides(layout, mode):
-    inputs, options = LAYOUTS[layout](80 if mode == "large" else 12)
+    inputs, options = LAYOUTS[layout](300 if mode == "large" else 12)
     inputs = [x.detach().requires_grad_(mode == "gradient") for x in inputs]
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     got = (compiled if mode == "compiled" else ours)(*inputs, **options)
@@ -325,9 +325,9 @@ def test_results_and_gradients_can_be_freed(name, mode, monkeypatch):
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
-        (restricted_attention, [(9000, 2), (9002, 5), (9002, 3)]),
-        (restricted_attention, [(9000, 6), (), ()]),
-        (partial(ragged_attention, lengths=[9000]), [(9000, 1, 2), (9000, 1, 2), ()]),
+        (restricted_attention, [(40000, 2), (40002, 5), (40002, 3)]),
+        (restricted_attention, [(40000, 6), (), ()]),
+        (partial(ragged_attention, lengths=[40000]), [(40000, 1, 2), (40000, 1, 2), ()]),
     ],
 )
 def test_bad_shapes_are_named_though_the_result_is_allocated_first(function, shapes, grad):
@@ -341,3 +341,19 @@ def test_an_unknown_keyword_is_refused(name, keyword):
     function, shapes = CALLS[name]
     with pytest.raises(TypeError, match=f"unexpected keyword argument '{keyword}'"):
         function(*operands(shapes), **{keyword: True})
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor", "export"])
+def test_gradients_pass_through_a_transposed_result(backend):
+    class Model(torch.nn.Module):
+        def forward(self, x, attend=ours):
+            q = x.transpose(1, 2)
+            return attend(q, q, q).transpose(1, 2).view(2, 12, 64)
+
+    inputs = operands([(2, 12, 4, 16)], grad=True)
+    if backend == "export":
+        model = torch.export.export(Model(), tuple(inputs)).module()
+    else:
+        model = torch.compile(Model(), fullgraph=True, backend=backend)
+    expected = with_gradients(partial(Model(), attend=theirs), inputs)
+    assert_close(with_gradients(model, inputs), expected, atol=1e-4, rtol=1e-4)
