@@ -10,7 +10,8 @@ if _find_spec("fastattn._kernels") is None:
     )
 
 from fastattn import nn, reference
-from fastattn.banded import (
+from fastattn.band import RestrictedAttention
+from fastattn.band._primitives import (
     apply_scales_to_input,
     apply_scales_to_output,
     attention_dot_products,
@@ -18,20 +19,23 @@ from fastattn.banded import (
     restricted_attention_backward,
 )
 from fastattn.cache import KVCache, PagedKVCache
-from fastattn.fused import (
-    attention,
-    attention_weights,
-    merge_attention,
-    paged_attention,
-    ragged_attention,
+from fastattn.fused._backward import attention_backward, ragged_attention_backward
+from fastattn.fused._forward import attention, attention_weights, paged_attention, ragged_attention
+from fastattn.fused._merge import merge_attention
+from fastattn.fused._multihead import (
+    init_projections,
+    multi_head_attention,
+    multi_head_attention_backward,
 )
-from fastattn.gradients import attention_backward, ragged_attention_backward
-from fastattn.multihead import init_projections, multi_head_attention, multi_head_attention_backward
-from fastattn.padding import attention_padding_mask, sequence_mask, sequence_pad, sequence_unpad
-from fastattn.restricted import RestrictedAttention
-from fastattn.rotary import rope
+from fastattn.fused._rope import rope
+from fastattn.ragged._padding import (
+    attention_padding_mask,
+    sequence_mask,
+    sequence_pad,
+    sequence_unpad,
+)
+from fastattn.ragged._sequences import sequence_softmax, sequence_softmax_backward, sequence_sum
 from fastattn.runtime import get_num_threads, info, set_num_threads
-from fastattn.sequence import sequence_softmax, sequence_softmax_backward, sequence_sum
 
 __version__ = "0.1.0"
 

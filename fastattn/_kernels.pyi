@@ -94,9 +94,8 @@ class AttentionProblem:
     def permit_rounding(self, integer_type: np.dtype[Any]) -> None: ...
     def set_scoring(
         self,
-        *,
-        scale: float,
-        softcap: float,
+        query_scale: float,
+        parameters: tuple[float, ...],
         bias: Array | None,
         tables: Array | None,
         slopes: Array | None,
@@ -106,7 +105,6 @@ class AttentionProblem:
     ) -> None: ...
     def set_visibility(
         self,
-        *,
         queries: Split | None,
         keys: Split | None,
         offsets: Array | None,

@@ -13,7 +13,8 @@ import emulator
 
 GPUS = ["emulated", "cuda"]
 GPU_OPERATORS = [
-    *fastattn.banded.__all__,
+    *("apply_scales_to_input", "apply_scales_to_output", "attention_dot_products"),
+    *("restricted_attention", "restricted_attention_backward"),
     "attention_padding_mask",
     "sequence_softmax",
     "sequence_softmax_backward",

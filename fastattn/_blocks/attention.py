@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fastattn._blocks.heads import Heads
 from fastattn._blocks.linear import Linear
@@ -10,11 +10,7 @@ from fastattn._blocks.norm import Norm
 from fastattn._blocks.rope import Rope
 from fastattn._blocks.workspace import RaggedWorkspace, Workspace
 from fastattn._core.checks import Array
-from fastattn.fused._scoring import Scoring
-from fastattn.fused._visibility import Visibility
-
-_SCALED_DOT_PRODUCT = Scoring()
-_EVERY_KEY = Visibility()
+from fastattn._core.options import Options
 
 
 @dataclass
@@ -25,7 +21,7 @@ class Attention:
     qkv: Linear
     output: Linear
     rope: Rope | None = None
-    scoring: Scoring = _SCALED_DOT_PRODUCT  # unless a call brings its own
+    options: Options = field(default_factory=dict)  # of fused attention; a call may add more
     head_norms: tuple[Norm, Norm] | None = None  # of each head of q, and of k
 
     def __call__(
@@ -33,8 +29,7 @@ class Attention:
         x: Array,
         workspace: Workspace,
         *,
-        scoring: Scoring | None = None,
-        visibility: Visibility = _EVERY_KEY,
+        options: Options | None = None,
         residual: Array | None = None,
     ) -> Array:
         self.qkv(x, out=workspace.projected)
@@ -47,5 +42,5 @@ class Attention:
             assert isinstance(workspace, RaggedWorkspace)  # whose splits give the positions
             self.rope(workspace.q, workspace.queries)
             self.rope(workspace.k, workspace.keys)
-        workspace.attend(scoring or self.scoring, visibility)
+        workspace.attend(self.options | options if options else self.options)
         return self.output(workspace.mixed, residual)

@@ -6,12 +6,11 @@ from abc import ABC, abstractmethod
 
 from fastattn._blocks.heads import Heads
 from fastattn._core.checks import Array
+from fastattn._core.options import Options
 from fastattn._kernels import Split, new_rows
 from fastattn.cache import KVCache
-from fastattn.fused._operands import RaggedOperands, dense_operands
+from fastattn.fused._operands import PackedOperands, dense_operands
 from fastattn.fused._passes import forward_into
-from fastattn.fused._scoring import Scoring
-from fastattn.fused._visibility import Visibility
 
 
 class Workspace(ABC):
@@ -41,7 +40,7 @@ class Workspace(ABC):
         self.k, self.v = self.kv.reshape(-1, 2, heads.kv_count, heads.size).swapaxes(0, 1)
 
     @abstractmethod
-    def attend(self, scoring: Scoring, visibility: Visibility) -> None:
+    def attend(self, options: Options) -> None:
         """Fill `out` from `q`, `k` and `v`."""
 
 
@@ -53,10 +52,10 @@ class RaggedWorkspace(Workspace):
     ) -> None:
         super().__init__(heads, queries.rows, memory)
         self.queries, self.keys = queries, queries if keys is None else keys
-        self._operands = RaggedOperands(self.q, self.k, self.v, queries=queries, keys=self.keys)
+        self._operands = PackedOperands(self.q, self.k, self.v, queries=queries, keys=self.keys)
 
-    def attend(self, scoring: Scoring, visibility: Visibility) -> None:
-        forward_into(self._operands, scoring, visibility, self.out)
+    def attend(self, options: Options) -> None:
+        forward_into(self._operands, options, self.out)
 
 
 class DenseWorkspace(Workspace):
@@ -83,9 +82,9 @@ class DenseWorkspace(Workspace):
         self.q, self.out = by_entry(self.q, queries), by_entry(self.out, queries)
         self.k, self.v = by_entry(self.k, keys), by_entry(self.v, keys)
 
-    def attend(self, scoring: Scoring, visibility: Visibility) -> None:
+    def attend(self, options: Options) -> None:
         if self._cache is not None:
             if self.k.size:
                 self._cache.append(self.k, self.v)
             self.k, self.v = self._cache.keys, self._cache.values
-        forward_into(dense_operands(self.q, self.k, self.v), scoring, visibility, self.out)
+        forward_into(dense_operands(self.q, self.k, self.v), options, self.out)

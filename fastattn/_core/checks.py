@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fastattn._core.devices import as_gpu_array, is_on_gpu
+from fastattn.cuda._devices import as_gpu_array, is_on_gpu
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = "np.dtype[Any]"
@@ -161,9 +161,9 @@ def rate(name: str, value: object) -> float:
     return number
 
 
-def random_seed(seed: object) -> int:
-    """The `seed` argument, which has 64 bits and no sign."""
-    return integer("seed", seed, 0, 2**64 - 1)
+def seed(name: str, value: object) -> int:
+    """A seed, which has 64 bits and no sign."""
+    return integer(name, value, 0, 2**64 - 1)
 
 
 def expect_forward_seed(dropout: object, seed: object) -> None:

@@ -13,20 +13,18 @@ from fastattn import _kernels
 from fastattn._core import checks, names, splits
 from fastattn._core.checks import INT64, Array
 from fastattn._core.guard import Guard, changes, reads
+from fastattn._core.options import Options, checked, documents
 from fastattn._core.output import narrowed
 from fastattn._core.pickles import check_format
-from fastattn._core.quantize import INT8, Quantize
+from fastattn._core.quantize import INT8
 from fastattn.cache._page_table import NO_PAGES, Chain, Growth, PageTable, Runs, runs_of
 from fastattn.cache._storage import Pages, refuse_overflow, stored_type
 from fastattn.fused import _passes
-from fastattn.fused._operands import PagedOperands, packed_operand
-from fastattn.fused._scoring import Scoring
-from fastattn.fused._visibility import Chunk, Visibility, Window
+from fastattn.fused._operands import PackedOperands, packed_operand
+from fastattn.fused._options import PagedForward
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-    from fastattn.fused._options import PackedOptions
 
 # Of a pickle. Format 1 lists each page of a sequence, and not runs of them, and has no centres.
 _FORMAT = 2
@@ -143,7 +141,7 @@ class PagedKVCache:
         q: ArrayLike,
         *,
         return_lse: Literal[False] = False,
-        **options: Unpack[PackedOptions],
+        **options: Unpack[PagedForward],
     ) -> Array: ...
     @overload
     def attend(
@@ -152,7 +150,7 @@ class PagedKVCache:
         q: ArrayLike,
         *,
         return_lse: Literal[True],
-        **options: Unpack[PackedOptions],
+        **options: Unpack[PagedForward],
     ) -> tuple[Array, Array]: ...
     @overload
     def attend(
@@ -161,29 +159,17 @@ class PagedKVCache:
         q: ArrayLike,
         *,
         return_lse: bool,
-        **options: Unpack[PackedOptions],
+        **options: Unpack[PagedForward],
     ) -> Array | tuple[Array, Array]: ...
+    @documents(PagedForward, causal=True)
     @reads
     def attend(
         self,
         ids: Iterable[Hashable],
         q: ArrayLike,
         *,
-        lengths: ArrayLike | None = None,
-        offsets: ArrayLike | None = None,
-        causal: bool = True,
-        window: Window = None,
-        chunk: Chunk = None,
-        scale: float | None = None,
-        softcap: float | None = None,
-        alibi_slopes: ArrayLike | None = None,
-        relative_bias: ArrayLike | None = None,
-        sinks: ArrayLike | None = None,
-        dropout: float = 0.0,
-        seed: int | None = None,
-        quantize: Quantize = None,
         return_lse: bool = False,
-        out: Array | None = None,
+        **options: Unpack[PagedForward],
     ) -> Array | tuple[Array, Array]:
         """`paged_attention` of q, (tokens, heads, dim), on the sequences `ids`.
 
@@ -194,40 +180,18 @@ class PagedKVCache:
             raise checks.wrong_shape("q", q, f"(tokens, heads, {keys.shape[3]})")
         if q.itemsize == 8 and keys.itemsize < 8:
             raise TypeError(f"q must not be float64 for a cache of {keys.dtype.name}")
-        ids, queries = _divided("q", len(q), ids, lengths, offsets)
+        given = checked({"causal": True} | options, PagedForward)
+        ids, queries = _divided("q", len(q), ids, given.get("lengths"), given.get("offsets"))
         chains = [self._chain(name) for name in ids]
         held = _kernels.Split("lengths", np.array([chain.length for chain in chains], INT64), True)
         table, places = _joined(chains)
-        kept = self._table.window
-        if kept is not None and window is None and chunk is None:
-            window = kept, None
-        visibility = Visibility(causal=causal, window=window, chunk=chunk)
-        if kept is not None:
-            visibility.limit_left(kept)
-        return _passes.forward(
-            PagedOperands(
-                q,
-                keys,
-                self._values.rows,
-                queries=queries,
-                keys=held,
-                table=table,
-                places=np.array(places, INT64),
-            ),
-            Scoring(
-                scale=scale,
-                softcap=softcap,
-                alibi_slopes=alibi_slopes,
-                relative_bias=relative_bias,
-                sinks=sinks,
-                dropout=dropout,
-                seed=seed,
-                quantize=quantize,
-            ),
-            visibility,
-            return_lse=return_lse,
-            out=out,
+        if self._table.window is not None:
+            _keep_within(self._table.window, given)
+        pages = table, np.array(places, INT64)
+        operands = PackedOperands(
+            q, keys, self._values.rows, queries=queries, keys=held, pages=pages
         )
+        return _passes.forward(operands, given, return_lse)
 
     @changes
     def fork(self, source_id: Hashable, new_id: Hashable) -> None:
@@ -376,6 +340,20 @@ class PagedKVCache:
             self._chains[name] = Chain(length, dropped, pages)
             self._table.share(pages)
         self._table.release(claimed)
+
+
+def _keep_within(kept: int, options: Options) -> None:
+    """Use the cache's window by default, and refuse a window or chunks that reach further back."""
+    if "chunk" not in options:
+        options.setdefault("window", (kept, None))
+    (left, _), (size, chunks) = options.get("window", (None, None)), options.get("chunk", (0, None))
+    reaches = left, None if chunks is None else size * (chunks + 1) - 1
+    needed = min((keys for keys in reaches if keys is not None), default=None)
+    if needed is None or needed > kept:
+        raise ValueError(
+            f"window and chunk must stay within the cache's window={kept}, "
+            f"but these need a cache with window={needed}"
+        )
 
 
 def _divided(

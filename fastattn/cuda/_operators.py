@@ -9,7 +9,6 @@ import numpy as np
 
 from fastattn._core import splits
 from fastattn._core.checks import Array
-from fastattn._core.devices import as_gpu_array, is_on_gpu
 from fastattn._core.output import check_disjoint, check_tuple
 from fastattn._kernels import Split
 from fastattn.cuda._call import (
@@ -23,6 +22,7 @@ from fastattn.cuda._call import (
     struct,
     view,
 )
+from fastattn.cuda._devices import as_gpu_array, is_on_gpu
 
 # Each kernel of sequence.cu that takes whole sequences: its name, team, and longest sequence.
 _SPAN = 16 * BLOCK

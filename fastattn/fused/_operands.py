@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 
 from fastattn._core import checks, splits
 from fastattn._core.checks import FLOAT32, INT64, Array
-from fastattn._kernels import AttentionProblem, Split
+from fastattn._core.options import Options
+from fastattn._kernels import Split
 
 
 class Operands:
@@ -18,6 +19,7 @@ class Operands:
     head_axis = -3
     queries: Split | None = None
     keys: Split | None = None
+    pages: tuple[Array, Array] | None = None
 
     def __init__(self, q: Array, k: Array, v: Array, *other_data: Array) -> None:
         q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
@@ -40,7 +42,7 @@ class Operands:
             self.dtype = checks.result_type(q, k, v, *other_data)
             self.compute = checks.compute_type(self.dtype)
             self.q, self.k, self.v = self.readable(q), self.readable(k), self.readable(v)
-        self.views = self.by_head(self.q), self.keys_by_head(self.k), self.keys_by_head(self.v)
+        self.views = self.q, self.k, self.v  # as (..., head, position, dim)
         self.output_shape = (*q_shape[:-1], v_shape[-1])
         self.heads: int = heads
 
@@ -55,6 +57,8 @@ class Operands:
 
     def readable(self, array: Array) -> Array:
         """The array as the kernels can read it: in the compute type or, for float32, in 16 bits."""
+        if array.dtype.char == "b":  # a cache's own bytes
+            return array
         if self.compute is FLOAT32 and array.dtype.char not in "fd":
             return checks.readable(array, checks.result_type(array))
         return checks.readable(array, self.compute)
@@ -62,11 +66,6 @@ class Operands:
     def by_head(self, array: Array) -> Array:
         """View an array with the axes of q as the kernels' (..., head, position, dim)."""
         return array
-
-    keys_by_head = by_head
-
-    def bind(self, problem: AttentionProblem) -> None:
-        """Tell the problem whatever else it needs to find the keys."""
 
     def per_score(self, name: str, array: Array) -> Array:
         """A mask or bias with the axes of the scores, every broadcast one cut to size 1."""
@@ -87,29 +86,11 @@ class Operands:
         return array.flatten()  # a copy, so that it stays as it was checked
 
 
-class RaggedOperands(Operands):
-    """A packed batch: arrays are (tokens, heads, dim), and two splits divide their tokens."""
+class PackedOperands(Operands):
+    """Arrays are (tokens, heads, dim), and two splits divide the tokens of q and of k.
 
-    head_axis = 1
-
-    def __init__(
-        self, q: Array, k: Array, v: Array, *other_data: Array, queries: Split, keys: Split
-    ) -> None:
-        super().__init__(q, k, v, *other_data)
-        if (queries.rows, keys.rows, keys.count) != (len(q), len(k), queries.count):
-            raise ValueError("the splits must divide q and k into the same number of sequences")
-        self.queries, self.keys = queries, keys
-
-    def by_head(self, array: Array) -> Array:
-        return array.swapaxes(0, 1)
-
-    keys_by_head = by_head
-
-
-class PagedOperands(Operands):
-    """Packed queries, on keys and values that are (pages, heads, page size, dim).
-
-    `table` and `places` are private, and as `AttentionProblem.set_pages` takes them.
+    With `pages`, which are the arguments of `AttentionProblem.set_pages` and must be private, keys
+    and values are (pages, heads, page size, dim).
     """
 
     head_axis = 1
@@ -119,23 +100,18 @@ class PagedOperands(Operands):
         q: Array,
         k: Array,
         v: Array,
-        *,
+        *other_data: Array,
         queries: Split,
         keys: Split,
-        table: Array,
-        places: Array,
+        pages: tuple[Array, Array] | None = None,
     ) -> None:
-        super().__init__(q, k, v)
-        self.queries, self.keys, self._pages = queries, keys, (table, places)
+        super().__init__(q, k, v, *other_data)
+        self.queries, self.keys, self.pages = queries, keys, pages
+        k, v = (self.k, self.v) if pages else (self.by_head(self.k), self.by_head(self.v))
+        self.views = self.by_head(self.q), k, v
 
     def by_head(self, array: Array) -> Array:
         return array.swapaxes(0, 1)
-
-    def readable(self, array: Array) -> Array:
-        return array if array.dtype.char == "b" else super().readable(array)  # a cache's bytes
-
-    def bind(self, problem: AttentionProblem) -> None:
-        problem.set_pages(*self._pages)
 
 
 def _axes_hint(name: str, shape: tuple[int, ...], full: tuple[int, ...]) -> str:
@@ -156,17 +132,11 @@ def dense_operands(q: ArrayLike, k: ArrayLike, v: ArrayLike, *other_data: Array)
 
 
 def ragged_operands(
-    q: ArrayLike,
-    k: ArrayLike,
-    v: ArrayLike,
-    *other_data: Array,
-    lengths: ArrayLike | None,
-    offsets: ArrayLike | None,
-    kv_lengths: ArrayLike | None,
-    kv_offsets: ArrayLike | None,
-) -> RaggedOperands:
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, options: Options, *other_data: Array
+) -> PackedOperands:
+    kv_lengths, kv_offsets = options.get("kv_lengths"), options.get("kv_offsets")
     q, k, v = packed_operand("q", q), packed_operand("k", k), packed_operand("v", v)
-    queries = keys = splits.split_rows(len(q), lengths, offsets)
+    queries = keys = splits.split_rows(len(q), options.get("lengths"), options.get("offsets"))
     if kv_lengths is not None or kv_offsets is not None:
         keys = splits.split_rows(len(k), kv_lengths, kv_offsets, "kv_")
     elif len(k) != len(q):
@@ -180,7 +150,7 @@ def ragged_operands(
             f"{name} must make the {queries.count} sequences that the queries have, "
             f"got {keys.count}"
         )
-    return RaggedOperands(q, k, v, *other_data, queries=queries, keys=keys)
+    return PackedOperands(q, k, v, *other_data, queries=queries, keys=keys)
 
 
 def paged_operands(
@@ -189,15 +159,10 @@ def paged_operands(
     value_pages: ArrayLike,
     page_table: ArrayLike,
     kv_lengths: ArrayLike,
-    *,
-    lengths: ArrayLike | None,
-    offsets: ArrayLike | None,
-) -> PagedOperands:
-    q, k, v = (
-        packed_operand("q", q),
-        checks.floats("key_pages", key_pages),
-        checks.floats("value_pages", value_pages),
-    )
+    options: Options,
+) -> PackedOperands:
+    q = packed_operand("q", q)
+    k, v = checks.floats("key_pages", key_pages), checks.floats("value_pages", value_pages)
     if k.ndim != 4 or k.shape[3] != q.shape[2]:
         raise checks.wrong_shape("key_pages", k, f"(pages, kv_heads, page_size, {q.shape[2]})")
     if v.shape[:-1] != k.shape[:-1]:
@@ -205,7 +170,7 @@ def paged_operands(
     table = checks.as_array("page_table", page_table)
     if table.dtype.kind not in "iu" and table.size:
         raise TypeError(f"page_table must hold integers, got {table.dtype.name}")
-    queries = splits.split_steps(len(q), lengths, offsets)
+    queries = splits.split_steps(len(q), options.get("lengths"), options.get("offsets"))
     if table.ndim != 2 or len(table) != queries.count:
         form = f"({queries.count}, most pages), with a row for each sequence of q"
         raise checks.wrong_shape("page_table", table, form)
@@ -220,15 +185,8 @@ def paged_operands(
     # The table is copied below, and may be far wider than the longest sequence needs.
     table = table[:, : -(-keys.longest // max(k.shape[2], 1))]
     places = np.arange(len(table))[:, None] * np.array([table.shape[1], 0], INT64)
-    return PagedOperands(
-        q,
-        k,
-        v,
-        queries=queries,
-        keys=keys,
-        table=table.astype(INT64, order="C").ravel(),
-        places=places,
-    )
+    pages = table.astype(INT64, order="C").ravel(), places
+    return PackedOperands(q, k, v, queries=queries, keys=keys, pages=pages)
 
 
 def dense_operand(name: str, value: ArrayLike) -> Array:

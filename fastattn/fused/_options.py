@@ -1,41 +1,45 @@
-"""The keyword arguments of fused attention, for the overloads that type checkers read."""
+"""Which options each call of fused attention takes."""
 
-from typing import TypedDict
+from typing import Annotated, TypedDict
 
 from numpy.typing import ArrayLike
 
 from fastattn._core.checks import Array
-from fastattn._core.quantize import Quantize
-from fastattn.fused._visibility import Chunk, QueryOffset, Window
+from fastattn._core.options import Option
+from fastattn._core.quantize import Quantize, checked_quantize
+from fastattn.fused._scoring import DenseScoreOptions, ScoreOptions
+from fastattn.fused._visibility import DenseVisibilityOptions, VisibilityOptions
 
 
-class _SharedOptions(TypedDict, total=False):
-    causal: bool
-    window: Window
-    chunk: Chunk
-    scale: float | None
-    softcap: float | None
-    alibi_slopes: ArrayLike | None
-    relative_bias: ArrayLike | None
-    sinks: ArrayLike | None
-    dropout: float
-    seed: int | None
-    quantize: Quantize
-    out: Array | None
+class DenseOptions(DenseScoreOptions, DenseVisibilityOptions):
+    pass
 
 
-class DenseOptions(_SharedOptions, total=False):
-    kv_lengths: ArrayLike | None
-    mask: ArrayLike | None
-    bias: ArrayLike | None
-    q_offset: QueryOffset
-
-
-class PackedOptions(_SharedOptions, total=False):
-    lengths: ArrayLike | None
-    offsets: ArrayLike | None
+class PackedOptions(ScoreOptions, VisibilityOptions, total=False):
+    lengths: Annotated[ArrayLike | None, Option("How many queries each sequence has.")]
+    offsets: Annotated[ArrayLike | None, Option("Or where each starts, and the last ends.")]
 
 
 class RaggedOptions(PackedOptions, total=False):
-    kv_lengths: ArrayLike | None
-    kv_offsets: ArrayLike | None
+    kv_lengths: Annotated[ArrayLike | None, Option("Divides the keys, if not like the queries.")]
+    kv_offsets: Annotated[ArrayLike | None, Option("Likewise.")]
+
+
+class _Forward(TypedDict, total=False):
+    quantize: Annotated[
+        Quantize,
+        Option("'int16' or 'int8' permits integer products.", lambda _, x: checked_quantize(x)),
+    ]
+    out: Annotated[Array | None, Option("Where to write the output.")]
+
+
+class DenseForward(DenseOptions, _Forward):
+    pass
+
+
+class RaggedForward(RaggedOptions, _Forward):
+    pass
+
+
+class PagedForward(PackedOptions, _Forward):
+    pass

@@ -7,23 +7,17 @@ from numpy.typing import ArrayLike
 
 from fastattn import _kernels
 from fastattn._core import checks
-from fastattn._core.checks import Array
+from fastattn._core.checks import FLOAT32, Array
+from fastattn._core.options import Options
 from fastattn._core.output import Output, gradient_outputs
+from fastattn._core.quantize import arithmetic_for
+from fastattn.fused import _scoring, _visibility
 from fastattn.fused._operands import Operands
-from fastattn.fused._scoring import Scoring
-from fastattn.fused._visibility import Visibility
 
 
-def forward(
-    operands: Operands,
-    scoring: Scoring,
-    visibility: Visibility,
-    *,
-    return_lse: bool = False,
-    out: Array | None = None,
-) -> Array | tuple[Array, Array]:
-    problem, inputs = _problem(operands, scoring, visibility)
-    shape, dtype = operands.output_shape, operands.dtype
+def forward(operands: Operands, options: Options, return_lse: bool) -> Array | tuple[Array, Array]:
+    problem, inputs = _problem(operands, options)
+    shape, dtype, out = operands.output_shape, operands.dtype, options.get("out")
     given = None if out is None else Output(out, shape, dtype, inputs, writes_16_bits=True)
     output = given.buffer if given else np.empty(shape, dtype)
     has_lse = return_lse is not False and checks.flag("return_lse", return_lse)
@@ -35,17 +29,14 @@ def forward(
     return result if lse is None else (result, lse[..., 0])
 
 
-def forward_into(operands: Operands, scoring: Scoring, visibility: Visibility, own: Array) -> None:
+def forward_into(operands: Operands, options: Options, own: Array) -> None:
     """For a caller that has allocated the output itself, which leaves nothing in it to check."""
-    problem, _ = _problem(operands, scoring, visibility)
-    _kernels.attention_forward(problem, operands.by_head(own), None)
+    _kernels.attention_forward(_problem(operands, options)[0], operands.by_head(own), None)
 
 
-def weights(
-    operands: Operands, scoring: Scoring, visibility: Visibility, *, out: Array | None
-) -> Array:
+def weights(operands: Operands, options: Options, out: Array | None) -> Array:
     """The operands are dense, and their values have no columns."""
-    problem, inputs = _problem(operands, scoring, visibility)
+    problem, inputs = _problem(operands, options)
     output = Output(out, operands.scores_shape, operands.dtype, inputs)
     _kernels.attention_weights(problem, output.buffer)
     return output.finish()
@@ -53,15 +44,14 @@ def weights(
 
 def backward(
     operands: Operands,
-    scoring: Scoring,
-    visibility: Visibility,
-    *,
+    options: Options,
     grad: Array,
     output: ArrayLike,
     lse: ArrayLike,
     out: tuple[Array, Array, Array] | None,
 ) -> tuple[Array, Array, Array]:
-    problem, inputs = _problem(operands, scoring, visibility)
+    checks.expect_forward_seed(options.get("dropout", 0.0), options.get("seed"))
+    problem, inputs = _problem(operands, options)
     shape = operands.output_shape
     output, lse = checks.floats("output", output), checks.floats("lse", lse)
     checks.expect_shape("grad", grad, shape, "the output's")
@@ -79,13 +69,19 @@ def backward(
     return dq.finish(), dk.finish(), dv.finish()
 
 
-def _problem(
-    operands: Operands, scoring: Scoring, visibility: Visibility
-) -> tuple[_kernels.AttentionProblem, list[Array]]:
+def _problem(operands: Operands, options: Options) -> tuple[_kernels.AttentionProblem, list[Array]]:
     """The kernel's problem, and every array that it reads, which no result may overwrite."""
     problem = _kernels.AttentionProblem(operands.compute, *operands.views)
     inputs = [operands.q, operands.k, operands.v]
-    scoring.bind(operands, problem, inputs)
-    visibility.bind(operands, problem, inputs, scoring.needs_positions)
-    operands.bind(problem)
+    if quantize := options.get("quantize"):
+        if options.get("dropout"):
+            raise ValueError(f"quantize must be None with dropout, got {quantize!r}")
+        if operands.compute is not FLOAT32:
+            raise TypeError(f"quantize must be None for float64 data, got {quantize!r}")
+        if (integers := arithmetic_for(quantize)) is not FLOAT32:
+            problem.permit_rounding(integers)
+    _scoring.bind(options, operands, problem, inputs)
+    _visibility.bind(options, operands, problem, inputs)
+    if operands.pages:
+        problem.set_pages(*operands.pages)
     return problem, inputs

@@ -1,16 +1,15 @@
-"""What a logit is. csrc/attention/logit.h computes it."""
-
-from __future__ import annotations
+"""The options that say what a logit is. csrc/attention/logit.h computes it."""
 
 import math
 import secrets
+from typing import Annotated, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array, DType
-from fastattn._core.quantize import Quantize, arithmetic_for, checked_quantize
+from fastattn._core.options import Option, Options
 from fastattn._kernels import AttentionProblem
 from fastattn.fused._operands import Operands
 
@@ -18,88 +17,83 @@ _SOFTCAP_RANGE = 1e-30, 1e30  # float32 holds these and their inverses
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-class Scoring:
-    """logit = softcap(scale * q . k) + biases; the sinks, the dropout, and the products' precision.
+def _softcap(name: str, value: float) -> float:
+    cap = checks.finite(name, value)
+    if cap <= 0:
+        raise ValueError(f"{name} must be positive, or None for no cap, got {cap}")
+    return min(max(cap, _SOFTCAP_RANGE[0]), _SOFTCAP_RANGE[1])
 
-    Values are checked here and shapes in `bind`, so one record can serve many calls.
-    """
 
-    __slots__ = (
-        "bias",
-        "dropout",
-        "quantize",
-        "scale",
-        "seed",
-        "sinks",
-        "slopes",
-        "softcap",
-        "tables",
-    )
+def _slopes(name: str, value: ArrayLike) -> Array:
+    slopes = checks.floats(name, value)
+    if not np.isfinite(slopes).all():
+        raise ValueError(f"{name} must be finite, got {slopes[~np.isfinite(slopes)][0]}")
+    return slopes
 
-    def __init__(
-        self,
-        *,
-        scale: float | None = None,
-        softcap: float | None = None,
-        bias: ArrayLike | None = None,
-        alibi_slopes: ArrayLike | None = None,
-        relative_bias: ArrayLike | None = None,
-        sinks: ArrayLike | None = None,
-        dropout: float = 0.0,
-        seed: int | None = None,
-        quantize: Quantize = None,
-    ) -> None:
-        self.scale = None if scale is None else checks.finite("scale", scale)
-        self.softcap = 0.0 if softcap is None else _checked_softcap(softcap)
-        self.bias = None if bias is None else _checked_bias(bias)
-        self.slopes = None if alibi_slopes is None else _checked_slopes(alibi_slopes)
-        self.tables = (
-            None if relative_bias is None else checks.floats("relative_bias", relative_bias)
-        )
-        self.sinks = None if sinks is None else checks.floats("sinks", sinks)
-        self.dropout = checks.rate("dropout", dropout)
-        self.quantize = None if quantize is None else checked_quantize(quantize)
-        if quantize and self.dropout:
-            raise ValueError(f"quantize must be None with dropout, got {quantize!r}")
-        if seed is None:
-            self.seed = secrets.randbits(64) if self.dropout else 0
-        else:
-            self.seed = checks.random_seed(seed)
 
-    @property
-    def needs_positions(self) -> bool:
-        return self.slopes is not None or self.tables is not None
+def _bias(name: str, value: ArrayLike) -> Array:
+    bias = checks.as_array(name, value)
+    if not checks.is_float(bias.dtype):
+        raise TypeError(f"{name} must be floating, got {bias.dtype.name}; pass booleans as mask")
+    return bias
 
-    def bind(self, operands: Operands, problem: AttentionProblem, inputs: list[Array]) -> None:
-        """Add any array that the kernel will read to `inputs`."""
-        scale = checks.key_scale(self.scale, operands.q.shape[-1])
-        if abs(scale) > _FLOAT32_MAX and operands.compute is FLOAT32:
-            raise ValueError(f"scale must fit float32, which this call computes in, got {scale}")
-        if self.quantize:
-            if operands.compute is not FLOAT32:
-                raise TypeError(f"quantize must be None for float64 data, got {self.quantize!r}")
-            if (integers := arithmetic_for(self.quantize)) is not FLOAT32:
-                problem.permit_rounding(integers)
-        bias = tables = slopes = sinks = None
-        if self.bias is not None:
-            bias = _in_place(operands.per_score("bias", self.bias), operands, inputs)
-        if self.tables is not None:
-            tables = _in_place(_tables_by_head(self.tables, operands), operands, inputs)
-        if self.slopes is not None:
-            slopes = _copied(_slopes_by_entry(self.slopes, operands), operands)
-        if self.sinks is not None:
-            checks.expect_shape("sinks", self.sinks, (operands.heads,), "one per head of q")
-            sinks = _copied(self.sinks, operands)
-        problem.set_scoring(
-            scale=scale,
-            softcap=self.softcap,
-            bias=bias,
-            tables=tables,
-            slopes=slopes,
-            sinks=sinks,
-            dropout=self.dropout,
-            seed=self.seed,
-        )
+
+class ScoreOptions(TypedDict, total=False):
+    """logit = softcap(scale * q . k) + biases. Values are checked here, and shapes in `bind`."""
+
+    scale: Annotated[float | None, Option("By default 1 / sqrt(dim).", checks.finite)]
+    softcap: Annotated[
+        float | None, Option("Turn each scaled score s into softcap * tanh(s / softcap).", _softcap)
+    ]
+    alibi_slopes: Annotated[
+        ArrayLike | None,
+        Option("(heads,), or a row for each entry. Adds -slope * abs(key - query).", _slopes),
+    ]
+    relative_bias: Annotated[
+        ArrayLike | None,
+        Option(
+            "(heads, 2R + 1), or like q with that last axis. Adds table[clip(key - query) + R].",
+            checks.floats,
+        ),
+    ]
+    sinks: Annotated[
+        ArrayLike | None,
+        Option("(heads,). One more logit in each softmax and `lse`, with no value.", checks.floats),
+    ]
+    dropout: Annotated[
+        float, Option("The rate at which weights are zeroed. The rest grow.", checks.rate, 0.0)
+    ]
+    seed: Annotated[int | None, Option("Chooses those weights. By default a new one.", checks.seed)]
+
+
+class DenseScoreOptions(ScoreOptions, total=False):
+    bias: Annotated[
+        ArrayLike | None, Option("Added to the scores, shaped as `mask`. -inf hides a key.", _bias)
+    ]
+
+
+def bind(
+    options: Options, operands: Operands, problem: AttentionProblem, inputs: list[Array]
+) -> None:
+    """Give the problem its scoring, and add any array that it will read to `inputs`."""
+    scale = checks.key_scale(options.get("scale"), operands.q.shape[-1])
+    if abs(scale) > _FLOAT32_MAX and operands.compute is FLOAT32:
+        raise ValueError(f"scale must fit float32, which this call computes in, got {scale}")
+    # Scaling the queries is cheaper than scaling the scores, but above 1 it could overflow them.
+    query_scale, score_scale = (1.0, scale) if abs(scale) > 1 else (scale, 1.0)
+    parameters = score_scale, options.get("softcap", 0.0)  # in the order of logit.h
+    if (bias := options.get("bias")) is not None:
+        bias = _in_place(operands.per_score("bias", bias), operands, inputs)
+    if (tables := options.get("relative_bias")) is not None:
+        tables = _in_place(_tables_by_head(tables, operands), operands, inputs)
+    if (slopes := options.get("alibi_slopes")) is not None:
+        slopes = _copied(_slopes_by_entry(slopes, operands), operands)
+    if (sinks := options.get("sinks")) is not None:
+        checks.expect_shape("sinks", sinks, (operands.heads,), "one per head of q")
+        sinks = _copied(sinks, operands)
+    dropout = options.get("dropout", 0.0)
+    seed = options.get("seed", secrets.randbits(64)) if dropout else 0
+    problem.set_scoring(query_scale, parameters, bias, tables, slopes, sinks, dropout, seed)
 
 
 def _in_place(bias: Array, operands: Operands, inputs: list[Array]) -> Array:
@@ -134,29 +128,6 @@ def _slopes_by_entry(slopes: Array, operands: Operands) -> Array:
         form = f"({heads},), or {(*operands.batch, heads)} with a row for each batch entry"
         raise checks.wrong_shape("alibi_slopes", slopes, form)
     return slopes.reshape(math.prod(slopes.shape[:-1]), heads)
-
-
-def _checked_softcap(value: float) -> float:
-    cap = checks.finite("softcap", value)
-    if cap <= 0:
-        raise ValueError(f"softcap must be positive, or None for no cap, got {cap}")
-    return min(max(cap, _SOFTCAP_RANGE[0]), _SOFTCAP_RANGE[1])
-
-
-def _checked_slopes(value: ArrayLike) -> Array:
-    slopes = checks.floats("alibi_slopes", value)
-    if not np.isfinite(slopes).all():
-        raise ValueError(f"alibi_slopes must be finite, got {slopes[~np.isfinite(slopes)][0]}")
-    return slopes
-
-
-def _checked_bias(value: ArrayLike) -> Array:
-    bias = checks.as_array("bias", value)
-    if not checks.is_float(bias.dtype):
-        raise TypeError(
-            f"bias must be floating, got {bias.dtype.name}; pass booleans as mask instead"
-        )
-    return bias
 
 
 def narrowed_but_finite(bias: Array, dtype: DType) -> Array:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 import fastattn
 from fastattn._core import checks, splits
+from fastattn._core.options import checked
 from fastattn._core.quantize import checked_quantize
-from fastattn.fused._visibility import Visibility
+from fastattn.fused._visibility import VisibilityOptions
 from fastattn.integrations._operator import Arguments, Operator, no_gradient
 from fastattn.integrations._tensors import (
     as_array,
@@ -120,7 +121,7 @@ def _by_schema(given: Arguments) -> Arguments:
 
 def _checked(given: Arguments) -> Arguments:
     """Raise clear errors for bad options, ahead of the dispatcher's. Return any it converted."""
-    Visibility(**{name: given[name] for name in ("causal", "window", "chunk") if name in given})
+    checked({x: given[x] for x in ("causal", "window", "chunk") if x in given}, VisibilityOptions)
     checked_quantize(given.get("quantize"))
     plain: Arguments = {}
     for name, x in given.items():
@@ -135,5 +136,5 @@ def _checked(given: Arguments) -> Arguments:
         elif name in ("causal", "output_context"):
             plain[name] = checks.flag(name, x)
         elif name == "seed":
-            plain[name] = checks.random_seed(x)
+            plain[name] = checks.seed(name, x)
     return plain

@@ -11,8 +11,9 @@ import numpy as np
 from fastattn._blocks import Attention, Heads, Linear, Mlp, Norm, Rope
 from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array
+from fastattn._core.options import checked
 from fastattn._core.quantize import Quantize
-from fastattn.fused._scoring import Scoring
+from fastattn.fused._options import DenseForward
 from fastattn.models._weights import Weights
 
 _QKV = ("query", "key", "value")
@@ -163,8 +164,8 @@ class Loader:
         output = self.linear(
             "attention_output", heads.width, hidden, bias=bias, quantize=self.quantize
         )
-        scoring = Scoring(scale=scale, relative_bias=relative_bias, quantize=self.quantize)
-        return Attention(heads, qkv, output, rope, scoring, head_norms)
+        options = {"scale": scale, "relative_bias": relative_bias, "quantize": self.quantize}
+        return Attention(heads, qkv, output, rope, checked(options, DenseForward), head_norms)
 
     def _joined(
         self,

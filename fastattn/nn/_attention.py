@@ -123,9 +123,7 @@ class MultiHeadAttention(Module):
     ) -> tuple[Array, Present]:
         block = _blocks.Attention(self._heads, self._inputs.joined._block, self._projection._block)
         workspace = scope.workspace(self._heads, cache)
-        y = block(
-            x, workspace, scoring=scope.scoring, visibility=scope.visibility, residual=residual
-        )
+        y = block(x, workspace, options=scope.options, residual=residual)
         return y, scope.present(workspace)
 
     def _check_cache(self, cache: object, x: Tokens) -> None:

@@ -8,9 +8,10 @@ from numpy.typing import ArrayLike
 from fastattn._blocks import DenseWorkspace, Heads, RaggedWorkspace, Workspace
 from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array
+from fastattn._core.options import Options, checked
 from fastattn.cache import KVCache
-from fastattn.fused._scoring import Scoring
-from fastattn.fused._visibility import Visibility, Window
+from fastattn.fused._options import DenseOptions
+from fastattn.fused._visibility import Window
 from fastattn.nn._tokens import Tokens
 
 Present = tuple[Array, Array]
@@ -51,14 +52,16 @@ class Scope:
             visible, bias = _mask_or_bias(mask_name, mask, scores)
         cached = None if cache is None else cache.lengths
         self._queries, self._keys = queries, keys
-        self.scoring = Scoring(bias=bias)
-        self.visibility = Visibility(
-            causal=causal,
-            window=window,
-            q_offset=0 if cached is None else cached,
-            kv_lengths=None if cached is None else cached + keys.shape[1],
-            mask=visible,
-        )
+        options: Options = {
+            "causal": causal,
+            "window": window,
+            "mask": visible,
+            "bias": bias,
+            "q_offset": 0,
+        }
+        if cached is not None:
+            options |= {"q_offset": cached, "kv_lengths": cached + keys.shape[1]}
+        self.options = checked(options, DenseOptions)
 
     def workspace(self, heads: Heads, cache: KVCache | None) -> Workspace:
         """A new one for each layer, whose present outlives it."""

@@ -86,5 +86,5 @@ def test_host_calls_leave_the_gpu_path_unimported():
     run_python("""
         import sys, fastattn
         fastattn.sequence_softmax([1.0], lengths=[1])
-        assert not {"cupy", "fastattn.cuda"} & set(sys.modules)
+        assert not {"cupy", "fastattn.cuda._operators"} & set(sys.modules)
     """)

@@ -1,4 +1,4 @@
-# Filling a Problem from Python's operands, Scoring and Visibility.
+# Filling a Problem from Python's operands and options.
 
 import numpy
 
@@ -10,7 +10,7 @@ from libc.stdint cimport int64_t, uint64_t
 from fastattn._loops.attention.keys cimport key_storage_of
 from fastattn._loops.attention.operands cimport Entry, Operand
 from fastattn._loops.attention.problem cimport Problem
-from fastattn._loops.attention.tiles cimport MaskSpan, Scoring
+from fastattn._loops.attention.tiles cimport MaskSpan, Scoring, kMostParameters
 from fastattn._loops.attention.visibility cimport (
     MASK_ROWS_PER_TASK, MaskSpanJob, Visibility, keys_of_queries, mask_span_task,
     place_queries,
@@ -87,22 +87,23 @@ cdef class AttentionProblem:
             self.problem.integer_tiles = &tiles.attention.panel
 
     def set_scoring(
-        self, *, double scale, double softcap, bias, tables, slopes, sinks, double dropout,
+        self, double query_scale, tuple parameters, bias, tables, slopes, sinks, double dropout,
         uint64_t seed,
     ):
         """`slopes` is (entries or 1, heads, 1, 1), and `sinks` (heads, 1, 1)."""
         cdef Scoring* scoring = &self.problem.options.scoring
         self.problem.bias, self.seed = self.operand(bias), seed
-        scoring.query_scale = 1 if abs(scale) > 1 else scale
-        scoring.score_scale = scale if abs(scale) > 1 else 1
-        scoring.softcap, scoring.dropout = softcap, dropout
+        scoring.query_scale, scoring.dropout = query_scale, dropout
+        assert len(parameters) <= kMostParameters
+        for i in range(len(parameters)):
+            scoring.parameters[i] = parameters[i]
         scoring.bias_storage, scoring.bias_per_key = storage_of(bias), self.problem.bias.dim > 1
         self.problem.tables = self.operand(tables)
         scoring.table_storage, scoring.radius = storage_of(tables), self.problem.tables.dim // 2
         self.problem.slopes = view_operand(slopes, (1,), self.owners)
         self.problem.sinks = view_operand(sinks, (), self.owners)
 
-    def set_visibility(self, *, Split queries, Split keys, offsets, left, right, chunk, mask):
+    def set_visibility(self, Split queries, Split keys, offsets, left, right, chunk, mask):
         """Divide a ragged batch by both splits, or a dense one by at most its valid `keys`.
 
         `offsets` is the position of the first query: one, one per entry, or None to align the last

@@ -9,11 +9,12 @@ from fastattn._loops.core.rows cimport Rows, Storage
 cdef extern from "attention/tiles.h" namespace "fastattn" nogil:
     const int64_t kKeyBlock
     const int64_t kFar
+    enum:
+        kMostParameters
 
     ctypedef struct Scoring:
         double query_scale
-        double score_scale
-        double softcap
+        double parameters[kMostParameters]
         Storage bias_storage
         bint bias_per_key
         Storage table_storage

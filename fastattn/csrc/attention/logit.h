@@ -16,15 +16,21 @@ namespace {
 // What a vector of logits runs along: a panel's, or a decoded row's.
 enum Layout { kQueriesInLanes, kKeysInLanes };
 
+// Scoring::parameters, in the order in which fused/_scoring.py gives them.
+enum Parameter {
+  kScoreScale,  // the part of the scale that query_scale is not
+  kSoftcap,     // 0 for none
+};
+
 // From a dot product, whose query was multiplied by query_scale, to the score.
 template <class T, Layout kLayout = kQueriesInLanes>
 struct Logit {
   T scale, cap, inverse_cap;
 
   FASTATTN_INLINE explicit Logit(const Scoring& scoring)
-      : scale(scoring.score_scale),
-        cap(scoring.softcap),
-        inverse_cap(cap ? 1 / scoring.softcap : 0) {}
+      : scale(scoring.parameters[kScoreScale]),
+        cap(scoring.parameters[kSoftcap]),
+        inverse_cap(cap ? 1 / scoring.parameters[kSoftcap] : 0) {}
 
   FASTATTN_INLINE bool is_dot_product() const { return scale == 1 && !cap; }
 

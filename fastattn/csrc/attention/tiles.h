@@ -11,12 +11,12 @@ namespace fastattn {
 
 constexpr int64_t kKeyBlock = 128;
 constexpr int64_t kFar = int64_t(1) << 61;  // beyond any key, and safe to add a position to
+constexpr int kMostParameters = 8;
 
 // logit.h applies these, and dropout.h the last.
 struct Scoring {
-  double query_scale;  // the scale if that cannot make a query overflow, and otherwise 1
-  double score_scale;  // the rest of it
-  double softcap;      // 0 for none
+  double query_scale;                  // multiplies each query as it is read
+  double parameters[kMostParameters];  // of the score function, which alone knows what they mean
   Storage bias_storage;
   bool bias_per_key;  // or one for the whole row
   Storage table_storage;

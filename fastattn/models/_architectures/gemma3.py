@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from fastattn._blocks import Norm, Workspace
 from fastattn._core.checks import Array
-from fastattn.fused._visibility import Visibility
+from fastattn._core.options import Options
 from fastattn.models._architectures.base import (
     FULL,
     SLIDING,
@@ -47,7 +47,10 @@ class Gemma3(Qwen3):
         config.choice("is_causal", [causal], causal)
         span = config.read("sliding_window", SIZE, 4096)
         window = (span - 1, 0) if causal else (span // 2, span // 2)
-        self.visibilities = {FULL: Visibility(causal=causal), SLIDING: Visibility(window=window)}
+        self.visibilities: dict[str, Options] = {
+            FULL: {"causal": causal},
+            SLIDING: {"window": window},
+        }
 
         self.ropes = {}
         for kind, (key, default) in _THETAS.items():
@@ -76,7 +79,7 @@ class Gemma3(Qwen3):
         mlp = load.gate_up_mlp(self.hidden, self.inner, self.activation, bias=False)
 
         def forward(x: Array, workspace: Workspace) -> Array:
-            y = attention(attention_norm(x), workspace, visibility=self.visibilities[kind])
+            y = attention(attention_norm(x), workspace, options=self.visibilities[kind])
             x += attention_output_norm(y, out=y)
             y = mlp(mlp_norm(x))
             x += mlp_output_norm(y, out=y)

@@ -9,7 +9,6 @@ import numpy as np
 from fastattn._blocks import Heads, Norm, RaggedWorkspace, Workspace
 from fastattn._core.checks import Array
 from fastattn._kernels import Split
-from fastattn.fused._visibility import Visibility
 from fastattn.models._architectures.base import (
     EPS,
     LAYERS,
@@ -61,7 +60,7 @@ class Llama(Architecture):
     def read_layer_settings(self, config: Values) -> None:
         self.activation = read_activation(config, "hidden_act", "silu")
         self.mlp_bias = bool(config.optional("mlp_bias", FLAG))
-        self.visibility = Visibility(causal=bool(config.read("is_causal", FLAG, True)))
+        self.visibility = {"causal": bool(config.read("is_causal", FLAG, True))}
         theta = config.read("rope_theta", THETA, 10000.0)
         self.rope = read_rope(rope_section(config), self.heads.size, theta)
 
@@ -91,7 +90,7 @@ class Llama(Architecture):
         mlp = load.gate_up_mlp(self.hidden, self.inner, self.activation, bias=self.mlp_bias)
 
         def forward(x: Array, workspace: Workspace) -> Array:
-            x = attention(attention_norm(x), workspace, visibility=self.visibility, residual=x)
+            x = attention(attention_norm(x), workspace, options=self.visibility, residual=x)
             return mlp(mlp_norm(x), residual=x, out=x)
 
         return forward

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from fastattn._blocks import Norm, RaggedWorkspace, Rope, Workspace
 from fastattn._core.checks import Array
 from fastattn._kernels import Split
-from fastattn.fused._visibility import Visibility
 from fastattn.models._architectures.base import (
     EPS,
     FULL,
@@ -75,12 +74,12 @@ class ModernBert(Architecture):
         # The first layer follows the embeddings' norm, and has none of its own.
         attention_norm = self.norm(load, "attention_norm") if load.layer else lambda x: x
         attention = load.attention(self.hidden, self.heads, rope=rope, bias=self.attention_bias)
-        visibility = Visibility(window=(window, window))
+        visibility = {"window": (window, window)}
         mlp_norm = self.norm(load, "mlp_norm")
         mlp = load.mlp(self.hidden, self.inner, self.activation, gated=True, bias=self.mlp_bias)
 
         def forward(x: Array, workspace: Workspace) -> Array:
-            x = attention(attention_norm(x), workspace, visibility=visibility, residual=x)
+            x = attention(attention_norm(x), workspace, options=visibility, residual=x)
             return mlp(mlp_norm(x), residual=x, out=x)
 
         return forward

@@ -12,8 +12,6 @@ from fastattn._core import checks
 from fastattn._core.checks import FLOAT64, Array
 from fastattn._core.output import Output
 
-__all__ = ["rope"]
-
 
 def rope(
     x: ArrayLike,

@@ -11,9 +11,12 @@ from fastattn._core import checks, splits
 from fastattn._core.checks import Array, DType
 from fastattn._core.output import narrowed
 from fastattn._kernels import BandLayout, Split
-from fastattn._streams import Edges, Push, RestrictedAttentionStream, RestrictedAttentionStreams
-
-__all__ = ["RestrictedAttention", "RestrictedAttentionStream", "RestrictedAttentionStreams"]
+from fastattn.band._streams import (
+    Edges,
+    Push,
+    RestrictedAttentionStream,
+    RestrictedAttentionStreams,
+)
 
 _LONGEST_SPAN = 2**40  # frames; keeps the kernels' time arithmetic far from overflow
 

@@ -1,4 +1,4 @@
-"""Utterances that reach a RestrictedAttention in chunks. restricted.py exports the classes."""
+"""Utterances that reach a RestrictedAttention in chunks."""
 
 from __future__ import annotations
 
@@ -118,8 +118,6 @@ class RestrictedAttentionStream(_Streaming):
     It keeps at most (left + right) * dilation frames.
     """
 
-    __module__ = "fastattn.restricted"
-
     _utterance: _Utterance | None = None  # whose rows hold a batch's frames side by side
     _batch: tuple[int, ...] = ()
 
@@ -177,8 +175,6 @@ class RestrictedAttentionStreams(_Streaming):
     Each open one keeps at most (left + right) * dilation frames.
     `len`, `in` and iteration are over their ids.
     """
-
-    __module__ = "fastattn.restricted"
 
     def __init__(self, layer: _Layer, edges: Edges) -> None:
         super().__init__(layer, edges)

@@ -5,12 +5,10 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _gpu, _kernels
+from fastattn import _kernels, cuda
 from fastattn._core import checks, splits
 from fastattn._core.checks import Array
 from fastattn._core.output import Output
-
-__all__ = ["attention_padding_mask", "sequence_mask", "sequence_pad", "sequence_unpad"]
 
 _WIDEST = 2**31 - 1  # pad_begin is int32
 
@@ -86,10 +84,10 @@ def attention_padding_mask(
     given `source_ids` and `pad_id`, where its trailing pad ids start. `out` may be `scores`.
     """
     scores = checks.floats("scores", scores, gpu=True)
-    gpu = _gpu.holds_any(scores)
+    gpu = cuda.holds_any(scores)
     if gpu:
-        offsets = _gpu.operators.on_host("offsets", offsets)
-        source_offsets = _gpu.operators.on_host("source_offsets", source_offsets)
+        offsets = cuda.operators.on_host("offsets", offsets)
+        source_offsets = cuda.operators.on_host("source_offsets", source_offsets)
     if scores.ndim != 2 or scores.shape[1] > _WIDEST:
         raise checks.wrong_shape("scores", scores, "(rows, keys), with keys < 2**31")
     rows, width = scores.shape
@@ -110,7 +108,7 @@ def attention_padding_mask(
     if source_ids is not None or pad_id is not None:
         ids, pad_id = _ids_and_pad(source_ids, pad_id, sources, width, gpu)
     if gpu:
-        return _gpu.operators.padding_mask(
+        return cuda.operators.padding_mask(
             scores, group_rows, sources, ids, pad_id, mask_value, out
         )
     if ids is None or pad_id is None:

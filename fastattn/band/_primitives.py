@@ -9,19 +9,11 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _gpu
+from fastattn import cuda
 from fastattn._core import checks
 from fastattn._core.checks import Array
 from fastattn._core.output import Output, gradient_outputs, narrowed
 from fastattn._kernels import BandLayout
-
-__all__ = [
-    "apply_scales_to_input",
-    "apply_scales_to_output",
-    "attention_dot_products",
-    "restricted_attention",
-    "restricted_attention_backward",
-]
 
 
 def attention_dot_products(
@@ -33,8 +25,8 @@ def attention_dot_products(
     checks.expect_shape("b", b, (len(b), *a.shape[1:]), "the heads and dim of a")
     layout = _layout(taps, "a", a, "b", b)
     alpha = checks.real("alpha", alpha)
-    if _gpu.holds_any(a, b):
-        return _gpu.operators.dot_products(a, b, taps, alpha, out)
+    if cuda.holds_any(a, b):
+        return cuda.operators.dot_products(a, b, taps, alpha, out)
     dtype = checks.result_type(a, b)
     compute = checks.compute_type(dtype)
     a, b = checks.readable(a, compute), checks.readable(b, compute)
@@ -60,8 +52,8 @@ def apply_scales_to_output(
     layout = _layout(_taps_of(c), "c", c, "b", b)
     alpha = checks.real("alpha", alpha)
     accumulate = checks.flag("accumulate", accumulate)
-    if _gpu.holds_any(b, c):
-        return _gpu.operators.scales_to_output(b, c, alpha, out, accumulate)
+    if cuda.holds_any(b, c):
+        return cuda.operators.scales_to_output(b, c, alpha, out, accumulate)
     dtype = checks.result_type(b, c)
     compute = checks.compute_type(dtype)
     b, c = checks.readable(b, compute), checks.readable(c, compute)
@@ -91,8 +83,8 @@ def apply_scales_to_input(
     shape = (len(a) + (taps - 1) * shift, *a.shape[1:])
     if shape[0] >= 2**62:
         raise ValueError(f"row_shift must give fewer than 2**62 rows, got {shift} for {taps} taps")
-    if _gpu.holds_any(a, c):
-        return _gpu.operators.scales_to_input(a, c, shape, alpha, out, accumulate)
+    if cuda.holds_any(a, c):
+        return cuda.operators.scales_to_input(a, c, shape, alpha, out, accumulate)
     dtype = checks.result_type(a, c)
     compute = checks.compute_type(dtype)
     a, c = checks.readable(a, compute), checks.readable(c, compute)
@@ -127,8 +119,8 @@ def restricted_attention(
     scale = checks.key_scale(scale, keys.shape[-1])
     output_context = checks.flag("output_context", output_context)
     accumulate = checks.flag("accumulate", accumulate)
-    if _gpu.holds_any(queries, keys, values):
-        return _gpu.operators.band_forward(
+    if cuda.holds_any(queries, keys, values):
+        return cuda.operators.band_forward(
             queries, keys, values, scale, output_context, out, accumulate
         )
     dtype = checks.result_type(queries, keys, values)
@@ -168,8 +160,8 @@ def restricted_attention_backward(
         checks.expect_shape("grad", grad, (*rows, value_dim), reason)
     scale = checks.key_scale(scale, keys.shape[-1])
     accumulate = checks.flag("accumulate", accumulate)
-    if _gpu.holds_any(grad, queries, keys, values, weights):
-        return _gpu.operators.band_backward(
+    if cuda.holds_any(grad, queries, keys, values, weights):
+        return cuda.operators.band_backward(
             scale,
             out,
             accumulate,

@@ -12,9 +12,8 @@ from numpy.typing import ArrayLike
 from fastattn._core import checks
 from fastattn._core.checks import Array, DType
 from fastattn._core.output import narrowed
-from fastattn.fused import attention, attention_backward
-
-__all__ = ["init_projections", "multi_head_attention", "multi_head_attention_backward"]
+from fastattn.fused._backward import attention_backward
+from fastattn.fused._forward import attention
 
 Pair: TypeAlias = tuple[Array, Array]
 Projections: TypeAlias = tuple[Pair, ...]
@@ -94,7 +93,7 @@ def init_projections(key_size: int, value_size: int, *, seed: int | None = None)
     """Draw Paddle's initial float32 parameters: Xavier-uniform weights, and biases of zero."""
     key_size = checks.integer("key_size", key_size, 1)
     value_size = checks.integer("value_size", value_size, 1)
-    rng = np.random.default_rng(None if seed is None else checks.random_seed(seed))
+    rng = np.random.default_rng(None if seed is None else checks.seed("seed", seed))
 
     def draw(size: int) -> Pair:
         limit = math.sqrt(6 / (size + size))

@@ -13,13 +13,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _gpu, _kernels
+from fastattn import _kernels, cuda
 from fastattn._core import checks, splits
 from fastattn._core.checks import Array, DType
-from fastattn._core.grouping import Grouping, check_index
 from fastattn._core.output import Output
-
-__all__ = ["sequence_softmax", "sequence_softmax_backward", "sequence_sum"]
+from fastattn.ragged._grouping import Grouping, check_index
 
 _MOST_SUMS = 2**48  # more than any address space holds
 
@@ -37,8 +35,8 @@ def sequence_softmax(
     A sequence that is all -inf gives zeros. `out` may be `x`.
     """
     x = _rows("x", x, gpu=True)
-    if _gpu.holds_any(x):
-        return _gpu.operators.sequence("softmax", _gpu_split(x, lengths, offsets, index), out, x=x)
+    if cuda.holds_any(x):
+        return cuda.operators.sequence("softmax", _gpu_split(x, lengths, offsets, index), out, x=x)
     return _row_for_row(_kernels.sequence_softmax, [x], lengths, offsets, index, out)
 
 
@@ -54,8 +52,8 @@ def sequence_softmax_backward(
     """Return dx = y * (grad - sum(grad * y)) for each sequence, where y is the softmax."""
     grad, y = _rows("grad", grad, gpu=True), _rows("y", y, gpu=True)
     checks.expect_shape("grad", grad, y.shape, "that of y")
-    if _gpu.holds_any(grad, y):
-        return _gpu.operators.sequence(
+    if cuda.holds_any(grad, y):
+        return cuda.operators.sequence(
             "gradient", _gpu_split(y, lengths, offsets, index), out, grad=grad, y=y
         )
     return _row_for_row(_kernels.sequence_softmax_backward, [grad, y], lengths, offsets, index, out)
@@ -108,7 +106,7 @@ def _is_indexed(lengths: object, offsets: object, index: object) -> bool:
 def _gpu_split(x: Array, lengths: object, offsets: object, index: object) -> _kernels.Split:
     if index is not None:
         raise TypeError("index is for arrays on the host: on a GPU, sort the rows and give lengths")
-    on_host = _gpu.operators.on_host
+    on_host = cuda.operators.on_host
     return splits.split_rows(len(x), on_host("lengths", lengths), on_host("offsets", offsets))
 
 

@@ -1,0 +1,13 @@
+"""Kaldi's row-shifted attention: its primitives, its layer, and that layer's streams."""
+
+import sys
+
+from fastattn.band._layer import RestrictedAttention
+from fastattn.band._streams import RestrictedAttentionStream, RestrictedAttentionStreams
+
+__all__ = ["RestrictedAttention"]
+
+# Pickles record this path, so that the private modules are free to move. Some have the second.
+for _stored in RestrictedAttention, RestrictedAttentionStream, RestrictedAttentionStreams:
+    _stored.__module__ = __name__
+sys.modules["fastattn.restricted"] = sys.modules[__name__]

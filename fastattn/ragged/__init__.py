@@ -1,0 +1,1 @@
+"""Paddle's operators on ragged sequences: softmax, sums and padding."""
