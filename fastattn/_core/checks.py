@@ -1,7 +1,5 @@
 """Argument checks, and the one place where input is converted to what kernels can read."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import operator

@@ -1,8 +1,30 @@
 """The ids by which callers name their streams and sequences."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+from fastattn._core.guard import reads
+
+Item = TypeVar("Item")
+
+
+class ById(Generic[Item]):
+    """Gives `len`, `in` and iteration over ids to an object that has a guard."""
+
+    _by_id: dict[Hashable, Item]
+
+    @reads
+    def __len__(self) -> int:
+        return len(self._by_id)
+
+    @reads
+    def __contains__(self, name: Hashable, /) -> bool:
+        return plain("id", name) in self._by_id
+
+    @reads
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(list(self._by_id))
 
 
 def plain(argument: str, name: Any) -> Hashable:

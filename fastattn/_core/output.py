@@ -1,7 +1,5 @@
 """Where results go: checking `out`, and standing in for it when a kernel cannot write there."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 

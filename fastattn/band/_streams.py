@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,25 +16,12 @@ from fastattn._core.guard import Guard, changes, reads
 from fastattn._core.output import narrowed
 from fastattn._core.pickles import PICKLE_FORMAT, check_format
 
+if TYPE_CHECKING:
+    from fastattn.band._layer import RestrictedAttention
+
 Edges: TypeAlias = Literal["repeat", "zeros", "valid"]
 # A stream's ring, its frames so far and new, and the time and number of the outputs that are due.
 Push: TypeAlias = tuple[Array, int, int, int, int]
-
-
-class _Layer(Protocol):
-    """What streams need of a RestrictedAttention."""
-
-    @property
-    def input_dim(self) -> int: ...
-    @property
-    def output_dim(self) -> int: ...
-    @property
-    def _span(self) -> int: ...
-    @property
-    def _delay(self) -> int: ...
-    def _frames(self, name: str, value: ArrayLike) -> Array: ...
-    def _outputs(self, time: int, edges: Edges) -> tuple[int, int]: ...
-    def _advance(self, pushes: list[Push], frames: Array, y: Array, edges: Edges) -> None: ...
 
 
 @dataclass(slots=True)
@@ -73,7 +60,7 @@ class _Utterance:
 
 
 class _Streaming:
-    def __init__(self, layer: _Layer, edges: Edges) -> None:
+    def __init__(self, layer: RestrictedAttention, edges: Edges) -> None:
         self._layer = layer
         self._edges = edges
         self._first, _ = layer._outputs(0, edges)
@@ -150,18 +137,17 @@ class RestrictedAttentionStream(_Streaming):
         if self._utterance is not None:
             rows = self._utterance.kept()
             kept = rows.reshape(len(rows), *self._batch, self._layer.input_dim)
-        state = {**vars(self), "format": PICKLE_FORMAT, "_utterance": None, "_kept": kept}
-        del state["_guard"]
-        return state
+        return {
+            "format": PICKLE_FORMAT,
+            "_layer": self._layer,
+            "_edges": self._edges,
+            "_kept": kept,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = {"format": 1, **state}  # which the first release left out
-        check_format(self, state)
-        del state["format"]
-        kept = state.pop("_kept")
-        vars(self).update(state)
-        _Streaming.__init__(self, self._layer, self._edges)
-        if kept is not None:
+        check_format(self, {"format": 1, **state})  # which the first release left out
+        _Streaming.__init__(self, state["_layer"], state["_edges"])
+        if (kept := state["_kept"]) is not None:
             self._utterance, self._batch = _Utterance.after(_side_by_side(kept)), kept.shape[1:-1]
 
 
@@ -169,28 +155,16 @@ def _side_by_side(frames: Array) -> Array:
     return frames.reshape(len(frames), math.prod(frames.shape[1:]))
 
 
-class RestrictedAttentionStreams(_Streaming):
+class RestrictedAttentionStreams(_Streaming, names.ById[_Utterance]):
     """Utterances that start, advance and end independently, from `RestrictedAttention.streams`.
 
     Each open one keeps at most (left + right) * dilation frames.
     `len`, `in` and iteration are over their ids.
     """
 
-    def __init__(self, layer: _Layer, edges: Edges) -> None:
+    def __init__(self, layer: RestrictedAttention, edges: Edges) -> None:
         super().__init__(layer, edges)
-        self._open: dict[Hashable, _Utterance] = {}
-
-    @reads
-    def __len__(self) -> int:
-        return len(self._open)
-
-    @reads
-    def __contains__(self, id: Hashable) -> bool:  # noqa: A002
-        return names.plain("id", id) in self._open
-
-    @reads
-    def __iter__(self) -> Iterator[Hashable]:
-        return iter(list(self._open))
+        self._by_id = {}
 
     @changes
     def push(
@@ -211,28 +185,28 @@ class RestrictedAttentionStreams(_Streaming):
             )
         utterances, dtype = [], checks.result_type(frames)
         for name in ids:
-            known = self._open.get(name)
+            known = self._by_id.get(name)
             utterances.append(known if known and known.seen else _Utterance.after(frames[:0]))
             utterances[-1].expect_type(dtype, name)
         y, counts = self._advance(utterances, frames, splits.lengths_of(split).tolist(), False)
-        self._open.update(zip(ids, utterances, strict=True))
+        self._by_id.update(zip(ids, utterances, strict=True))
         self._guard.is_half_changed = False
         return y, np.array(counts, np.int64)
 
     @changes
     def flush(self, id: Hashable) -> Array:  # noqa: A002
         """End a stream: return its remaining outputs, and free its memory and its id."""
-        y = self._end(self._open.get(names.plain("id", id)))
-        self._open.pop(names.plain("id", id), None)
+        y = self._end(self._by_id.get(names.plain("id", id)))
+        self._by_id.pop(names.plain("id", id), None)
         self._guard.is_half_changed = False
         return y
 
     @reads
     def __getstate__(self) -> dict[str, Any]:
-        kept = {name: utterance.kept() for name, utterance in self._open.items()}
+        kept = {name: utterance.kept() for name, utterance in self._by_id.items()}
         return {"format": PICKLE_FORMAT, "layer": self._layer, "edges": self._edges, "kept": kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(self, state)
         _Streaming.__init__(self, state["layer"], state["edges"])
-        self._open = {name: _Utterance.after(kept) for name, kept in state["kept"].items()}
+        self._by_id = {name: _Utterance.after(kept) for name, kept in state["kept"].items()}

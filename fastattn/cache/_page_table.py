@@ -1,7 +1,5 @@
 """Which pages each sequence of a paged cache has, and how many sequences have each page."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _FORMAT = 2
 
 
-class PagedKVCache:
+class PagedKVCache(names.ById[Chain]):
     """The keys and values of one layer, for any number of sequences, each named by an id.
 
     One decoding step, with a row for each sequence, is::
@@ -59,10 +59,8 @@ class PagedKVCache:
     ) -> None:
         kv_heads, dim = checks.integer("kv_heads", kv_heads, 1), checks.integer("dim", dim, 0)
         value_dim = dim if value_dim is None else checks.integer("value_dim", value_dim, 0)
-        page_size, stored = (
-            checks.integer("page_size", page_size, 1),
-            stored_type(dtype, or_int8=True),
-        )
+        page_size = checks.integer("page_size", page_size, 1)
+        stored = stored_type(dtype, or_int8=True)
         window = None if window is None else checks.integer("window", window, 0)
         self._max_tokens = (
             None if max_tokens is None else checks.integer("max_tokens", max_tokens, 0)
@@ -70,20 +68,8 @@ class PagedKVCache:
         self._keys = Pages(0, kv_heads, page_size, dim, stored, are_keys=True)
         self._values = Pages(0, kv_heads, page_size, value_dim, stored, are_keys=False)
         self._table = PageTable(page_size, window)
-        self._chains: dict[Hashable, Chain] = {}
+        self._by_id = {}
         self._guard = Guard()
-
-    @reads
-    def __len__(self) -> int:
-        return len(self._chains)
-
-    @reads
-    def __contains__(self, id: Hashable) -> bool:  # noqa: A002
-        return names.plain("id", id) in self._chains
-
-    @reads
-    def __iter__(self) -> Iterator[Hashable]:
-        return iter(list(self._chains))
 
     @property
     @reads
@@ -115,7 +101,7 @@ class PagedKVCache:
             raise ValueError(f"v must have the {len(k)} tokens of k, got {len(v)}")
         ids, split = _divided("k", len(k), ids, lengths, None)
         counts = [1] * len(ids) if lengths is None else splits.lengths_of(split).tolist()
-        chains = [self._chains.get(name) or Chain() for name in ids]
+        chains = [self._by_id.get(name) or Chain() for name in ids]
         plan, used = self._table.plan(chains, counts)
         if plan:
             self._reserve(used)
@@ -131,7 +117,7 @@ class PagedKVCache:
         pools = self._keys.rows, self._values.rows
         _kernels.store_in_pages(k, v, split, table, np.array(starts, INT64), *pools)
         for name, (length, dropped, own), count in zip(ids, chains, counts, strict=True):
-            self._chains[name] = Chain(length + count, dropped, own)
+            self._by_id[name] = Chain(length + count, dropped, own)
         self._guard.is_half_changed = False
 
     @overload
@@ -196,15 +182,13 @@ class PagedKVCache:
     @changes
     def fork(self, source_id: Hashable, new_id: Hashable) -> None:
         """Start a sequence as a copy of another. They share each page until one adds to it."""
-        chain, name = (
-            self._chain(names.plain("source_id", source_id)),
-            names.plain("new_id", new_id),
-        )
-        if name in self._chains:
+        chain = self._chain(names.plain("source_id", source_id))
+        name = names.plain("new_id", new_id)
+        if name in self._by_id:
             raise ValueError(f"new_id must not be in the cache, got {name!r}")
         self._guard.is_half_changed = True
         self._table.share(chain.pages)
-        self._chains[name] = chain
+        self._by_id[name] = chain
         self._guard.is_half_changed = False
 
     @changes
@@ -222,7 +206,7 @@ class PagedKVCache:
         kept = self._table.pages_for(length) - dropped
         self._guard.is_half_changed = True
         self._table.release(chain.pages[kept:])
-        self._chains[name] = Chain(length, dropped, chain.pages[:kept])
+        self._by_id[name] = Chain(length, dropped, chain.pages[:kept])
         self._guard.is_half_changed = False
 
     @changes
@@ -232,21 +216,18 @@ class PagedKVCache:
         chain = self._chain(name)
         self._guard.is_half_changed = True
         self._table.release(chain.pages)
-        del self._chains[name]
+        del self._by_id[name]
         self._guard.is_half_changed = False
 
     def _chain(self, name: Hashable) -> Chain:
-        if name not in self._chains:
+        if name not in self._by_id:
             raise ValueError(f"each id must be in the cache, got {name!r}")
-        return self._chains[name]
+        return self._by_id[name]
 
     def _rows(self, name: str, value: ArrayLike, pages: Pages) -> Array:
         """In the type from which the kernel rounds them."""
-        rows, (_, heads, _, dim), dtype = (
-            checks.floats(name, value),
-            pages.rows.shape,
-            pages.rows.dtype,
-        )
+        rows, dtype = checks.floats(name, value), pages.rows.dtype
+        _, heads, _, dim = pages.rows.shape
         if rows.shape[1:] != (heads, dim):
             raise checks.wrong_shape(name, rows, f"(tokens, {heads}, {dim})")
         refuse_overflow(name, rows, dtype)
@@ -311,14 +292,14 @@ class PagedKVCache:
     @reads
     def __getstate__(self) -> dict[str, Any]:
         """The pages in use, renumbered from 0, without what earlier owners left in them."""
-        order, places, filled = self._table.renumbered(self._chains.values())
+        order, places, filled = self._table.renumbered(self._by_id.values())
         return {
             "format": _FORMAT,
             "arguments": self._arguments(),
             "pages": (self._keys.saved(order, filled), self._values.saved(order, filled)),
             "sequences": {
                 name: (length, dropped, runs_of(places[pages]))
-                for name, (length, dropped, pages) in self._chains.items()
+                for name, (length, dropped, pages) in self._by_id.items()
             },
         }
 
@@ -337,7 +318,7 @@ class PagedKVCache:
 
         for name, (length, dropped, stored) in state["sequences"].items():
             pages = pages_in(runs_of(stored) if state["format"] == 1 else stored)
-            self._chains[name] = Chain(length, dropped, pages)
+            self._by_id[name] = Chain(length, dropped, pages)
             self._table.share(pages)
         self._table.release(claimed)
 

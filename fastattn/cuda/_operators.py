@@ -1,7 +1,5 @@
 """Launches for each operator. Shapes and options have passed the same checks as on the CPU."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The stream that a call runs on, and its order with the other work on the same memory."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -3,9 +3,7 @@
 The options are those of `_logits`. The backward functions take no `output` or `lse`.
 """
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -182,49 +180,39 @@ def merge_attention(outputs: Sequence[_Array], lses: Sequence[_Array]) -> tuple[
         return terms.sum(0), np.logaddexp.reduce(logs, 0)
 
 
-def _sequence_pairs(
-    lengths: Any, offsets: Any, kv_lengths: Any, kv_offsets: Any
-) -> list[tuple[slice, slice]]:
-    """The query rows and the key rows of each sequence. Keys default to the queries' split."""
-    rows = _sequences(lengths, offsets)
-    keys = rows if kv_lengths is None and kv_offsets is None else _sequences(kv_lengths, kv_offsets)
-    return list(zip(rows, keys, strict=True))
-
-
 def _heads_first(rows: slice, *arrays: _Array) -> list[_Array]:
     return [x[rows].swapaxes(0, 1) for x in arrays]
 
 
-def _for_sequence(options: dict[str, Any], number: int, rows: slice) -> dict[str, Any]:
-    """The options of the dense call on one sequence."""
-    own = {**options, "q_offset": "end"}
-    if np.ndim(options.get("alibi_slopes", 0)) == 2:
-        own["alibi_slopes"] = options["alibi_slopes"][number]
-    if np.ndim(options.get("relative_bias", 0)) == 3:
-        (own["relative_bias"],) = _heads_first(rows, np.asarray(options["relative_bias"]))
-    return own
+def _each_sequence(
+    lengths: Any = None,
+    offsets: Any = None,
+    kv_lengths: Any = None,
+    kv_offsets: Any = None,
+    **options: Any,
+) -> Iterator[tuple[slice, slice, dict[str, Any]]]:
+    """Its query rows, its key rows, and the options of the dense call on it."""
+    queries = keys = _sequences(lengths, offsets)
+    if kv_lengths is not None or kv_offsets is not None:
+        keys = _sequences(kv_lengths, kv_offsets)
+    for number, rows in enumerate(queries):
+        own = {**options, "q_offset": "end"}
+        if np.ndim(options.get("alibi_slopes", 0)) == 2:
+            own["alibi_slopes"] = options["alibi_slopes"][number]
+        if np.ndim(options.get("relative_bias", 0)) == 3:
+            (own["relative_bias"],) = _heads_first(rows, np.asarray(options["relative_bias"]))
+        yield rows, keys[number], own
 
 
 def ragged_attention(
-    q: _Array,
-    k: _Array,
-    v: _Array,
-    *,
-    lengths: ArrayLike | None = None,
-    offsets: ArrayLike | None = None,
-    kv_lengths: ArrayLike | None = None,
-    kv_offsets: ArrayLike | None = None,
-    return_lse: bool = False,
-    **options: Any,
+    q: _Array, k: _Array, v: _Array, *, return_lse: bool = False, **options: Any
 ) -> Any:
     """`attention` within each sequence, its last query level with its last key."""
     output = np.empty((*q.shape[:2], v.shape[2]), np.result_type(q, k, v))
     lse = np.empty(q.shape[:2], output.dtype)
-    for number, (rows, keys) in enumerate(
-        _sequence_pairs(lengths, offsets, kv_lengths, kv_offsets)
-    ):
+    for rows, keys, own in _each_sequence(**options):
         operands = _heads_first(rows, q) + _heads_first(keys, k, v)
-        parts = attention(*operands, return_lse=True, **_for_sequence(options, number, rows))
+        parts = attention(*operands, return_lse=True, **own)
         output[rows], lse[rows] = (part.swapaxes(0, 1) for part in parts)
     return (output, lse) if return_lse else output
 
@@ -250,23 +238,12 @@ def paged_attention(
 
 
 def ragged_attention_backward(
-    grad: _Array,
-    q: _Array,
-    k: _Array,
-    v: _Array,
-    *,
-    lengths: ArrayLike | None = None,
-    offsets: ArrayLike | None = None,
-    kv_lengths: ArrayLike | None = None,
-    kv_offsets: ArrayLike | None = None,
-    **options: Any,
+    grad: _Array, q: _Array, k: _Array, v: _Array, **options: Any
 ) -> tuple[_Array, _Array, _Array]:
     """`attention_backward` within each sequence."""
     dq, dk, dv = (np.empty(x.shape, np.result_type(grad, q, k, v)) for x in (q, k, v))
-    for number, (rows, keys) in enumerate(
-        _sequence_pairs(lengths, offsets, kv_lengths, kv_offsets)
-    ):
+    for rows, keys, own in _each_sequence(**options):
         operands = _heads_first(rows, grad, q) + _heads_first(keys, k, v)
-        parts = attention_backward(*operands, **_for_sequence(options, number, rows))
+        parts = attention_backward(*operands, **own)
         dq[rows], dk[keys], dv[keys] = (part.swapaxes(0, 1) for part in parts)
     return dq, dk, dv

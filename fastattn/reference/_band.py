@@ -1,7 +1,5 @@
 """Kaldi's band operators. Arrays are (rows, ..., dim), and tap j of row i is row i + j * shift."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from fastattn.reference._softmax import _Array, _key_scale, _softmax, _softmax_backward

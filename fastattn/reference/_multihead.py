@@ -1,7 +1,5 @@
 """Paddle's multi-head attention. Arrays are (batch, length, heads * dim)."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

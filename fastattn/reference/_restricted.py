@@ -1,7 +1,5 @@
 """Kaldi's layer. A frame is its heads side by side, each as [key | value | query | bias]."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -65,11 +63,7 @@ def _entries(x: _Array, lengths: ArrayLike | None) -> list[tuple[Any, int]]:
 
 
 def restricted_attention_layer(
-    layer: _Layer,
-    x: _Array,
-    *,
-    edges: str = "repeat",
-    lengths: ArrayLike | None = None,
+    layer: _Layer, x: _Array, *, edges: str = "repeat", lengths: ArrayLike | None = None
 ) -> _Array:
     """What `layer(x)` gives: extend each entry by the edge rule, then attend."""
     y = np.zeros((_output_rows(layer, len(x), edges), *x.shape[1:-1], layer.output_dim), x.dtype)

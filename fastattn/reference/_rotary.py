@@ -1,7 +1,5 @@
 """Rotary position encoding."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import ArrayLike
 

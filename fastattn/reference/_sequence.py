@@ -1,7 +1,5 @@
 """Paddle's sequence operators and padding mask. `lengths`, `offsets` or `index` divides axis 0."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 from typing import Any
 
@@ -11,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from fastattn.reference._softmax import _Array, _softmax, _softmax_backward
 
 
-def _sequences(lengths: Any, offsets: Any) -> list[slice]:
+def _sequences(lengths: Any = None, offsets: Any = None) -> list[slice]:
     """The rows of each sequence, from the last level of a nested LoD."""
     level = offsets if lengths is None else lengths
     if len(level) and np.ndim(level[-1]):
@@ -20,53 +18,35 @@ def _sequences(lengths: Any, offsets: Any) -> list[slice]:
     return [slice(int(start), int(stop)) for start, stop in pairwise(bounds)]
 
 
-def _groups(lengths: Any, offsets: Any, index: Any) -> list[Any]:
+def _groups(lengths: Any = None, offsets: Any = None, index: Any = None) -> list[Any]:
     """The same, or the rows that share each value of `index`."""
     if index is None:
         return _sequences(lengths, offsets)
     return [np.asarray(index) == value for value in np.unique(index)]
 
 
-def sequence_softmax(
-    x: _Array,
-    *,
-    lengths: ArrayLike | None = None,
-    offsets: ArrayLike | None = None,
-    index: ArrayLike | None = None,
-) -> _Array:
+def sequence_softmax(x: _Array, **split: Any) -> _Array:
     """Softmax down each sequence, apart for each trailing column."""
     y = np.empty(x.shape, x.dtype)
-    for rows in _groups(lengths, offsets, index):
+    for rows in _groups(**split):
         y[rows] = _softmax(x[rows], 0)
     return y
 
 
-def sequence_softmax_backward(
-    grad: _Array,
-    y: _Array,
-    *,
-    lengths: ArrayLike | None = None,
-    offsets: ArrayLike | None = None,
-    index: ArrayLike | None = None,
-) -> _Array:
+def sequence_softmax_backward(grad: _Array, y: _Array, **split: Any) -> _Array:
     """dx = y * (grad - sum(grad * y)), the sum running down each sequence."""
     dx = np.empty(y.shape, np.result_type(grad, y))
-    for rows in _groups(lengths, offsets, index):
+    for rows in _groups(**split):
         dx[rows] = _softmax_backward(grad[rows], y[rows], 0)
     return dx
 
 
 def sequence_sum(
-    x: _Array,
-    *,
-    lengths: ArrayLike | None = None,
-    offsets: ArrayLike | None = None,
-    index: ArrayLike | None = None,
-    count: int | None = None,
+    x: _Array, *, index: ArrayLike | None = None, count: int | None = None, **split: Any
 ) -> _Array:
     """The sum of each sequence's rows; zeros for an empty one."""
     if index is None:
-        sums = [x[rows].sum(0) for rows in _sequences(lengths, offsets)]
+        sums = [x[rows].sum(0) for rows in _sequences(**split)]
     else:
         count = int(np.asarray(index, np.int64).max(initial=-1)) + 1 if count is None else count
         sums = [x[np.asarray(index) == sequence].sum(0) for sequence in range(count)]
@@ -74,15 +54,10 @@ def sequence_sum(
 
 
 def sequence_pad(
-    x: _Array,
-    *,
-    lengths: ArrayLike | None = None,
-    offsets: ArrayLike | None = None,
-    pad_value: ArrayLike = 0,
-    max_length: int | None = None,
+    x: _Array, *, pad_value: ArrayLike = 0, max_length: int | None = None, **split: Any
 ) -> _Array:
     """Stack the sequences as (sequences, max_length, ...), with `pad_value` after each."""
-    parts = [x[rows] for rows in _sequences(lengths, offsets)]
+    parts = [x[rows] for rows in _sequences(**split)]
     if max_length is None or max_length < 0:
         max_length = max(map(len, parts), default=0)
     padded = np.full((len(parts), max_length, *x.shape[1:]), pad_value, x.dtype)

@@ -1,7 +1,5 @@
 """Softmax, its gradient, and the scale of its logits."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -172,7 +172,7 @@ class CacheMachine(RuleBasedStateMachine):
 
     def poison_unused_slots(self):
         unused = np.ones((len(self.cache._keys.memory), self.size), bool)
-        for length, dropped, pages in self.cache._chains.values():
+        for length, dropped, pages in self.cache._by_id.values():
             j = np.arange(dropped * self.size, length)
             unused[pages[j // self.size - dropped], j % self.size] = False
         for store in self.cache._keys, self.cache._values:
