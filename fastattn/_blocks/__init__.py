@@ -10,16 +10,6 @@ from fastattn._blocks.linear import Linear
 from fastattn._blocks.mlp import Mlp
 from fastattn._blocks.norm import Norm
 from fastattn._blocks.rope import Rope
-from fastattn._blocks.workspace import DenseWorkspace, RaggedWorkspace, Workspace
+from fastattn._blocks.workspace import Workspace
 
-__all__ = [
-    "Attention",
-    "DenseWorkspace",
-    "Heads",
-    "Linear",
-    "Mlp",
-    "Norm",
-    "RaggedWorkspace",
-    "Rope",
-    "Workspace",
-]
+__all__ = ["Attention", "Heads", "Linear", "Mlp", "Norm", "Rope", "Workspace"]

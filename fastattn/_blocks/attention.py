@@ -8,7 +8,7 @@ from fastattn._blocks.heads import Heads
 from fastattn._blocks.linear import Linear
 from fastattn._blocks.norm import Norm
 from fastattn._blocks.rope import Rope
-from fastattn._blocks.workspace import RaggedWorkspace, Workspace
+from fastattn._blocks.workspace import Workspace
 from fastattn._core.checks import Array
 from fastattn._core.options import Options
 
@@ -39,8 +39,8 @@ class Attention:
             for norm, heads in zip(self.head_norms, (workspace.q, workspace.k), strict=True):
                 norm(heads, out=heads)
         if self.rope is not None:
-            assert isinstance(workspace, RaggedWorkspace)  # whose splits give the positions
-            self.rope(workspace.q, workspace.queries)
-            self.rope(workspace.k, workspace.keys)
+            cached = None if workspace.cache is None else workspace.cache.lengths
+            self.rope(workspace.q, workspace.queries, cached)
+            self.rope(workspace.k, workspace.keys, cached)
         workspace.attend(self.options | options if options else self.options)
         return self.output(workspace.mixed, residual)

@@ -26,10 +26,17 @@ class Rope:
         periods: Array = (theta ** exponents.astype(np.float64)).astype(FLOAT32)
         return 1 / periods
 
-    def __call__(self, x: Array, split: _kernels.Split) -> None:
-        """Rotate x, (tokens, heads, size), in place by each token's position in its sequence."""
-        if len(table := self._table) < split.longest:
-            self._table = table = self._table_for(1 << (split.longest - 1).bit_length())
+    def __call__(self, x: Array, split: _kernels.Split, starts: Array | None = None) -> None:
+        """Rotate x, (tokens, heads, size), in place by each token's position in its sequence.
+
+        Sequences that are all as long may continue from `starts`, the lengths in a cache.
+        """
+        end = split.longest + (0 if starts is None else int(starts.max(initial=0)))
+        if len(table := self._table) < end:
+            self._table = table = self._table_for(1 << (end - 1).bit_length())
+        if starts is not None:  # pick each token's row of the table, and treat all as one sequence
+            table = table[np.add.outer(starts, np.arange(split.longest)).ravel()]
+            split = _kernels.Split("lengths", np.array([len(x)], np.int64), True)
         _kernels.rotate_by_table(split, table, x)
 
     def _table_for(self, positions: int) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
@@ -11,7 +11,7 @@ import numpy as np
 from fastattn._blocks import Attention, Heads, Linear, Mlp, Norm, Rope
 from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array
-from fastattn._core.options import checked
+from fastattn._core.options import Options, checked
 from fastattn._core.quantize import Quantize
 from fastattn.fused._options import DenseForward
 from fastattn.models._weights import Weights
@@ -100,96 +100,78 @@ class Loader:
 
     def norm(self, part: str, size: int, eps: float, *, bias: bool = True) -> Norm:
         tensors = self._weight_and_bias(part, size)
-        norm = Norm(*(self._array(tensor, bias) for tensor in tensors), eps=eps)
+        norm = Norm("layer", *(self._array(tensor, bias) for tensor in tensors), eps=eps)
         self.held.append((tensors, norm.parameters))
         return norm
 
-    def rms_norm(self, part: str, size: int, eps: float, *, offset: int = 0) -> Norm:
+    def rms_norm(self, part: str, size: int, eps: float, offset: int) -> Norm:
         """Its weight is `offset` plus the tensor."""
-        return Norm(offset + self._kept(Tensor(self.layer, part, "weight", (size,))), eps=eps)
+        weight = offset + self._kept(Tensor(self.layer, part, "weight", (size,)))
+        return Norm("rms", weight, eps=eps)
 
     def linear(
-        self,
-        part: str,
-        inputs: int,
-        outputs: int,
-        activation: str = "identity",
-        *,
-        gated: bool = False,
-        bias: bool = True,
-        quantize: Quantize = None,
+        self, part: str, inputs: int, outputs: int, activation: str = "identity", bias: bool = True
     ) -> Linear:
-        tensors = self._weight_and_bias(part, outputs * (1 + gated), inputs)
-        arrays = (self._array(tensor, bias) for tensor in tensors)
-        linear = Linear(*arrays, activation=activation, gated=gated, quantize=quantize)
-        self.held.append((tensors, linear.parameters))
-        return linear
+        """A head's map, which is never quantized."""
+        return replace(self, quantize=None)._map({part: outputs}, inputs, bias, activation)
 
     def mlp(
-        self, hidden: int, inner: int, activation: str, *, gated: bool = False, bias: bool = True
+        self, hidden: int, inner: int, activation: str, parts: Sequence[str], bias: bool
     ) -> Mlp:
-        """Of the parts "up" and "down"."""
-        quantize = self.quantize
-        return Mlp(
-            self.linear("up", hidden, inner, activation, gated=gated, bias=bias, quantize=quantize),
-            self.linear("down", inner, hidden, bias=bias, quantize=quantize),
-        )
+        """down(activation(up(x))), or down(activation(gate(x)) * up(x)) if `parts` has both.
 
-    def gate_up_mlp(self, hidden: int, inner: int, activation: str, *, bias: bool) -> Mlp:
-        """down(activation(gate(x)) * up(x)), of three parts with those names."""
-        gate_up = self._joined(
-            {"gate": inner, "up": inner},
-            hidden,
-            lambda *halves: np.concatenate(halves),
-            lambda joined: np.split(joined, 2),
-            bias=bias,
-            gate=activation,
-        )
-        return Mlp(gate_up, self.linear("down", inner, hidden, bias=bias, quantize=self.quantize))
+        A part that is listed twice holds both of those maps, one above the other.
+        """
+        widths = {part: inner * parts.count(part) for part in parts}
+        up = self._map(widths, hidden, bias, activation, gated=len(parts) == 2)
+        return Mlp(up, self._map({"down": hidden}, inner, bias))
 
     def attention(
         self,
         hidden: int,
         heads: Heads,
-        *,
-        rope: Rope | None = None,
-        bias: bool = True,
-        scale: float | None = None,
-        relative_bias: Array | None = None,
-        head_norms: tuple[Norm, Norm] | None = None,
+        rope: Rope | None,
+        options: Options,
+        head_norms: tuple[Norm, Norm] | None,
+        bias: bool,
     ) -> Attention:
-        """Of the parts "query", "key", "value" and "attention_output"."""
         widths = dict(zip(_QKV, (heads.width, heads.kv_width, heads.kv_width), strict=True))
-        qkv = self._joined(widths, hidden, heads.join, heads.split, bias=bias)
-        output = self.linear(
-            "attention_output", heads.width, hidden, bias=bias, quantize=self.quantize
-        )
-        options = {"scale": scale, "relative_bias": relative_bias, "quantize": self.quantize}
-        return Attention(heads, qkv, output, rope, checked(options, DenseForward), head_norms)
+        qkv = self._map(widths, hidden, bias, heads=heads)
+        output = self._map({"attention_output": hidden}, heads.width, bias)
+        options = checked({**options, "quantize": self.quantize}, DenseForward)
+        return Attention(heads, qkv, output, rope, options, head_norms)
 
-    def _joined(
+    def _map(
         self,
         outputs: Mapping[str, int],
         inputs: int,
-        join: Callable[..., Array],
-        split: Callable[[Array], Iterable[Array]],
-        *,
         bias: bool,
-        gate: str | None = None,
+        activation: str = "identity",
+        gated: bool = False,
+        heads: Heads | None = None,
     ) -> Linear:
-        """One map for several parts that take the same input."""
-        parts = [self._weight_and_bias(part, width, inputs) for part, width in outputs.items()]
-        weights, biases = zip(*parts, strict=True)
+        """One map for the parts that take the same input, in order or as `heads` lays them out."""
+
+        def joined(tensors: Iterable[Tensor]) -> Array:
+            arrays = [self._array(tensor, bias) for tensor in tensors]
+            if len(arrays) == 1:
+                return arrays[0]
+            return heads.join(*arrays) if heads else np.concatenate(arrays)
+
+        def parts() -> Iterator[Array]:
+            for array in linear.parameters():
+                yield from heads.split(array) if heads else np.split(array, len(outputs))
+
+        pairs = [self._weight_and_bias(part, width, inputs) for part, width in outputs.items()]
+        weights, biases = zip(*pairs, strict=True)
         linear = Linear(
-            join(*(self._array(tensor, bias) for tensor in weights)),
-            join(*(self._array(tensor, bias) for tensor in biases)),
-            activation=gate or "identity",
-            gated=gate is not None,
+            joined(weights),
+            joined(biases),
+            activation=activation,
+            gated=gated,
             quantize=self.quantize,
         )
-        self.held.append(
-            ([*weights, *biases], lambda: [x for y in linear.parameters() for x in split(y)])
-        )
+        self.held.append(([*weights, *biases], parts))
         return linear
 
     def _kept(self, tensor: Tensor) -> Array:

@@ -21,7 +21,12 @@ class _Norm(Module):
     def __init__(self, size: int, eps: float) -> None:
         self.size = checks.integer("size", size, 1)
         beta = np.zeros(self.size) if self._has_beta else None
-        self._block = _blocks.Norm(np.ones(self.size), beta, eps=checked_eps("eps", eps))
+        self._block = _blocks.Norm(
+            "layer" if self._has_beta else "rms",
+            np.ones(self.size),
+            beta,
+            eps=checked_eps("eps", eps),
+        )
 
     @property
     def eps(self) -> float:
@@ -29,7 +34,11 @@ class _Norm(Module):
 
     @eps.setter
     def eps(self, value: float) -> None:
-        self._block = _blocks.Norm(*self._block.parameters(), eps=checked_eps("eps", value))
+        self._block = _blocks.Norm(
+            "layer" if self._has_beta else "rms",
+            *self._block.parameters(),
+            eps=checked_eps("eps", value),
+        )
         args, kwargs = self._arguments
         self._arguments, self._unstated = (args, kwargs | {"eps": value}), ()  # for a pickle
 
@@ -47,7 +56,11 @@ class _Norm(Module):
         return dict.fromkeys(self._names(prefix, source), (self.size,))
 
     def _load(self, prefix: str, source: Source, params: Mapping[str, Array]) -> None:
-        self._block = _blocks.Norm(*(params[x] for x in self._names(prefix, source)), eps=self.eps)
+        self._block = _blocks.Norm(
+            "layer" if self._has_beta else "rms",
+            *(params[x] for x in self._names(prefix, source)),
+            eps=self.eps,
+        )
 
     def _state(self, prefix: str) -> Iterator[tuple[str, Array]]:
         return zip(self._names(prefix, "fastattn"), self._block.parameters(), strict=True)

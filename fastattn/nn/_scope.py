@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn._blocks import DenseWorkspace, Heads, RaggedWorkspace, Workspace
+from fastattn._blocks import Heads, Workspace
 from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array
 from fastattn._core.options import Options, checked
+from fastattn._kernels import Split
 from fastattn.cache import KVCache
 from fastattn.fused._options import DenseOptions
 from fastattn.fused._visibility import Window
@@ -68,12 +69,15 @@ class Scope:
         queries, keys = self._queries, self._keys
         memory = None if keys is queries else keys.rows
         if queries.split is not None:
-            return RaggedWorkspace(heads, queries.split, keys.split, memory)
-        return DenseWorkspace(heads, queries.count, queries.shape[1], keys.shape[1], memory, cache)
+            return Workspace(heads, queries.split, keys.split, memory)
+        padded = queries.shape[1], keys.shape[1]
+        q, k = (Split("lengths", np.full(queries.count, n, np.int64), True) for n in padded)
+        return Workspace(heads, q, k, memory, padded, cache)
 
     def present(self, workspace: Workspace) -> Present:
         is_padded = self._queries.split is None
-        return workspace.k.swapaxes(2, 3) if is_padded else workspace.k, workspace.v
+        k, v = workspace.present
+        return k.swapaxes(2, 3) if is_padded else k, v
 
 
 def _mask_or_bias(

@@ -1,34 +1,32 @@
-"""BERT (Devlin et al., 2018): learned positions, and a norm after each skip connection."""
+"""BERT and its descendants, which have a norm after each skip connection."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
-from fastattn._blocks import Attention, Mlp, RaggedWorkspace, Workspace
+from fastattn._blocks import Workspace
 from fastattn._core.checks import Array
 from fastattn._kernels import Split
 from fastattn.models._architectures.base import (
-    EPS,
-    LAYERS,
     Architecture,
     Classifier,
     Layer,
     Network,
-    look_up,
     read_activation,
-    read_heads,
 )
 from fastattn.models._loader import Loader
 from fastattn.models._pooling import pool, sequence_starts
-from fastattn.models._text import Batch
-from fastattn.models._values import SIZE, Values, whole
+from fastattn.models._values import EPS, LAYERS, SIZE, Values, whole
+
+# The least distance in each of MPNet's 16 buckets a side: exact below 8, then 8 * sqrt(2) ** i.
+_BUCKET_STARTS = (*range(9), 12, 16, 23, 32, 46, 64, 91)
+_BUCKETS = 2 * len(_BUCKET_STARTS)
 
 
 class Bert(Architecture):
+    """Devlin et al., 2018."""
+
     prefix = "bert"
-    has_position_table = True
     names: Mapping[str, str] = {
         "words": "embeddings.word_embeddings",
         "positions": "embeddings.position_embeddings",
@@ -47,33 +45,20 @@ class Bert(Architecture):
     }
 
     def __init__(self, config: Values) -> None:
+        super().__init__(config)
+        self.layers = [(None, {})] * config.read(self.key("num_hidden_layers"), LAYERS)
+        self.read_settings(config)
+
+    def read_settings(self, config: Values) -> None:
         config.choice("position_embedding_type", ["absolute"], "absolute")
-        self.vocabulary = config.read("vocab_size", SIZE)
-        self.hidden = config.read("hidden_size", SIZE)
-        self.inner = config.read("intermediate_size", SIZE)
-        self.heads = read_heads(config, "num_attention_heads", "hidden_size")
         self.longest = self.positions = config.read("max_position_embeddings", SIZE)
-        self.layers = config.read("num_hidden_layers", LAYERS)
         self.activation = read_activation(config, "hidden_act")
         self.eps = config.read("layer_norm_eps", EPS, 1e-12)
         self.token_types = config.read("type_vocab_size", whole(0, 2**24), 2)
 
-    def position_ids(self, ids: Array, split: Split) -> Array:
-        rows = np.arange(len(ids))
-        return rows if split.count == 1 else rows - sequence_starts(split)
-
-    def attention_for_layers(self, load: Loader) -> Callable[[Loader], Attention]:
-        """How a layer makes its attention. What all layers share is loaded here, once."""
-        return lambda layer: layer.attention(self.hidden, self.heads)
-
-    def mlp(self, load: Loader) -> Mlp:
-        return load.mlp(self.hidden, self.inner, self.activation)
-
-    def layer(self, load: Loader, attention_for: Callable[[Loader], Attention]) -> Layer:
-        attention_norm = load.norm("attention_norm", self.hidden, self.eps)
-        attention = attention_for(load)
-        mlp_norm = load.norm("mlp_norm", self.hidden, self.eps)
-        mlp = self.mlp(load)
+    def layer(self, load: Loader) -> Layer:
+        attention, attention_norm = self.attention(load), self.norm(load, "attention_norm")
+        mlp, mlp_norm = self.mlp(load), self.norm(load, "mlp_norm")
 
         def forward(x: Array, workspace: Workspace) -> Array:
             x = attention(x, workspace, residual=x)
@@ -83,36 +68,98 @@ class Bert(Architecture):
 
         return forward
 
-    def network(self, load: Loader) -> Network:
-        words = load.table("words", self.vocabulary, self.hidden)
-        if self.positions:
-            positions = load.table("positions", self.positions, self.hidden)
-        if self.token_types:
-            token_types = load.table("token_types", self.token_types, self.hidden)
-        first_norm = load.norm("first_norm", self.hidden, self.eps)
-        attention_for = self.attention_for_layers(load)
-        layers = [self.layer(load.in_layer(i), attention_for) for i in range(self.layers)]
-
-        def forward(ids: Array, types: Array | None, split: Split) -> Array:
-            x = look_up(words, ids)
-            if self.token_types:
-                x += token_types[0] if types is None else look_up(token_types, types)
-            if self.positions:
-                x += look_up(positions, self.position_ids(ids, split))
-            x = first_norm(x, out=x)
-            workspace = RaggedWorkspace(self.heads, split)
-            for layer in layers:
-                x = layer(x, workspace)
-            return x
-
-        return forward
-
     def classifier(self, load: Loader, labels: int) -> Classifier:
         head = load.linear("head", self.hidden, self.hidden)
         classifier = load.linear("classifier", self.hidden, labels)
+        return lambda x, batch: classifier(np.tanh(head(pool("cls", x, batch.split))))
 
-        def forward(x: Array, batch: Batch) -> Array:
-            x = head(pool("cls", x, batch.split))
-            return classifier(np.tanh(x, out=x))
 
-        return forward
+class DistilBert(Bert):
+    """Sanh et al., 2019: BERT under other names, with no token types and a ReLU head."""
+
+    prefix = "distilbert"
+    names: Mapping[str, str] = {
+        **Bert.names,
+        "query": "transformer.layer.{}.attention.q_lin",
+        "key": "transformer.layer.{}.attention.k_lin",
+        "value": "transformer.layer.{}.attention.v_lin",
+        "attention_output": "transformer.layer.{}.attention.out_lin",
+        "attention_norm": "transformer.layer.{}.sa_layer_norm",
+        "up": "transformer.layer.{}.ffn.lin1",
+        "down": "transformer.layer.{}.ffn.lin2",
+        "mlp_norm": "transformer.layer.{}.output_layer_norm",
+        "head": "pre_classifier",
+    }
+    aliases: Mapping[str, str] = {
+        "hidden_size": "dim",
+        "intermediate_size": "hidden_dim",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+    }
+
+    def read_settings(self, config: Values) -> None:
+        self.longest = self.positions = config.read("max_position_embeddings", SIZE)
+        self.activation, self.eps = read_activation(config, "activation"), 1e-12
+
+    def check_overrides(self, config: Values) -> None:
+        super().check_overrides(config)
+        config.choice("num_attention_heads", [self.heads.count], self.heads.count)
+        config.choice("num_hidden_layers", [len(self.layers)], len(self.layers))
+
+    def classifier(self, load: Loader, labels: int) -> Classifier:
+        head = load.linear("head", self.hidden, self.hidden, "relu")
+        classifier = load.linear("classifier", self.hidden, labels)
+        return lambda x, batch: classifier(head(pool("cls", x, batch.split)))
+
+
+class Roberta(Bert):
+    """Liu et al., 2019, and XLM-RoBERTa: BERT, with positions that pass over padding."""
+
+    prefix = "roberta"
+    names: Mapping[str, str] = {
+        **Bert.names,
+        "head": "classifier.dense",
+        "classifier": "classifier.out_proj",
+    }
+
+    def __init__(self, config: Values) -> None:
+        super().__init__(config)
+        self.padding_id = config.read("pad_token_id", whole(-1, self.positions - 2), 1)
+        self.longest = self.positions - self.padding_id - 1
+
+    def position_ids(self, ids: Array, split: Split) -> Array:
+        """Padding stands at its own id, and the other tokens count on from there."""
+        counted = ids != self.padding_id
+        before = counted.cumsum() - counted
+        before -= before[sequence_starts(split)]
+        positions: Array = np.where(counted, self.padding_id + 1 + before, self.padding_id)
+        return positions
+
+
+class MPNet(Roberta):
+    """Song et al., 2020: RoBERTa, with T5's bias by distance, which all layers share."""
+
+    prefix = "mpnet"
+    names: Mapping[str, str] = {
+        **Roberta.names,
+        "bucket_biases": "encoder.relative_attention_bias",
+        "query": "encoder.layer.{}.attention.attn.q",
+        "key": "encoder.layer.{}.attention.attn.k",
+        "value": "encoder.layer.{}.attention.attn.v",
+        "attention_output": "encoder.layer.{}.attention.attn.o",
+        "attention_norm": "encoder.layer.{}.attention.LayerNorm",
+    }
+
+    def __init__(self, config: Values) -> None:
+        config.choice("relative_attention_num_buckets", [_BUCKETS], _BUCKETS)
+        config.choice("pad_token_id", [1], 1)
+        super().__init__(config)
+        self.token_types = 0
+
+    def network(self, load: Loader) -> Network:
+        biases = load.table("bucket_biases", _BUCKETS, self.heads.count)
+        distances = np.arange(-_BUCKET_STARTS[-1], _BUCKET_STARTS[-1] + 1)  # key less query
+        buckets = np.digitize(abs(distances), _BUCKET_STARTS[1:]) + _BUCKETS // 2 * (distances > 0)
+        table = np.ascontiguousarray(biases[buckets].T)
+        self.layers = [(None, {"relative_bias": table})] * len(self.layers)
+        return super().network(load)

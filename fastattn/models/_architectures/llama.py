@@ -1,31 +1,22 @@
-"""Llama (Touvron et al., 2023): causal, with RMSNorm first, rope, grouped heads and SwiGLU."""
+"""Llama and its descendants: causal, with RMSNorm first, rope, grouped heads and a gated MLP."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Mapping
 
-import numpy as np
-
-from fastattn._blocks import Heads, Norm, RaggedWorkspace, Workspace
+from fastattn._blocks import Heads, Norm, Workspace
 from fastattn._core.checks import Array
-from fastattn._kernels import Split
-from fastattn.models._architectures.base import (
-    EPS,
-    LAYERS,
-    Architecture,
-    Classifier,
-    Layer,
-    Network,
-    look_up,
-    read_activation,
-)
-from fastattn.models._architectures.rotary import POSITIONS, THETA, read_rope, rope_section
+from fastattn._core.options import Options
+from fastattn.models._architectures import base
+from fastattn.models._architectures.base import FULL, SLIDING, Architecture, Classifier, Layer
+from fastattn.models._architectures.rotary import read_rope, rope_section
 from fastattn.models._loader import Loader
 from fastattn.models._pooling import last_rows
-from fastattn.models._values import FLAG, SIZE, Values, whole
+from fastattn.models._values import EPS, FLAG, LAYERS, POSITIONS, SIZE, THETA, Values, number, whole
 
 
 class Llama(Architecture):
+    """Touvron et al., 2023."""
+
     prefix = "model"
     names: Mapping[str, str] = {
         "words": "embed_tokens",
@@ -43,26 +34,33 @@ class Llama(Architecture):
     }
     refused: tuple[str, ...] = ("auto_map", "use_bidirectional_attention")
     default_head_size: int | None = None
-    word_scale = 1.0
+    norm_offset = 0  # which is added to each norm's stored weight
 
     def __init__(self, config: Values) -> None:
-        self.vocabulary = config.read("vocab_size", SIZE)
-        self.hidden = config.read("hidden_size", SIZE)
-        self.inner = config.read("intermediate_size", SIZE)
-        self.heads = _grouped_heads(config, self.hidden, self.default_head_size)
+        super().__init__(config)
         self.longest = config.read("max_position_embeddings", POSITIONS)
-        self.layers = config.read("num_hidden_layers", LAYERS)
         self.eps = config.read("rms_norm_eps", EPS, 1e-6)
-        self.attention_bias = bool(config.optional("attention_bias", FLAG))
+        self.attention_bias = config.flag("attention_bias")
         self.padding_id = config.read("pad_token_id", whole(-1, 2**24), -1)
-        self.read_layer_settings(config)
+        self.read_layers(config, config.read("num_hidden_layers", LAYERS))
 
-    def read_layer_settings(self, config: Values) -> None:
-        self.activation = read_activation(config, "hidden_act", "silu")
-        self.mlp_bias = bool(config.optional("mlp_bias", FLAG))
-        self.visibility = {"causal": bool(config.read("is_causal", FLAG, True))}
+    def read_heads(self, config: Values) -> Heads:
+        count = config.read("num_attention_heads", SIZE)
+        kv_count = config.read("num_key_value_heads", SIZE, count)
+        size = config.read("head_dim", SIZE, self.default_head_size or self.hidden // count)
+        if count % kv_count:
+            place = config.place("num_key_value_heads")
+            raise ValueError(f"{place} must divide num_attention_heads, {count}, got {kv_count}")
+        if not size or size % 2 or count * size > 2**24:
+            raise ValueError(f"{config.place('head_dim')} must be even and fit a layer, got {size}")
+        return Heads(count, size, kv_count)
+
+    def read_layers(self, config: Values, count: int) -> None:
+        self.activation = base.read_activation(config, "hidden_act", "silu")
+        self.mlp_bias = config.flag("mlp_bias")
         theta = config.read("rope_theta", THETA, 10000.0)
-        self.rope = read_rope(rope_section(config), self.heads.size, theta)
+        rope = read_rope(rope_section(config), self.heads.size, theta)
+        self.layers = [(rope, {"causal": bool(config.read("is_causal", FLAG, True))})] * count
 
     def check_overrides(self, config: Values) -> None:
         super().check_overrides(config)
@@ -73,41 +71,7 @@ class Llama(Architecture):
             config.choice(key, [in_rope])  # transformers prefers the outer one
 
     def norm(self, load: Loader, part: str, size: int | None = None) -> Norm:
-        return load.rms_norm(part, size or self.hidden, self.eps)
-
-    def head_norms(self, load: Loader) -> tuple[Norm, Norm] | None:
-        return None
-
-    def layer(self, load: Loader) -> Layer:
-        attention_norm, mlp_norm = self.norm(load, "attention_norm"), self.norm(load, "mlp_norm")
-        attention = load.attention(
-            self.hidden,
-            self.heads,
-            rope=self.rope,
-            bias=self.attention_bias,
-            head_norms=self.head_norms(load),
-        )
-        mlp = load.gate_up_mlp(self.hidden, self.inner, self.activation, bias=self.mlp_bias)
-
-        def forward(x: Array, workspace: Workspace) -> Array:
-            x = attention(attention_norm(x), workspace, options=self.visibility, residual=x)
-            return mlp(mlp_norm(x), residual=x, out=x)
-
-        return forward
-
-    def network(self, load: Loader) -> Network:
-        words = load.table("words", self.vocabulary, self.hidden)
-        layers = [self.layer(load.in_layer(i)) for i in range(self.layers)]
-        last_norm = self.norm(load, "last_norm")
-
-        def forward(ids: Array, types: Array | None, split: Split) -> Array:
-            x = look_up(words, ids) * np.float32(self.word_scale)
-            workspace = RaggedWorkspace(self.heads, split)
-            for layer in layers:
-                x = layer(x, workspace)
-            return last_norm(x, out=x)
-
-        return forward
+        return load.rms_norm(part, size or self.hidden, self.eps, self.norm_offset)
 
     def classifier(self, load: Loader, labels: int) -> Classifier:
         """Scores the last token that is not padding. A tokenizer may end a text with that one."""
@@ -115,13 +79,69 @@ class Llama(Architecture):
         return lambda x, batch: score(x[last_rows(batch.ids != self.padding_id, batch.split)])
 
 
-def _grouped_heads(config: Values, hidden: int, size: int | None) -> Heads:
-    count = config.read("num_attention_heads", SIZE)
-    kv_count = config.read("num_key_value_heads", SIZE, count)
-    size = config.read("head_dim", SIZE, size or hidden // count)
-    if count % kv_count:
-        place = config.place("num_key_value_heads")
-        raise ValueError(f"{place} must divide num_attention_heads, {count}, got {kv_count}")
-    if not size or size % 2 or count * size > 2**24:
-        raise ValueError(f"{config.place('head_dim')} must be even, and fit a layer, got {size}")
-    return Heads(count, size, kv_count)
+class Qwen3(Llama):
+    """Yang et al., 2025: Llama, with an RMSNorm on each head of the queries and the keys."""
+
+    names: Mapping[str, str] = {
+        **Llama.names,
+        "query_norm": "layers.{}.self_attn.q_norm",
+        "key_norm": "layers.{}.self_attn.k_norm",
+    }
+    refused: tuple[str, ...] = (*Llama.refused, "use_sliding_window", "mlp_bias")
+    default_head_size = 128
+
+
+class Gemma3(Qwen3):
+    """Gemma Team, 2025: Qwen3, with norms after each block too, and mostly a window."""
+
+    names: Mapping[str, str] = {
+        **Qwen3.names,
+        "attention_output_norm": "layers.{}.post_attention_layernorm",
+        "mlp_norm": "layers.{}.pre_feedforward_layernorm",
+        "mlp_output_norm": "layers.{}.post_feedforward_layernorm",
+    }
+    refused = ("auto_map", "attn_logit_softcapping")
+    default_head_size = 256
+    norm_offset, mlp_bias = 1, False
+
+    def read_layers(self, config: Values, count: int) -> None:
+        self.word_scale = math.sqrt(self.hidden)
+        self.activation = base.read_activation(config, "hidden_activation", "gelu_pytorch_tanh")
+        self.padding_id = self.padding_id if "pad_token_id" in config else 0
+
+        scale = config.read("query_pre_attn_scalar", number(1e-6, 1e12), 256) ** -0.5
+        causal = not config.flag("use_bidirectional_attention")
+        config.choice("is_causal", [causal], causal)
+        span = config.read("sliding_window", SIZE, 4096)
+        window = (span - 1, 0) if causal else (span // 2, span // 2)
+        options: dict[str, Options] = {
+            FULL: {"scale": scale, "causal": causal},
+            SLIDING: {"scale": scale, "window": window},
+        }
+
+        ropes = {}
+        for kind, key, theta in (FULL, "rope_theta", 1e6), (SLIDING, "rope_local_base_freq", 1e4):
+            rope = config.section("rope_parameters").section(kind)
+            if kind == FULL:
+                rope.override(config.section("rope_scaling"))
+            ropes[kind] = read_rope(rope, self.heads.size, config.read(key, THETA, theta))
+
+        every = config.read("sliding_window_pattern", SIZE, 6)
+        kinds = [SLIDING if (i + 1) % every else FULL for i in range(count)]
+        self.layers = [(ropes[x], options[x]) for x in base.read_layer_types(config) or kinds]
+
+    def layer(self, load: Loader) -> Layer:
+        attention_norm, attention_output_norm, mlp_norm, mlp_output_norm = (
+            self.norm(load, f"{part}_norm")
+            for part in ("attention", "attention_output", "mlp", "mlp_output")
+        )
+        attention, mlp = self.attention(load), self.mlp(load)
+
+        def forward(x: Array, workspace: Workspace) -> Array:
+            y = attention(attention_norm(x), workspace)
+            x += attention_output_norm(y, out=y)
+            y = mlp(mlp_norm(x))
+            x += mlp_output_norm(y, out=y)
+            return x
+
+        return forward
