@@ -1,14 +1,13 @@
 """The attention masks of transformers, as options for the kernel instead of dense tensors."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from fastattn.integrations._tensors import is_traced, with_rank
+from fastattn.integrations._tensors import is_traced, mask_or_bias
 
 Options = dict[str, Any]  # keywords of `fastattn.attention`
 
@@ -31,17 +30,11 @@ class _LazyMask(Tensor):  # type: ignore[misc]
         return self
 
     @classmethod
-    def __torch_dispatch__(
-        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        def dense(x: Any) -> Any:
-            if type(x) in (list, tuple):
-                return [dense(item) for item in x]
-            return x.filled() if isinstance(x, cls) else x
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, cls.filled, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
-        return func(*dense(args), **{name: dense(x) for name, x in (kwargs or {}).items()})
-
-    def contiguous(self, *args: Any, **kwargs: Any) -> _LazyMask:
+    def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
         return self  # generate() calls this on the masks that it prepares
 
     def filled(self) -> Tensor:
@@ -55,10 +48,10 @@ class _LazyMask(Tensor):  # type: ignore[misc]
 def make_mask(batch_size: int, q_length: int, kv_length: int, **request: Any) -> Tensor:
     """The mask function of the backend. It takes the arguments of `masking_utils.sdpa_mask`.
 
-    transformers lets it return None when no key is padding. It never does: given no mask, the
-    attention function must trust the module's `is_causal`, which some models omit or set wrongly.
+    It returns a mask even where transformers would accept None. With None, attention would have
+    to take causality from the module's `is_causal`, which some models omit or set wrongly.
     """
-    # transformers allows None only if the model added nothing to the pattern, such as packing.
+    # transformers sets these flags only on its own patterns, with no overlay or packing added.
     is_stock = request.get("allow_is_causal_skip") or request.get("allow_is_bidirectional_skip")
     request.update(batch_size=batch_size, q_length=q_length, kv_length=kv_length)
     request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
@@ -149,5 +142,4 @@ def visibility(
     elif mask.is_floating_point() and is_traced():
         # `eager_mask` hides a key with the lowest finite number, but the kernel skips only -inf.
         mask = mask.masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf)
-    mask = with_rank(mask, 4)
-    return {"bias" if mask.is_floating_point() else "mask": mask}
+    return mask_or_bias(mask, 4)

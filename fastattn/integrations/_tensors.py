@@ -1,9 +1,8 @@
 """Checks on tensors, and views between them and arrays."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -34,11 +33,32 @@ def expect_tensors(**tensors: object) -> None:
             raise TypeError(f"{name} must not be nested or sparse; see ragged_attention")
 
 
-def needs_grad(*tensors: object) -> bool:
-    """Whether autograd would record an operation on these."""
-    return torch.is_grad_enabled() and any(
-        isinstance(x, Tensor) and x.requires_grad for x in tensors
-    )
+def autocast(**tensors: Tensor) -> Iterable[Tensor]:
+    """Check tensors, and cast them as CPU autocast does for attention: all floats but float64."""
+    expect_tensors(**tensors)
+    if not torch.is_autocast_enabled("cpu"):
+        return tensors.values()
+    dtype = torch.get_autocast_dtype("cpu")
+    return [
+        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
+        for x in tensors.values()
+    ]
+
+
+def needs_grad(x: object) -> bool:
+    """Whether autograd would record an operation on this."""
+    return isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
+
+
+def expect_constants(**tensors: object) -> None:
+    for name, x in tensors.items():
+        if needs_grad(x):
+            raise no_gradient(name)
+
+
+def no_gradient(what: str) -> NotImplementedError:
+    advice = "detach or freeze it, or run under torch.no_grad()"
+    return NotImplementedError(f"fastattn has no gradient for {what}, which requires one; {advice}")
 
 
 def is_traced() -> bool:
@@ -58,28 +78,23 @@ def is_in_forward_mode() -> bool:
 
 def plain_arrays(arguments: dict[str, Any]) -> dict[str, Any] | None:
     """`arguments` with their tensors viewed, or None if autograd or a subclass must see one."""
-    if is_in_forward_mode() and any(map(_has_tangent, arguments.values())):
-        return None
-    arrays = {}
+    arrays, may_have_tangents = dict(arguments), is_in_forward_mode()
     for name, x in arguments.items():
-        if x is None:
-            continue
-        if not isinstance(x, Tensor):
-            arrays[name] = x
-        elif type(x) in _PLAIN and x.is_cpu and not (x.requires_grad and torch.is_grad_enabled()):
+        if type(x) in _PLAIN and x.is_cpu and not (x.requires_grad and torch.is_grad_enabled()):
+            if may_have_tangents and forward_ad.unpack_dual(x).tangent is not None:
+                return None
             arrays[name] = as_array(name, x)
-        else:
+        elif x is None:
+            del arrays[name]
+        elif isinstance(x, Tensor):
             return None
     return arrays
 
 
-def _has_tangent(x: object) -> bool:
-    return isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None
-
-
 def as_array(name: str, tensor: Tensor) -> Array:
     """View a strided CPU tensor. `numpy()` would forbid resizing its storage ever after."""
-    dtype = _DTYPES[tensor.dtype] if tensor.dtype in _DTYPES else _rare_dtype(name, tensor.dtype)
+    if (dtype := _DTYPES.get(tensor.dtype)) is None:
+        dtype = _rare_dtype(name, tensor.dtype)
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
     if not (address := tensor.data_ptr()):
@@ -123,11 +138,6 @@ def with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor if tensor.ndim >= rank else tensor[(None,) * (rank - tensor.ndim)]
 
 
-def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Cast as CPU autocast does for PyTorch's attention, which leaves float64 alone."""
-    if not torch.is_autocast_enabled("cpu"):
-        return tensors
-    dtype = torch.get_autocast_dtype("cpu")
-    return tuple(
-        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors
-    )
+def mask_or_bias(mask: Tensor, rank: int) -> dict[str, Tensor]:
+    """PyTorch has one argument for both kinds of mask, and the kernel has one for each."""
+    return {"bias" if mask.is_floating_point() else "mask": with_rank(mask, rank)}

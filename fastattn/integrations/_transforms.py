@@ -1,11 +1,8 @@
 """An operator's derivative in the one form that `torch.func` can use: an autograd function."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fastattn.integrations._operator import OPERATORS, Arguments, Operator, Results, as_tuple
 
@@ -32,5 +29,5 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
         ctx.operator.save(ctx, inputs[1:], output)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: torch.Tensor, *_: Any) -> Any:
         return None, *ctx.operator.backward(ctx, grad, ctx.needs_input_grad[1:], under_transform)

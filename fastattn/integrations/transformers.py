@@ -1,7 +1,5 @@
 """fastattn as an attention implementation of Hugging Face transformers."""
 
-from __future__ import annotations
-
 from functools import partial, partialmethod
 from typing import Any
 
@@ -12,7 +10,6 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from fastattn._core.quantize import Quantize, checked_quantize
 from fastattn.integrations import _masks, _ops, _tensors
 from fastattn.integrations._dispatch import call, draw_seed
-from fastattn.integrations._operator import no_gradient
 
 __all__ = ["register"]
 
@@ -77,11 +74,8 @@ def _attention(
             raise NotImplementedError(f"fastattn does not support {name}, which this model passes")
     if output_attentions is None:
         output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
-    for name, constant in ("position_bias", position_bias), ("s_aux", s_aux):
-        if _tensors.needs_grad(constant):
-            raise no_gradient(name)
-    _tensors.expect_tensors(query=query, key=key, value=value)
-    q, k, v = _tensors.autocast(query, key, value)
+    _tensors.expect_constants(position_bias=position_bias, s_aux=s_aux)
+    q, k, v = _tensors.autocast(query=query, key=key, value=value)
     if q.shape[0] != k.shape[0]:  # learned queries, shared by the batch
         q, k, v = (x.expand(max(len(q), len(k)), -1, -1, -1) for x in (q, k, v))
 
@@ -93,20 +87,19 @@ def _attention(
     if s_aux is not None:
         options["sinks"] = s_aux.reshape(-1)
     options.update(scale=scaling, softcap=softcap, dropout=dropout)
-    needs_grad = _tensors.needs_grad(q, k, v)
+    needs_grad = any(map(_tensors.needs_grad, (q, k, v)))
     if needs_grad or dropout or q.dtype == torch.float64:
         quantize = None
 
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         if cu_seq_lens_q is None or cu_seq_lens_k is None or len(q) != 1:
-            raise NotImplementedError(
-                "fastattn needs both cu_seq_lens_q and cu_seq_lens_k, and a batch of one row"
-            )
-        extras = options.get("mask"), options.get("bias")
-        if all(x is None for x in extras) and not output_attentions:
-            return _packed(
-                q, k, v, cu_seq_lens_q, cu_seq_lens_k, {**options, "quantize": quantize}
-            ), None
+            needs = "both cu_seq_lens_q and cu_seq_lens_k, and a batch of one row"
+            raise NotImplementedError(f"fastattn needs {needs}")
+        if options.get("mask") is None and options.get("bias") is None and not output_attentions:
+            options.pop("q_offset", None)
+            q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+            options.update(q=q, k=k, v=v, offsets=cu_seq_lens_q, kv_offsets=cu_seq_lens_k)
+            return call(_ops.RAGGED_ATTENTION, {**options, "quantize": quantize})[None], None
         same = _sequence_ids(cu_seq_lens_q, q)[:, None] == _sequence_ids(cu_seq_lens_k, k)
         options["mask"] = same if options.get("mask") is None else same & options["mask"]
 
@@ -114,9 +107,7 @@ def _attention(
     weights = None
     if output_attentions:
         if needs_grad:
-            raise NotImplementedError(
-                "fastattn supports output_attentions only under torch.no_grad()"
-            )
+            raise NotImplementedError("fastattn supports output_attentions only under no_grad()")
         options["seed"] = draw_seed() if dropout else None
         weights = call(_ops.ATTENTION_WEIGHTS, options)
     options.update(v=v, quantize=quantize)
@@ -127,12 +118,3 @@ def _attention(
 
 def _sequence_ids(offsets: Tensor, x: Tensor) -> Tensor:
     return torch.searchsorted(offsets, torch.arange(x.shape[2]), right=True)
-
-
-def _packed(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, kv_offsets: Tensor, options: dict[str, Any]
-) -> Tensor:
-    options = {name: x for name, x in options.items() if name != "q_offset"}
-    q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
-    options.update(q=q, k=k, v=v, offsets=offsets, kv_offsets=kv_offsets)
-    return call(_ops.RAGGED_ATTENTION, options)[None]

@@ -72,7 +72,7 @@ def with_gradients(function, inputs):
     ids=lambda x: getattr(x, "name", ""),
 )
 def test_opcheck(operator, shapes, options, dtype):
-    gradient = operator._gradient
+    gradient = operator.gradient
     inputs = operands(shapes, grad=gradient is not None, dtype=dtype)
     assert set(torch.library.opcheck(operator.op, inputs, options).values()) == {"SUCCESS"}
     if gradient:
