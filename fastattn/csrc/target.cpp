@@ -5,7 +5,7 @@
 #define HEADER_OF(name) QUOTED(simd/name.h)
 // clang-format on
 #include HEADER_OF(TARGET)
-// The vocabulary comes first: the tiles are written against it.
+// The target's vector operations are included first, since the tiles are written in them.
 #include "target.h"
 
 #include "attention/backward.h"

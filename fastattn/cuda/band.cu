@@ -14,7 +14,7 @@ struct Taps {
   __device__ const Real* operator[](Index j) const { return first + j * stride; }
 };
 
-// This warp's place. Its neighbours have the next heads, which are next in memory.
+// This warp's row and head. Neighbouring warps have the next heads, which are adjacent in memory.
 struct Place {
   Index row, head;
 

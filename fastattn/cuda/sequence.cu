@@ -11,7 +11,8 @@ struct Spans {
   Index count, columns;
 };
 
-// This thread's part of a span: every kTeam-th row. Spare teams get no rows, but still shuffle.
+// This thread's part of a span: every kTeam-th row. Teams past the last span get no rows, but must
+// not return early, since every lane of a warp takes part in its shuffles.
 template <int kTeam, int kCount>
 struct Part {
   Index row = 0, end = 0, column;

@@ -20,7 +20,7 @@ from fastattn._loops.core.rows cimport Rows, rows_at
 
 
 cdef struct BackwardJob:
-    Problem problem  # first, so that a wave leads back to its job
+    Problem problem  # must come first, since run_backward casts a Problem* back to its job
     Operand grad
     Operand query_grad
     Operand key_grad
@@ -37,7 +37,7 @@ cdef inline int64_t backward_state_bytes(const Problem* p) noexcept nogil:
 
 # Where a task's gradients go.
 cdef struct Gradients:
-    Rows queries  # a row for each of the head's, or null for dq itself
+    Rows queries  # a slice's own copy of the head's dq, or null to write to dq itself
     Rows keys
     Rows values
     int64_t key_count
@@ -129,7 +129,7 @@ cdef inline void add_gradients(
     const BackwardJob* job, const Entry* entry, int64_t head, int64_t begin, int64_t end,
     const Gradients* to, Lookahead* ahead, const Workspace* space,
 ) noexcept nogil:
-    """Meet the query block with keys begin..end."""
+    """Add the gradients that come from the query block and keys begin..end."""
     cdef const Problem* p = &job.problem
     cdef QueryBlock* queries = space.queries
     cdef Rows dk = Rows(space.spare_block, padded_bytes(p, p.options.dim))

@@ -24,8 +24,8 @@ from fastattn._loops.core.tasks cimport LONG_WORK, MANY_TASKS
 
 
 cdef enum:
-    PART_LENGTH = 512  # keys, at least: a query block starts afresh on each part
-    SLICE_LENGTH = 1024  # at least, to repay a copy
+    PART_LENGTH = 512  # the fewest keys in a part, since each part sets up the query blocks again
+    SLICE_LENGTH = 1024  # the fewest rows or keys in a slice that are worth a copy of the gradients
 
 
 cdef inline bint slices_keys(const Problem* p, const Entry* entry) noexcept nogil:
@@ -42,7 +42,7 @@ cdef inline int64_t first_block(int64_t key, int64_t part, int64_t parts) noexce
 
 
 cdef inline int64_t copy_bytes(const Problem* p, const Entry* entry) noexcept nogil:
-    """Of one slice's gradients, for one key head."""
+    """The size of one slice's copy of the gradients, for one key head."""
     if slices_keys(p, entry):
         return entry.queries * p.group * padded_bytes(p, p.options.dim)
     return entry.keys * (padded_bytes(p, p.options.dim) + padded_bytes(p, p.options.value_dim))
@@ -53,7 +53,7 @@ cdef inline int64_t copies_bytes(const Problem* p, const Entry* entry) noexcept 
 
 
 cdef inline int64_t saved_panels(const Problem* p, const Entry* entry) noexcept nogil:
-    """Those of a head that is cut, whose totals are found once and not in every task."""
+    """How many panels have their softmax totals saved, so that a cut head finds them only once."""
     if entry.parts * entry.slices == 1:
         return 0
     return p.key_heads * ceil_div(entry.queries * p.group, panel_rows(p, entry))
@@ -67,8 +67,8 @@ cdef inline void plan_backward(const Problem* p, Entry* entry) noexcept nogil:
     """Cut each head into enough tasks for the cores, and finely enough that none is long."""
     cdef int64_t rows = entry.queries * p.group, shorter = shorter_side(p, entry)
     cdef int64_t row_cuts = rows // BLOCK_ROWS, key_cuts = entry.keys // PART_LENGTH
-    cdef int64_t wanted = ceil_div(MANY_TASKS, p.key_heads)  # in a round
-    cdef double pieces = 2.5 * head_work(p, entry) / LONG_WORK  # in all rounds
+    cdef int64_t wanted = ceil_div(MANY_TASKS, p.key_heads)  # tasks for each head, in one round
+    cdef double pieces = 2.5 * head_work(p, entry) / LONG_WORK  # tasks for each head, in all
     entry.parts = max(min(row_cuts, key_cuts, max(wanted, <int64_t>ceil(sqrt(pieces)))), 1)
     wanted = max(ceil_div(wanted, entry.parts), <int64_t>ceil(pieces / entry.parts / entry.parts))
     cdef int64_t cuts = key_cuts if slices_keys(p, entry) else row_cuts

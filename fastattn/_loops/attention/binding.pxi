@@ -51,7 +51,7 @@ cdef Operand view_operand(array, tuple batch, list owners) except *:
 
 @cython.final
 cdef class AttentionProblem:
-    """One call's operands, then its scoring, then its visibility: all three before any pass."""
+    """One call's operands. Call set_scoring and then set_visibility before running any pass."""
 
     cdef Problem problem
     cdef list owners
@@ -104,7 +104,7 @@ cdef class AttentionProblem:
         self.problem.sinks = view_operand(sinks, (), self.owners)
 
     def set_visibility(self, Split queries, Split keys, offsets, left, right, chunk, mask):
-        """Divide a ragged batch by both splits, or a dense one by at most its valid `keys`.
+        """Make the entries. A ragged batch gives both splits; a dense one may give `keys` alone.
 
         `offsets` is the position of the first query: one, one per entry, or None to align the last
         query with the last key.

@@ -20,13 +20,14 @@ from fastattn._loops.core.tasks cimport MANY_TASKS
 
 
 cdef enum:
-    FEW_ROWS = 32  # which wait for memory, and so hardly notice the merge
-    PART_KEYS = 512  # at least, or twice that for more rows
+    # An entry with at most this many rows is bound by memory, so merging its parts costs it little.
+    FEW_ROWS = 32
+    PART_KEYS = 512  # the fewest keys in a part; twice this above FEW_ROWS rows
     TASK_WORK = 600_000  # enough that a task can prefetch most of its work items
 
 
 cdef inline bint find_first_item(const Problem* p, int64_t task, WorkItem* item) noexcept nogil:
-    """False if there is no such task."""
+    """Set `item` to a task's first work item. Return False if there is no such task."""
     cdef const Entry* entry = find_entry(p, &task)
     if task < entry.tasks:
         item[0] = find_item(p, entry, task * entry.items_per_task)

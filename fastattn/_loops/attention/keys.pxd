@@ -1,7 +1,7 @@
 # Where a block of keys lies, and how it is stored. No other file reads k or v.
 #
-# Keys lie in runs of evenly spaced rows: one for an entry, or one for each page. A block is the
-# same keys either way, and so are the bits.
+# Keys lie in runs of evenly spaced rows: one run for an entry, or one for each page. A block holds
+# the same keys in both cases, so paging does not change the result.
 
 from libc.stdint cimport int64_t
 from libc.string cimport memset
@@ -16,7 +16,7 @@ from fastattn._loops.core.rows cimport (
 )
 
 
-# Keys, or values. If they are paged, the first axis is the pages'.
+# The keys or the values. If they are paged, the first axis is the page number.
 cdef struct Stored:
     Operand array
     Storage storage

@@ -47,7 +47,7 @@ cdef struct MergeJob:
     const AttentionTiles* tiles
     AttentionOptions options
     int64_t itemsize
-    const Result* results  # the parts, and then their merger
+    const Result* results  # one for each part, followed by the merged result
     int64_t parts
     int64_t rows
     int64_t task_rows

@@ -1,7 +1,7 @@
 # The arrays of fused attention, and the entries that they are divided into.
 #
-# Arrays are (..., head, position, dim), with an entry for each index of the leading axes. A ragged
-# batch has one entry's worth of axes, and its entries start at different positions.
+# Arrays are (..., head, position, dim). An entry is one sequence of the batch: one index of the
+# leading axes. A ragged batch has no leading axes, and its entries start at different positions.
 
 from libc.stdint cimport int64_t, uint64_t
 
@@ -26,9 +26,9 @@ cdef struct Entry:
     int64_t queries
     int64_t key_start
     int64_t keys
-    int64_t stored_keys  # the padding too
+    int64_t stored_keys  # `keys` plus the padding after them
     const int64_t* pages  # of its keys, or null if they lie side by side
-    int64_t first_page  # the number of pages before those
+    int64_t first_page  # how many earlier pages were dropped, and so are not in `pages`
     int64_t position  # of the first query, among the keys
     int64_t window_begin  # query i sees keys from i + window_begin
     int64_t window_end  # up to, but not including, i + window_end

@@ -36,7 +36,7 @@ cdef int64_t page_boundary(const StoreJob* job, int64_t token) noexcept nogil:
 
 
 cdef void store_task(const void* given, int64_t task, char* scratch) noexcept nogil:
-    """One task fills a page, in order, since its int8 keys are stored relative to its first."""
+    """A page is filled in order by one task, since int8 keys are relative to its first key."""
     cdef const StoreJob* job = <const StoreJob*>given
     cdef const Operand* pages
     cdef int64_t token, i, slot, kind, size = job.pages[0].array.shape[2]
@@ -54,7 +54,7 @@ cdef void store_task(const void* given, int64_t task, char* scratch) noexcept no
 
 
 def store_in_pages(k, v, Split split, table, starts, key_pages, value_pages):
-    """Round packed rows into their pages. Sequence i's go from slot starts[i] of `table`'s."""
+    """Store packed rows. Sequence i starts at slot starts[i], counted along `table`'s pages."""
     cdef StoreJob job
     cdef list owners = []
     job.tiles, job.offsets, job.count = &tiles_for(k.dtype).attention, split.offsets, split.count

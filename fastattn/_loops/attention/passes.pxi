@@ -1,6 +1,6 @@
 # The three passes of fused attention, as Python calls them.
 #
-# Entries go in waves, each of as many as have room for their partial results.
+# Entries are run in waves. A wave has as many entries as fit the buffer for partial results.
 
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t
@@ -83,7 +83,7 @@ def attention_forward(AttentionProblem problem, output, lse):
 
 
 def merge_attention(list parts, output, lse):
-    """`parts` are pairs like the result, but all in lse's type: (rows, value_dim) and (rows, 1)."""
+    """Each part is an (output, lse) pair in lse's type, shaped (rows, value_dim) and (rows, 1)."""
     cdef const Tiles* tiles = tiles_for(lse.dtype)
     memory = PyBytes_FromStringAndSize(NULL, (len(parts) + 1) * sizeof(Result))
     cdef Result* result = <Result*>PyBytes_AS_STRING(memory)
@@ -105,7 +105,7 @@ def merge_attention(list parts, output, lse):
 
 
 def attention_weights(AttentionProblem problem, weights):
-    """The problem's values have no columns."""
+    """Write the softmax weights. The problem must have been given values with no columns."""
     cdef Problem p = problem.problem
     cdef int64_t i
     p.output = problem.operand(weights)

@@ -28,11 +28,11 @@ cdef struct Problem:
 
     Entry* entries
     int64_t count
-    int64_t* first_tasks  # each entry's, rising
+    int64_t* first_tasks  # the number of each entry's first task, in rising order
 
 
 cdef inline const Entry* find_entry(const Problem* p, int64_t* task) noexcept nogil:
-    """The entry that owns a task, which is renumbered from that entry's first."""
+    """The entry that owns a task. `task` is changed to count from that entry's first task."""
     cdef int64_t i = first_at_least(p.first_tasks, p.count, task[0] + 1) - 1
     task[0] -= p.first_tasks[i]
     return &p.entries[i]

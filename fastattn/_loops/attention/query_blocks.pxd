@@ -1,7 +1,7 @@
 # How a task of fused attention lays out its rows.
 #
-# The rows of a key head are its queries in order, each with every head of its group, so that a
-# group reads its keys once and neighbouring rows see nearly the same keys.
+# The rows of a key head are ordered by query, and within a query by the heads that share that key
+# head (its group). So a group reads its keys once, and neighbouring rows see nearly the same keys.
 
 from libc.stdint cimport int64_t, uint64_t
 
@@ -14,8 +14,8 @@ from fastattn._loops.core.lookahead cimport Lookahead
 
 
 cdef enum:
-    BLOCK_ROWS = 128  # that meet a block of keys while it is in cache
-    ROUNDED_BLOCK_ROWS = 256  # or that share the cost of rounding it
+    BLOCK_ROWS = 128  # query rows that use a block of keys while it is in cache
+    ROUNDED_BLOCK_ROWS = 256  # more with integers, to share the cost of rounding each block
     MOST_PANELS = ROUNDED_BLOCK_ROWS // 4  # at the narrowest panel of any target
     NARROW_PANEL = 16
 
@@ -68,7 +68,7 @@ cdef inline void describe_rows(
 
 
 cdef inline void move_to_next_head(const Problem* p, Query* rows, int64_t count) noexcept nogil:
-    """Turn the rows of one key head into those of the next. The mask must not tell them apart."""
+    """Point the rows of one key head at the next head. Both heads must have the same mask."""
     cdef int64_t q = p.group * p.q.strides[1], output = p.group * p.output.strides[1]
     cdef int64_t lse = p.group * p.lse.strides[1], bias = p.group * p.bias.strides[1]
     cdef int64_t identity = p.group * p.q.shape[2], i

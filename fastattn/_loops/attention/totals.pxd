@@ -11,7 +11,7 @@ from fastattn._loops.core.lookahead cimport Lookahead, forget
 
 
 cdef inline int64_t totals_bytes(const Problem* p) noexcept nogil:
-    """What they take, at the start of a panel's state."""
+    """The size of a panel's maxima and totals, which are at the start of its state."""
     return 2 * p.tiles.panel_width * p.itemsize
 
 

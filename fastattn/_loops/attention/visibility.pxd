@@ -40,7 +40,7 @@ cdef inline int place_queries(Entry* entry, int64_t offset, left, right, chunk) 
 
 
 cdef inline int64_t keys_in_window(const Entry* entry) noexcept nogil:
-    """The most that one query sees."""
+    """The most keys that one query can see."""
     return min(
         entry.keys, entry.window_end - entry.window_begin, entry.chunk + entry.chunk_history
     )

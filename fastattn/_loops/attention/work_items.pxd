@@ -1,4 +1,4 @@
-# A work item of the forward pass: one query block against every key that it sees, or a part.
+# A work item of the forward pass: one query block against all the keys it sees, or a part of them.
 
 from libc.stdint cimport int64_t
 
@@ -187,9 +187,10 @@ cdef inline bint attend_single_block(
 cdef inline void repair_item(
     const Problem* p, const WorkItem* item, const Workspace* space
 ) noexcept nogil:
-    """Rule out the two needless causes of an output that is not finite.
+    """Recompute an item whose output was not finite, in case that was avoidable.
 
-    One is a hidden NaN. The other is a sum that overflows before it is divided by the total.
+    First skip hidden keys, whose values may be NaN. Then scale the weights down, in case a sum
+    overflowed before it was divided by the total.
     """
     if attend_item(p, item, NULL, True, space):
         return
@@ -209,7 +210,7 @@ cdef inline void form_item(
         queries[i].lse = partial_of(p, item.entry, item.head, item.first_row + i, item.part)
         queries[i].output = queries[i].lse + 2 * p.itemsize
         if item.part:
-            queries[i].sink = NULL  # it counts once
+            queries[i].sink = NULL  # only part 0 adds the sink to its total
     form_panels(
         space.queries, item.rows, panel_rows(p, item.entry), space.states, forward_state_bytes(p)
     )

@@ -14,7 +14,7 @@ from fastattn._loops.core.lookahead cimport Lookahead, expect
 cdef inline void expect_steps(
     const Band* band, const Place* at, const Array* array, int64_t offset, int64_t earlier
 ) noexcept nogil:
-    """Queue the patch's steps of `array`, moved by `offset` times, and `earlier` steps before."""
+    """Queue the patch's rows of `array` and those of `earlier` steps, shifted by `offset` times."""
     cdef Lookahead* ahead = at.patch.ahead
     cdef char* first = output_row(at, array) + (offset - earlier * band.dilation) * array.strides[0]
     cdef int64_t size = array.dim * band.itemsize, stride = chain_stride(band, array), step
@@ -43,7 +43,7 @@ cdef inline void expect_patch(const Band* band, const Place* at, bint is_first) 
         expect_frames(band, at, window)
         expect_steps(band, at, &band.output, 0, 0)
         return
-    if band.times & INPUTS or not band.query_grad.dim:  # their own gradient does not read them
+    if band.times & INPUTS or not band.query_grad.dim:  # dq alone does not need the queries
         expect_steps(band, at, &band.queries, reader, readers)
     if band.times & OUTPUTS:
         expect_steps(band, at, &band.keys, last_tap, window)

@@ -105,7 +105,7 @@ cdef class BandLayout:
         run(keep_task, &job, band.entries, <double>input_row * packed.dim, 0)
 
     def backward(self, double scale, inputs, logit_grad, gradients, bint accumulate):
-        """`logit_grad` is the bias columns of the queries' gradient, or to accumulate, a spare."""
+        """`logit_grad` is the bias columns of the queries' gradient, or scratch if `accumulate`."""
         grad, queries, keys, values, weights = inputs
         cdef Array query_view = view(queries), key_view = view(keys)
         cdef Band band = self.job(queries.dtype, key_view, query_view, scale, accumulate)

@@ -25,7 +25,7 @@ cdef inline int64_t table_bytes(const Band* band) noexcept nogil:
 
 
 cdef inline int64_t logit_bytes(const Band* band) noexcept nogil:
-    """With room for what the transposed dot products spill, from this row and from the next."""
+    """The size of a row of logits, plus padding that transposed_dot_products may overwrite."""
     return aligned((band.taps + kBandSteps - 1) * band.itemsize)
 
 

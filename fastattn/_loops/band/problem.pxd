@@ -22,7 +22,7 @@ cdef struct Place:
     const Stream* stream  # null unless the entries are streams
 
 
-# Whose times a walk's steps are.
+# Whether a walk steps through output times, input times or both.
 cdef enum Times:
     OUTPUTS = 1
     INPUTS = 2
@@ -69,14 +69,14 @@ cdef struct Band:
 
 
 cdef inline int64_t chain_stride(const Band* band, const Array* array) noexcept nogil:
-    """From one step of a chain to the next. Where there is no next, the product could overflow."""
+    """The bytes between steps of a chain, or 0 if it has one step: the product could overflow."""
     return band.dilation * array.strides[0] if band.dilation < array.shape[0] else 0
 
 
 cdef inline char* input_row(
     const Band* band, const Place* at, const Array* array, int64_t time
 ) noexcept nogil:
-    """Of the patch's first head. A stream's arrays are columns of frames that start with a key."""
+    """The patch's first head at `time`. For a stream, `array` only gives an offset in a frame."""
     cdef char* first = address(array, 0, at.entry, at.head)
     if at.stream:
         return frame_at(at.stream, time) + (first - band.keys.data)
@@ -84,7 +84,7 @@ cdef inline char* input_row(
 
 
 cdef inline char* output_row(const Place* at, const Array* array) noexcept nogil:
-    """Of the patch's first step and head."""
+    """The row of `array` for the patch's first step and first head."""
     return address(array, at.time + (at.stream.output_row if at.stream else 0), at.entry, at.head)
 
 
@@ -96,7 +96,7 @@ cdef inline int64_t step_time(const Band* band, const Place* at, int64_t step) n
 cdef inline char* tap_row(
     const Band* band, const Place* at, const Array* array, int64_t position
 ) noexcept nogil:
-    """What step s reads at its tap `position` - s."""
+    """The row at `position` of the window, which step s reads as its tap `position` - s."""
     cdef int64_t time = band.origin + step_time(band, at, position)
     if band.zero_frame and not 0 <= time < at.inputs:
         return band.zero_frame

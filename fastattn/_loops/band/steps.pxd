@@ -52,7 +52,7 @@ cdef inline void input_backward_step(
 
 
 cdef inline void backward_step(const Band* band, const Place* at, char* scratch) noexcept nogil:
-    """Both halves at once, for a task that has done every earlier reader of these inputs."""
+    """Both backward steps. The task must have done all earlier outputs that read these inputs."""
     cdef Place outputs = at[0]
     outputs.patch.steps = min(at.patch.steps, ceil_div(at.outputs - at.time, band.dilation))
     if outputs.patch.steps > 0:

@@ -10,7 +10,7 @@ from fastattn._loops.core.rows cimport Rows
 cdef struct Stream:
     Rows ring
     int64_t capacity
-    int64_t seen  # the frames before these
+    int64_t seen  # how many frames came before `frames`
     Rows frames
     int64_t count
     int64_t due  # the time of the first output

@@ -59,7 +59,7 @@ cdef inline void band_task(const void* job, int64_t task, char* scratch) noexcep
 
 
 cdef inline bint has_input_columns(const Band* band) noexcept:
-    """Without any, the inputs may have far more rows than could be walked."""
+    """Whether dk or dv has columns. An array with none may have too many rows to walk through."""
     return band.key_grad.dim or band.value_grad.dim
 
 
@@ -94,7 +94,8 @@ cdef inline int64_t plan_walk(Band* band, Step step, Times whose) noexcept:
 cdef inline bint walks_back_once(const Band* band) noexcept:
     """Whether the backward pass can take each chain in one task, and so read its rows just once.
 
-    The chains must be independent, as they are without edges, short, and enough to share out.
+    The chains must be short, numerous enough for the threads, and independent. They are independent
+    when no tap falls beyond the input's edges.
     """
     if band.inputs == band.outputs or not has_input_columns(band):
         return False

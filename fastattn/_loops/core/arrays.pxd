@@ -64,7 +64,7 @@ cdef inline Arithmetic arithmetic_of(dtype) except *:
 
 
 cdef inline Storage storage_of(array) except *:
-    """Of None, or an array: the one kind that NumPy has no code for is bfloat16."""
+    """How an array is stored, or kNative for None. A type that is not listed here is bfloat16."""
     cdef Py_UCS4 code = "f" if array is None else array.dtype.char
     if code == "b":
         return kBytes

@@ -45,7 +45,7 @@ cdef class Loan:
                 self.block = spare_blocks.pop(i)
                 spare_bytes -= len(self.block)
                 return
-        self.block = aligned_bytes(size + size // 8)  # to fit the next batch, if a little longer
+        self.block = aligned_bytes(size + size // 8)  # an eighth more, in case the next is larger
 
     def __getbuffer__(self, Py_buffer* buffer, int flags):
         PyBuffer_FillInfo(buffer, self, view(self.block).data, len(self.block), False, flags)

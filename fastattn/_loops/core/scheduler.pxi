@@ -22,19 +22,20 @@ from fastattn._loops.core.threads cimport (
 
 
 cdef enum:
-    NEW_THREAD_WORK = 300_000  # repays starting one thread
-    SLICE = 100_000_000  # nanoseconds between looks at signals
+    NEW_THREAD_WORK = 300_000  # the least work, per thread, that is worth starting threads for
+    SLICE = 100_000_000  # nanoseconds of work between checks for signals
     PREFETCH_GAP = 128  # bytes between threads' memory, since CPUs fetch lines in pairs
 
 cdef PyThread_type_lock team_lock = PyThread_allocate_lock()
-cdef Account account = new_account()  # under team_lock, but for being started afresh
+# Changed only while team_lock is held, except that set_num_threads replaces it with a new one.
+cdef Account account = new_account()
 cdef bint pool_is_stale = False  # OpenMP may believe in workers that a fork has left behind
 cdef int latest_team_size = 1
 cdef list task_log = None
 
 
 cdef void run_slice(Team* team, bint is_long) noexcept nogil:
-    """Work for one slice: with the team, unless another call has it or it is resting."""
+    """Run tasks for one slice: with the team, or alone if the team is in use or is resting."""
     global latest_team_size
     cdef int64_t start = wall_time() if is_long or team.threads > 1 else 0, end
     team.deadline, team.busy = start + SLICE if is_long else 0, 0
@@ -58,8 +59,9 @@ cdef void run_slice(Team* team, bint is_long) noexcept nogil:
 cdef int run(Task do, const void* job, int64_t tasks, double work, int64_t scratch_bytes) except -1:
     """Do every task, without the GIL, giving each thread aligned scratch of its own.
 
-    The team is whole or unused, since libgomp respawns its workers when the size changes. Signal
-    handlers run between slices, outside the region and the lock, so they may raise, call or fork.
+    A call uses all threads or just one, since libgomp restarts its workers when their number
+    changes. Signal handlers run between slices, outside the parallel region and the lock, so they
+    may raise, call or fork.
     """
     cdef Team team
     cdef double worthwhile = NEW_THREAD_WORK * thread_count if pool_is_stale else PARALLEL_WORK
@@ -96,7 +98,7 @@ def get_num_threads():
 
 
 def usable_threads():
-    """As OpenMP sees it, or 0 without OpenMP."""
+    """The smaller of OpenMP's core count and its thread limit, or 0 without OpenMP."""
     return openmp_threads()
 
 
@@ -131,7 +133,7 @@ def has_openmp():
 
 
 def before_fork():
-    """Wait for the team and end its workers: a child would wait for ever on their absence."""
+    """Wait for the team and end its workers. A child has none, and would wait for them for ever."""
     with nogil:
         PyThread_acquire_lock(team_lock, WAIT_LOCK)
         if not pool_is_stale:

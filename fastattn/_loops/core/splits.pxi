@@ -71,7 +71,7 @@ cdef class Split:
         return self.offsets[i + 1] - self.offsets[i]
 
     cdef str describe_fall(self, str name, bint are_lengths):
-        """A negative length, a falling offset and a sum that overflows all show as a fall."""
+        """The error for the first offset that falls, as after a negative length or an overflow."""
         cdef int64_t i = 0
         while self.offsets[i] <= self.offsets[i + 1]:
             i += 1

@@ -1,8 +1,9 @@
 # Noticing that the cores are shared, and leaving them to the others for a while.
 #
-# A region ends only when every worker has had a core, and the rest spin meanwhile. So the team has
-# credit, in nanoseconds, earned by beating the caller alone and spent by stalling. When it runs
-# out the team rests, for twice as long each time, until it has earned its credit back.
+# A parallel region cannot end until every worker has been given a core, and the others spin
+# meanwhile. So the team has a credit, in nanoseconds. It rises when a region is faster than one
+# thread would have been, and falls when it is much slower. When the credit runs out, calls use one
+# thread for a while (a rest). Each rest is twice as long as the last, until the credit is full.
 
 from libc.stdint cimport int64_t
 
@@ -10,10 +11,11 @@ from fastattn._loops.core.threads cimport kStall
 
 
 cdef enum:
-    FULL_CREDIT = 20_000_000  # a hiccup or two on an idle machine
+    FULL_CREDIT = 20_000_000  # enough for a stall or two, which even an idle machine has
     SHORTEST_REST = 20_000_000
     LONGEST_REST = 250_000_000  # for each thread, since all of them spin when the team tries again
-    GAIN_DISCOUNT = 4  # a gain among stalls is mostly taken from another process
+    # Only a quarter of a gain is credited: on shared cores, it comes at another process's expense.
+    GAIN_DISCOUNT = 4
 
 
 cdef struct Account:
@@ -29,7 +31,7 @@ cdef inline Account new_account() noexcept nogil:
 cdef inline void settle(
     Account* account, int64_t now, int64_t gain, int64_t threads
 ) noexcept nogil:
-    """`gain` is the time that a region's tasks took, less the time that the region did."""
+    """`gain` is the time saved: the sum of the tasks' times, minus the region's wall time."""
     if gain > 0:
         account.credit += gain // GAIN_DISCOUNT
     elif gain < -kStall:

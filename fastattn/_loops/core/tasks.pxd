@@ -12,13 +12,13 @@ ctypedef void (*Task)(const void* job, int64_t task, char* scratch) noexcept nog
 
 # Work is counted in elements streamed, about 0.3 ns each.
 cdef enum:
-    PARALLEL_WORK = 100_000  # less is done before a sleeping worker would have woken
+    PARALLEL_WORK = 100_000  # less than this is finished before a sleeping worker wakes
     LONG_WORK = 50_000_000  # the most that a task should be, since a signal waits for it
-    TASKS_PER_THREAD = 8  # for level threads
-    MANY_TASKS = 64  # what a large call offers, where the cuts change bits and so must be fixed
+    TASKS_PER_THREAD = 8  # enough for the threads to finish at about the same time
+    MANY_TASKS = 64  # a fixed target, for operators whose rounding depends on how they are cut
 
 
 cdef inline int64_t tasks_wanted(double work) noexcept nogil:
-    """For an operator whose bits do not depend on how it is cut."""
+    """How many tasks to make, for an operator whose result does not depend on how it is cut."""
     cdef int64_t level = thread_count * TASKS_PER_THREAD if thread_count > 1 else 1
     return max(level, <int64_t>(work / LONG_WORK))

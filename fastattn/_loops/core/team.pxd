@@ -19,9 +19,9 @@ cdef struct Team:
     const void* job
     int64_t tasks
     int64_t threads
-    char* memory  # for each thread, a cache line for its range's next task, and then its scratch
+    char* memory  # for each thread, a cache line that holds its next task's number, then scratch
     int64_t pitch
-    int64_t deadline  # after which no task starts, or 0 for a short call
+    int64_t deadline  # the time after which no task starts, or 0 for no limit
     int64_t done
     int64_t busy  # nanoseconds that the threads spent on tasks
 

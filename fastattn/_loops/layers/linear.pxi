@@ -32,7 +32,7 @@ ACTIVATIONS = {
 }
 
 cdef enum:
-    LINEAR_ROWS = 96  # that share one trip of the weights from memory
+    LINEAR_ROWS = 96  # rows of x that use a strip of weights each time it is read from memory
 
 
 cdef struct LinearJob:
@@ -62,7 +62,7 @@ cdef void quantize_task(const void* given, int64_t task, char* scratch) noexcept
 
 
 cdef void gather_fine_rows(LinearOperands* operands, int64_t rows) noexcept nogil:
-    """Close the gaps between them, so that a tile can take several."""
+    """Move the fine rows (csrc/layers/int8.h) together, so that one tile can take several."""
     cdef int64_t i, count = 0
     cdef Rows fine = operands.fine
     operands.fine_before[0] = 0
@@ -93,8 +93,9 @@ cdef object quantize(LinearJob* job, Array x, bint has_fine_rows):
 cdef class PackedMatrix:
     """A (channels, depth) matrix in the layout of the target that was current when it was made.
 
-    It is float32, or integers in rows of whole words, which come with each channel's float32 scale
-    and, for int8, its int32 sum. A gated matrix has two channels per output: first halves first.
+    It is float32, or integers in rows of whole 32-bit words. Integers come with each channel's
+    float32 scale and, for int8, its int32 sum. A gated matrix has two channels per output: all
+    those that are activated, and then all those that multiply them.
     """
 
     cdef LinearJob job

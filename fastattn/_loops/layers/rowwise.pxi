@@ -88,7 +88,7 @@ def rotate_by_table(Split split, table, x):
 
 
 def rotate(x, positions, frequencies, bint interleaved, out):
-    """If `interleaved`, each pair has two frequencies: its own negated, and its own."""
+    """If `interleaved`, `frequencies` has one for each element: -f and then f, for each pair."""
     cdef RopeJob job
     job.offsets = NULL
     job.positions = <const int64_t*>view(positions).data

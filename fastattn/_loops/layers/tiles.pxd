@@ -56,4 +56,4 @@ cdef extern from "layers/tiles.h" namespace "fastattn" nogil:
 
 
 cdef enum:
-    ROWS_PER_TASK = 16  # of a step that takes each row alone: 1,024 tokens are then MANY_TASKS
+    ROWS_PER_TASK = 16  # for row-by-row steps; 1,024 tokens then make MANY_TASKS tasks

@@ -14,7 +14,7 @@ from fastattn._loops.sequence.tiles cimport SequenceOperands, SequenceTiles
 
 
 cdef enum:
-    FLAT_BLOCK = 4096  # x and out stay in L1 between passes
+    FLAT_BLOCK = 4096  # rows in a block of one column: x and out then stay in L1 between passes
     TASK_ELEMENTS = 32768  # so that a thread streams through memory
     STRIP_COLUMNS = 1024
 
@@ -39,7 +39,7 @@ cdef struct SequenceJob:
 
 
 cdef inline SequenceJob strip_of(const void* given, int64_t* task) noexcept nogil:
-    """The job for a task's strip alone, within which the task is renumbered."""
+    """The job narrowed to a task's strip of columns. `task` becomes its number in that strip."""
     cdef SequenceJob job = (<const SequenceJob*>given)[0]
     cdef int64_t strip = task[0] % job.strips, first = strip * STRIP_COLUMNS
     task[0] //= job.strips
@@ -47,7 +47,7 @@ cdef inline SequenceJob strip_of(const void* given, int64_t* task) noexcept nogi
     job.operands.y.data += first * job.itemsize if job.operands.y.data else 0
     job.operands.out.data += first * job.itemsize
     job.stats += 4 * job.blocks * first if job.stats else 0
-    # The last takes the remainder, since the tiles treat a lone column as contiguous.
+    # The last strip takes the remainder. A strip of one column would be read as contiguous.
     job.operands.columns = STRIP_COLUMNS if strip < job.strips - 1 else job.operands.columns - first
     return job
 

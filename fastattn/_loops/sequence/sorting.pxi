@@ -16,14 +16,15 @@ cdef extern from *:
 
 
 cdef enum:
-    RANDOM_WORK = 8  # of reaching a row out of order
+    RANDOM_WORK = 8  # the cost of reaching a row out of order, in the scheduler's units
     ROWS_AHEAD = 16
-    SPAN_SEQUENCES = 2048  # in a task that goes through the cursors
+    SPAN_SEQUENCES = 2048  # sequences per task, in the passes over the table of cursors
     ROUND_ROWS = 1 << 20  # the most in a task, since a signal waits for it
 
 
-# Each part of the rows has a cursor for every sequence. How they are cut changes no place. A part's
-# rows must be taken in order, so a long part is done in rounds.
+# The rows are cut into parts. Each part has a cursor for every sequence: the place where its next
+# row of that sequence goes. The result does not depend on the cuts. A part's rows must be taken in
+# order, so a long part is done in rounds.
 cdef struct SortJob:
     const int64_t* index
     int64_t* places
@@ -50,7 +51,7 @@ cdef int run_rounds(Task do, SortJob* job, int64_t parts) except -1:
 
 
 cdef void count_task(const void* given, int64_t part, char* scratch) noexcept nogil:
-    """Leaves a copy of the index in `places`, within bounds even if another thread changes it."""
+    """Count rows by sequence. `places` gets the index, clamped as other threads may write it."""
     cdef SortJob job = (<const SortJob*>given)[0]
     cdef int64_t* cursors = job.cursors + part * job.count
     cdef int64_t row, begin, end

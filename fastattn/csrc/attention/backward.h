@@ -12,7 +12,7 @@ namespace {
 // Below this size, rounding in lse costs the weights only a few ulps.
 constexpr int kLargestTrustedLse = 64;
 
-// It begins as the forward state does, so that a forward pass can find `peak` and `total` again.
+// Its first fields are ForwardState's, so that a forward pass can recompute `peak` and `total`.
 template <class T>
 struct BackwardState : ForwardState<T> {
   T* grads;        // dO, as columns
@@ -80,8 +80,8 @@ void start_backward(const AttentionOptions& options, const Panel& panel) {
   *state.poison = poison.value();
 }
 
-// Turns scores into the weights that were applied, and `grads` from dP into dS. Hidden pairs
-// become -0 in both, by select.
+// Turns scores into the weights that were applied, and `grads` from dP into dS. Hidden pairs are
+// set to -0 in both, which marks them for the products to skip.
 template <class T, bool kPlain>
 FASTATTN_INLINE void softmax_backward(const AttentionOptions& options, const Panel& panel,
                                       const KeyBlock& block, const BackwardState<T>& state,

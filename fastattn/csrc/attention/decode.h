@@ -1,5 +1,5 @@
-// The forward pass for a few query rows, too few to fill the lanes. Those hold the head dimension
-// and then the keys instead, and each key is read once for the whole group of heads.
+// The forward pass for too few query rows to fill a vector. The lanes run along the head dimension
+// in the products, and along the keys in the softmax. Each key is read once for its group of heads.
 //
 // Every matrix here has a padded row per query. The work is bound by memory, so keys and values are
 // read where they lie and widened in registers, and the products work through the lookahead at the
@@ -141,7 +141,8 @@ void sum_values(const AttentionOptions& options, const KeyBlock& block, const T*
   constexpr int kWide = kRows < 4 ? 4 : kDecodeVectors;
   int64_t done = 0;
   for (; done + kWide * kLanes<T> <= dim; done += kWide * kLanes<T>) {
-    tile(Constant<kWide>{}, done & -(kWide * kLanes<T>), Whole<T>{});  // which tells its alignment
+    // The mask changes nothing, but tells the compiler how the column is aligned.
+    tile(Constant<kWide>{}, done & -(kWide * kLanes<T>), Whole<T>{});
   }
   for_each_vector<T>(dim - done, [&](int64_t k, auto lanes)
                                      FASTATTN_LAMBDA { tile(Constant<1>{}, done + k, lanes); });

@@ -14,7 +14,7 @@ FASTATTN_INLINE uint64_t scramble(uint64_t x) {
   return x ^ x >> 31;
 }
 
-// The draws of one vector of queries.
+// Decides which weights survive, for one vector of queries.
 template <class T>
 struct Dropout {
   using Words = typename VectorOf<uint32_t, kLanes<T> * 4>::Type;

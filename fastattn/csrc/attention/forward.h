@@ -20,7 +20,7 @@ struct ForwardState {
         queries(total + kWidth<T>),
         outputs(queries + padded<T>(options.dim) * kWidth<T>) {}
 
-  // A sink is a logit that a row has met before any key.
+  // Starts each row's maximum and total. A sink counts as one logit that comes before any key.
   FASTATTN_INLINE void reset(const Panel& panel) const {
     for (int i = 0; i < kWidth<T>; ++i) peak[i] = kLowest<T>, total[i] = 0;
     for (int64_t first = 0; panel.rows[0].sink && first < panel.count; first += kLanes<T>) {

@@ -1,8 +1,8 @@
 // The two products of the forward pass in integers. rounding.h gives each width's levels.
 //
-// A value's scale is folded into its weights, which are then scaled for each query, block by block:
-// the running maximum would lose the tail behind an attention sink. A hidden key has a weight of 0,
-// so it changes no scale but its own.
+// Each value's scale is multiplied into its weights. Those are then rounded with a scale for each
+// query and block. A scale from the running maximum could round all later weights to 0 after one
+// very large weight. A hidden key has a weight of 0, so it changes no scale but its own.
 #pragma once
 
 #include "attention/forward.h"
@@ -20,7 +20,9 @@ FASTATTN_INLINE Product<int32_t> by_columns(int64_t terms, Rows a, const float* 
   return {depth, row<int32_t>(a, 0), stride, stride, b, kWidth<float>, nullptr, 0, nullptr, ahead};
 }
 
-// Stores each sum of a register tile as finish(its first lane)(the sum, its row, where it goes).
+// Converts a register tile of integer sums to floats, and stores them in `out` from row `first`.
+// finish(lane) is called once for each vector of queries, and returns a function f. What is stored
+// at `address` is f(sum, row, address).
 template <int kRows, int kVectors, class Finish>
 FASTATTN_INLINE void put_floats(int64_t first, I32 (&sums)[kRows][kVectors], float* out,
                                 Finish finish) {
@@ -90,14 +92,16 @@ struct IntegerProducts {
   static_assert(kKeyBlock * (Levels::kLargestMeanWeight + 1.0) * Levels::kLargestValue < 0x1p31);
 
   const float* value_scales;
-  // Of each query's scaled weights. The mean starts above all that flushing to zero could drop.
+  // The largest and the mean of each query's scaled weights. The mean starts just above 0, so that
+  // it is still an upper bound if subnormal terms are flushed to zero.
   F32 peak[2] = {}, mean[2] = {splat(0x1p-119f), splat(0x1p-119f)};
 
   FASTATTN_INLINE explicit IntegerProducts(const KeyBlock& block)
       : value_scales(block.scales + kKeyBlock) {}
 
-  // The queries' words take their first rows. The last has their scales, and the one before it what
-  // cancels the keys' offset.
+  // The rounded queries overwrite the first rows of the float queries. The last padded row holds
+  // each query's scale. The row before it holds -kKeyOffset * (the sum of the query's levels): dot
+  // products start from that, to cancel the offset that was added to the keys.
   static FASTATTN_INLINE int64_t scales_at(const AttentionOptions& options) {
     return (padded<float>(options.dim) - 1) * kColumns;
   }
@@ -170,7 +174,8 @@ struct IntegerProducts {
   }
 };
 
-// Rounding costs something for each row, key and score, and saves something for each term.
+// Rounding has a cost for each query, key and score, and a gain for each term of a dot product. So
+// it pays only when all three sizes are large enough.
 bool repays_rounding(const AttentionOptions& options, int64_t rows, int64_t keys) {
   return rows >= kLeastRoundedRows && keys >= kLeastRoundedKeys &&
          least(options.dim, options.value_dim) >= kLeastRoundedDim && options.dim <= kInt16Span;

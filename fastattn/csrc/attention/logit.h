@@ -18,7 +18,7 @@ enum Layout { kQueriesInLanes, kKeysInLanes };
 
 // Scoring::parameters, in the order in which fused/_scoring.py gives them.
 enum Parameter {
-  kScoreScale,  // the part of the scale that query_scale is not
+  kScoreScale,  // scale / query_scale, applied after the dot product
   kSoftcap,     // 0 for none
 };
 
@@ -55,13 +55,13 @@ FASTATTN_INLINE Vec<T> add_alibi(Vec<T> score, Vec<T> slope, Vec<T> distance) {
   return fma(-slope, max(distance, -distance), score);
 }
 
-// By select, so that what a hidden key holds, NaN included, is forgotten.
+// A bias of -inf replaces the score, rather than being added, so that a hidden NaN is dropped.
 template <class T>
 FASTATTN_INLINE Vec<T> add_bias(Vec<T> score, Vec<T> bias) {
   return bias == -kInfinity<T> ? bias : score + bias;
 }
 
-// The elements that a row of biases may fill, since its last vector need not be aligned.
+// The length of a scratch row of biases. An unaligned last store may reach a vector past the block.
 template <class T>
 constexpr int64_t kBiasRoom = kKeyBlock + kLanes<T>;
 
@@ -97,7 +97,7 @@ struct RelativeBias {
   }
 };
 
-// Whether bias_row has anything to give, and whether it gives two queries the same.
+// Whether a query needs bias_row at all, and whether two queries would get the same row from it.
 FASTATTN_INLINE bool has_bias(const Query& query) {
   return query.bias || query.mask || query.table;
 }
@@ -105,8 +105,9 @@ FASTATTN_INLINE bool share_bias(const Query& a, const Query& b) {
   return a.bias == b.bias && a.mask == b.mask && !a.table;
 }
 
-// A query's relative bias plus its bias for a block of keys, with -inf in the mask's holes. That is
-// either one of them where it lies, or `spare`, which has kBiasRoom.
+// A query's relative bias plus its bias for a block of keys, with -inf where the mask is false. The
+// result points into the caller's array if that can be used as it is. Otherwise it is written to
+// `spare`, which has kBiasRoom elements.
 template <class T>
 FASTATTN_INLINE const T* bias_row(const Scoring& scoring, const Query& query, const KeyBlock& block,
                                   T* spare) {

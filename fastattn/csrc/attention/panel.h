@@ -13,7 +13,7 @@ namespace {
 template <class T>
 constexpr int kWidth = 2 * kLanes<T>;
 
-// A length of scratch, as the caller has allowed for it.
+// n rounded up to a multiple of kAlignment bytes: the length that scratch rows are allocated with.
 template <class T>
 FASTATTN_INLINE int64_t padded(int64_t n) {
   return ceil_div(n * sizeof(T), kAlignment) * (kAlignment / sizeof(T));
@@ -95,8 +95,9 @@ void alibi_scores(const Panel& panel, int64_t first, const KeyBlock& block, T* s
   }
 }
 
-// Far from kLanes queries, their relative biases are one vector for the whole block. Adds it,
-// unless there is more to add.
+// If a block is beyond the table's radius for all kLanes queries from `first`, each has one
+// relative bias for the whole block. Adds that and returns true, unless there is also a bias or a
+// mask.
 template <class T>
 FASTATTN_INLINE bool add_constant_bias(const Scoring& scoring, const Panel& panel, int64_t first,
                                        const KeyBlock& block, T* scores) {
@@ -135,7 +136,7 @@ void bias_scores(const Scoring& scoring, const Panel& panel, const KeyBlock& blo
         square[i] = lanes.load(rows[i] + j);
         bits |= Ints<T>(square[i]);
       }
-      if (is_zero(bits)) return;  // as where a bias stands for a mask
+      if (is_zero(bits)) return;  // common when a bias of 0 and -inf is used as a mask
       transpose(square);
       FASTATTN_UNROLL
       for (int i = 0; i < kLanes<T>; ++i) {
@@ -191,7 +192,7 @@ struct FloatProducts {
                           block.end - block.begin);
   }
 
-  // What to store, for the second product, of key j's weights for vector v of the queries.
+  // Given key j's weights for vector v of the queries, returns what the second product should read.
   template <bool kSkipHidden>
   FASTATTN_INLINE Vec<T> keep(int64_t, int, Vec<T> weight) {
     return weight;

@@ -12,7 +12,7 @@ namespace {
 // Below this, the factor that brings a number to the largest level would overflow.
 constexpr float kLeastScale = 0x1p-112f;
 
-// A vector's worth of a block's rows. Past the last, it repeats.
+// kLanes consecutive rows of a block. If the block ends sooner, its last row is repeated.
 struct RowGroup {
   const float* rows[kLanes<float>];
   int64_t count;
@@ -39,7 +39,7 @@ struct RowGroup {
   }
 };
 
-// For a row in each lane, by its largest magnitude. A row that is not finite gets a scale of NaN.
+// Scales rows, one in each lane, by their largest magnitude. A non-finite row gets a scale of NaN.
 struct PeakScaling {
   F32 factor, scale;
 
@@ -134,8 +134,8 @@ struct Int8Levels {
 };
 #endif
 
-// Turns `count` rows of a panel's columns into words, where they lie. Rows up to a whole word are
-// read.
+// Rounds `count` rows of a panel's columns into words, in place. It reads a multiple of kTerms
+// rows, so those just past `count` must be initialised.
 template <class Levels, int kVectors>
 FASTATTN_INLINE void round_columns(int64_t count, const F32* factors, float* columns) {
   for (int64_t j = 0; j < ceil_div(count, Levels::kTerms); ++j) {

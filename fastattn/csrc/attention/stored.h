@@ -5,8 +5,9 @@
 // scale.
 //
 // Some models add a bias of hundreds to a few features of every key, which would use up the levels.
-// So in kCentredBytes a page's rows follow a centre, which is its first key in kBytes. A row holds
-// key - centre if that is much the narrower, and otherwise the key. It ends with a Link.
+// So in kCentredBytes a page starts with an extra row, the centre, which is its first key in
+// kBytes. Each row holds key - centre if that at least halves the scales, and otherwise the key
+// itself. Each row ends with a Link.
 #pragma once
 
 #include "simd/storage.h"
@@ -121,7 +122,7 @@ FASTATTN_INLINE float store_group(const float* x, int64_t count, char* to) {
   return word;
 }
 
-// Returns the sum of the groups' scales, by which the rounding error goes.
+// Stores a row in kBytes. Returns the sum of its groups' scales, a measure of the rounding error.
 inline float store_bytes(const float* x, int64_t dim, char* to) {
   float scales = 0;
   for (int64_t k = 0; k < dim; k += kByteGroup)

@@ -13,7 +13,7 @@ constexpr int64_t kKeyBlock = 128;
 constexpr int64_t kFar = int64_t(1) << 61;  // beyond any key, and safe to add a position to
 constexpr int kMostParameters = 8;
 
-// logit.h applies these, and dropout.h the last.
+// logit.h applies all of these but `dropout`, which dropout.h applies.
 struct Scoring {
   double query_scale;                  // multiplies each query as it is read
   double parameters[kMostParameters];  // of the score function, which alone knows what they mean
@@ -68,14 +68,14 @@ struct KeyBlock {
   Rows keys;
   Rows values;
   int64_t begin, end;
-  const float* scales;  // if rounded, the keys', and kKeyBlock further on the values'
-  char* const*
-      stored;  // for `decode`, in place of the rows: where each key lies, and values likewise
+  const float* scales;  // if rounded: kKeyBlock scales for keys, then those for values
+  // `decode` reads this instead of the rows: kKeyBlock key addresses, then the values' addresses.
+  char* const* stored;
 };
 
-// A weight of 0 does not keep a hidden NaN value out of a product. So finish() reports whether the
-// result was finite, and if not the caller starts again with `skip_hidden`: slower, and the
-// same bits.
+// 0 * NaN is NaN, so a hidden value that is NaN would reach the output. finish() therefore reports
+// whether the result was finite, and if not the caller starts again with `skip_hidden`. That is
+// slower, and gives the same bits wherever the result was finite.
 struct ForwardTiles {
   void (*start)(const AttentionOptions&, const Panel&);
   // `scratch` holds 2 * kKeyBlock * panel_width elements.
@@ -83,9 +83,9 @@ struct ForwardTiles {
                  char* scratch);
   // A `partial` output is in the compute type, with the row's maximum and total in place of lse.
   bool (*finish)(const AttentionOptions&, const Panel&, bool partial);
-  // Null for floats. Otherwise each block goes through it, into memory the size of a staged block.
+  // Rounds a block to integers, into `to`, which is as large as a staged block. Null for floats.
   KeyBlock (*round)(const AttentionOptions&, const KeyBlock&, char* to);
-  // Likewise null. Whether rounding pays for an entry with so many rows and keys for each key head.
+  // Whether rounding pays with this many rows and keys for each key head. Null for floats.
   bool (*repays_rounding)(const AttentionOptions&, int64_t rows, int64_t keys);
 };
 
@@ -104,7 +104,7 @@ struct BackwardTiles {
   void (*drain)(int64_t count, int64_t dim, Rows from, Rows to);
 };
 
-// One query's result over some of its keys, whose logits have exp(peak) * total for their sum.
+// One query's result over some of its keys, for which sum(exp(logit)) = exp(peak) * total.
 struct Partial {
   const char* output;  // in the compute type
   double peak, total;
@@ -128,9 +128,9 @@ struct AttentionTiles {
                               char* scratch);
   // Converts rows to the compute type, and pads each with zeros to a whole vector.
   void (*stage)(int64_t count, int64_t dim, Storage, Rows from, Rows to);
-  // The inverse, without the padding. Each row goes to that slot of a page.
+  // Converts rows from the compute type to a Storage. `slot` is each row's index within its page.
   void (*store)(int64_t count, int64_t dim, Storage, int64_t slot, Rows from, Rows to);
-  // Writes a query's output and lse from partial results over disjoint keys, which it spoils.
+  // Writes a query's output and lse from partial results over disjoint keys, overwriting them.
   void (*merge)(const AttentionOptions&, const Query&, Partial*, int64_t count);
   // After a panel has attended every block, writes the weights of one to its output rows.
   void (*write_weights)(const AttentionOptions&, const Panel&, const KeyBlock&, char* scratch);

@@ -22,8 +22,8 @@ MaskSpan mask_span(const char* mask, int64_t keys) {
   return {begin, end, begin < end && __builtin_memchr(mask + begin, 0, end - begin)};
 }
 
-// Narrows keys begin..end past those whose bias is -inf for every row of the panel. It moves by
-// whole vectors, which changes no bit: so what the bias holds for hidden pairs cannot either.
+// Trims from both ends of begin..end the keys whose bias is -inf for every row of the panel. It
+// trims whole vectors only, so the remaining keys keep their lanes and the result keeps its bits.
 template <class T>
 void trim_by_bias(const Scoring& scoring, const Panel& panel, int64_t& begin, int64_t& end) {
   const Storage storage = scoring.bias_storage;
@@ -50,7 +50,7 @@ void trim_by_bias(const Scoring& scoring, const Panel& panel, int64_t& begin, in
 }
 
 // The part of a block from the first key that a row of the panel sees to the last. May be empty.
-// A row of values may hold those of several keys, which stay together.
+// Rounded values pack kKeysPerRow keys into a row, so the start moves by a multiple of that.
 template <class T, int kKeysPerRow = 1>
 FASTATTN_INLINE KeyBlock visible_part(const Scoring& scoring, const Panel& panel, KeyBlock block) {
   int64_t begin = least(most(block.begin, panel.begin), block.end);

@@ -52,9 +52,9 @@ FASTATTN_INLINE void dot_tiles(const Patch& patch, int64_t step, int64_t tap, in
   }
 }
 
-// The same for narrow rows, whose horizontal sums would outweigh the products. A
-// square of the window is transposed instead, which puts a position in each lane. Step s finds its
-// taps s lanes along, and the lanes on either side of them land in the padding.
+// The same for narrow rows, where summing across lanes would cost more than the products. A square
+// of the window is transposed instead, which puts a position in each lane. Tap j of step s is
+// position s + j, so step s is stored s elements to the left. The other lanes land in the padding.
 template <class T>
 void transposed_dot_products(const Patch patch, int64_t dim, T alpha, const Window a,
                              const Window b, const Grid out) {

@@ -41,8 +41,8 @@ struct Scales {
   int64_t position;
 };
 
-// Formulas are for each step and head. Scratch rows are one head apart throughout, and padded from
-// taps + kBandSteps - 1 elements to whole vectors.
+// Each formula applies to every step and head. A scratch Grid's rows are evenly spaced, step after
+// step, and each has taps + kBandSteps - 1 elements, rounded up to whole vectors.
 struct BandTiles {
   // out[j] = alpha * dot(a[0], b[j]), plus element dim + j of a[0] if biased. `out` is scratch.
   void (*dot_products)(Patch, int64_t dim, double alpha, Window a, bool biased, Window b, Grid out);

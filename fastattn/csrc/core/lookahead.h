@@ -48,7 +48,7 @@ struct Fetcher {
   ~Fetcher() { ahead.line = line, ahead.end = end; }
 
   // Prefetches the next lines into L2, in order of address, which memory serves fastest. False if
-  // there were none left. A closer `spacing` sets a pace that is no whole number of lines.
+  // there were none left. A `spacing` below kLineBytes advances by a fraction of a line each time.
   __attribute__((always_inline)) bool operator()(int lines, int spacing = kLineBytes) {
     if (__builtin_expect(line >= end, 0)) {
       if (ahead.next == ahead.size) return false;

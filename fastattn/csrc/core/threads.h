@@ -45,8 +45,8 @@ inline void spin_wait(const int64_t* counter, int64_t goal) {
   }
 }
 
-// The one that runs Python's signal handlers. The system is asked, since gevent patches
-// `threading`.
+// Whether this is the thread that runs Python's signal handlers. The operating system is asked,
+// since gevent patches `threading`.
 #if defined(__linux__)
 inline bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
 #elif defined(__APPLE__)
@@ -55,8 +55,8 @@ inline bool is_main_thread() { return pthread_main_np(); }
 inline bool is_main_thread() { return true; }
 #endif
 
-// Times are in nanoseconds. This one is longer than waking a thread, and shorter than waiting for
-// another process to give up a core.
+// Times are in nanoseconds. A delay above kStall counts as a stall: it is longer than waking a
+// thread takes, and shorter than waiting for another process to give up a core.
 constexpr int64_t kStall = 500'000;
 
 inline int64_t read_clock(clockid_t clock) {
@@ -67,8 +67,8 @@ inline int64_t read_clock(clockid_t clock) {
 
 inline int64_t wall_time() { return read_clock(CLOCK_MONOTONIC); }
 
-// A stopwatch for the time that this thread has a core. Reading its CPU clock is a system call,
-// too dear for every small region, so a reading serves for kStall.
+// A stopwatch for the time that this thread has a core. Reading its CPU clock is a system call, too
+// slow for every small region, so a reading is reused for up to kStall nanoseconds.
 inline thread_local int64_t cpu_reading, wall_reading;
 
 inline int64_t start_stopwatch() {
@@ -91,7 +91,7 @@ inline int64_t time_on_core(int64_t start) {
 constexpr bool kHasOpenmp = true;
 inline void dismiss_workers() { omp_pause_resource_all(omp_pause_soft); }
 
-// Pinning narrows the main thread's affinity to one place, but not these.
+// OpenMP is asked because pinning (OMP_PROC_BIND) shrinks the main thread's own affinity mask.
 inline int openmp_threads() {
   const int cores = omp_get_num_procs(), limit = omp_get_max_threads();
   return cores < limit ? cores : limit;

@@ -9,7 +9,8 @@
 namespace fastattn {
 namespace {
 
-constexpr float kOutlier = 80;  // times the row's mean magnitude; 40 costs MiniLM 12% of its speed
+// An outlier is more than this many times its row's mean magnitude. 40 would slow MiniLM by 12%.
+constexpr float kOutlier = 80;
 constexpr float kFineLevels = 254;
 
 struct Int8Words {

@@ -6,8 +6,8 @@
 namespace fastattn {
 namespace {
 
-// A large mean cannot be held to the precision of the deviations. So it is taken in two parts: a
-// rough one, and the mean of what is left, which is small.
+// One float cannot hold a large mean as precisely as the deviations need. So it is subtracted in
+// two parts: a rough mean, and then the small mean of what is left.
 void layer_norm(int64_t rows, int64_t dim, double eps, bool centers, Rows source,
                 const float* gamma, const float* beta, Rows target) {
   for (int64_t i = 0; i < rows; ++i) {

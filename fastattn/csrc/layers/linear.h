@@ -32,7 +32,7 @@ struct FloatWords {
   }
   static FASTATTN_INLINE F32 add(F32 x, F32 w, F32 sum) { return fma(x, w, sum); }
 
-  // Given the row, the first of a vector of channels, and that channel's place in the strip.
+  // A sum as a float. The integers are the row, the first channel, and its index within the strip.
   template <class Lanes>
   FASTATTN_INLINE F32 value(const LinearOperands&, F32 sum, int64_t, int64_t, int64_t,
                             Lanes) const {

@@ -16,8 +16,8 @@ FASTATTN_INLINE F64 taylor_series(F64 square) {
   return sum;
 }
 
-// In double, since a float would hold an angle of a million to a sixteenth. The multiple of pi is
-// taken off in three parts, of which the first two multiply exactly.
+// Angles are in double, since near a million a float's steps are 1/16. The nearest multiple of pi
+// is subtracted in three parts, of which the first two are short enough to multiply exactly.
 template <class T>
 void find_angles(int64_t angles, double position, const double* frequencies, char* table) {
   constexpr double kPi[] = {0x1.921fb5p1, 0x1.110b46p-25, 0x1.1a62633145c07p-53},

@@ -65,8 +65,8 @@ struct LinearTiles {
 struct Rotation {
   int64_t dim;
   int64_t angles;
-  // Whether angle k turns elements k and k + angles, or element k alone towards its neighbour k
-  // ^ 1.
+  // If false, angle k rotates the pair (k, k + angles). If true, there is an angle for each
+  // element: out[k] = x[k] * cos[k] + x[k ^ 1] * sin[k].
   bool interleaved;
 };
 

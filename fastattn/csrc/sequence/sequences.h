@@ -76,8 +76,8 @@ struct SequenceSoftmax {
   static FASTATTN_INLINE void whole(const Flat<T>& s, int64_t) {
     finish(s, normalizer<T>(reduce(s).total));
   }
-  // The exponentials wait on the stack, since a load stalls behind a partial store that it
-  // overlaps.
+  // The exponentials are kept on the stack rather than in `out`, since loading what a partial store
+  // has just written stalls the CPU.
   template <class Lanes>
   static FASTATTN_INLINE void whole(const Columns<T, Lanes>& s, int64_t) {
     Vec<T> terms[kColumnBlock];

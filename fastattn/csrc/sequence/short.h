@@ -1,8 +1,9 @@
 // Softmax of short sequences, which pay more for branches and reductions than for arithmetic.
 //
-// A batch of them is read into slots of one width, and written back a whole slot at a time: later
-// sequences overwrite the excess. Those too long for a slot are done again, one by one. Every path
-// adds in the same order, so a sequence's bits do not depend on its neighbours.
+// Sequences are read in batches, into slots of one width, and whole slots are written back in
+// order, so a sequence overwrites the excess of the one before. Those too long for a slot (misfits)
+// are done again, one by one. Every path adds in the same order, so a sequence's bits do not depend
+// on its neighbours.
 #pragma once
 
 #include <type_traits>
@@ -14,7 +15,7 @@ namespace {
 
 constexpr int kBatch = 64, kWidestSlot = 32;
 
-// Slots of half a vector or less, which share one.
+// Slots of half a vector or less, so that several share a vector.
 template <class T, int kSlot>
 struct NarrowSlots {
   alignas(kVectorBytes) T weights[kBatch][kSlot];
@@ -78,7 +79,8 @@ void softmax_batch(const SequenceOperands& operands, const int64_t* offsets, con
   T* const out = row<T>(operands.out, 0);
   using Slots = std::conditional_t<(kSlot < kLanes<T>), NarrowSlots<T, kSlot>, WideSlots<T, kSlot>>;
   const Slots slots(row<T>(operands.x, 0), out, offsets, lengths);
-  // `out` may be `x`, so what the slots spill on a misfit, or past the batch, is put back.
+  // Writing whole slots also overwrites the misfits and the rows after the batch. If `out` is `x`,
+  // those are inputs that are still needed, so they are saved and restored.
   T spared[kBatch + 1][kSlot];
   int longer[kBatch + 1];
   for (int i = 0, n = 0; n < misfits; ++i) longer[n] = i, n += lengths[i] > kSlot;

@@ -42,8 +42,9 @@ struct Part {
   FASTATTN_INLINE void store(T* to, Vec<T> v) const { _mm512_mask_storeu_ps(to, words, __m512(v)); }
 };
 
-// Two instructions split t = x log2(e) into floor and fraction and apply the floor, with infinities
-// handled, and the tiles' floating-point mode flushes what is subnormal. The fit is on [0, 1].
+// exp(x) = 2^floor(t) * 2^f, where t = x log2(e) and f is its fraction. `terms` fit 2^f on [0, 1].
+// reduce gives f and scalef applies the floor; both handle infinities. The tiles' floating-point
+// mode flushes subnormal results to zero.
 template <int kCount>
 FASTATTN_INLINE F32 exp_by(const float (&terms)[kCount], F32 x) {
   const F32 t = x * 1.44269504f;

@@ -25,7 +25,7 @@ FASTATTN_INLINE void store_halves(int16_t* to, I32 levels) {
   __builtin_memcpy(to, &narrow, sizeof(narrow));
 }
 
-// Of values that are not negative. As bit patterns they keep their order, and NaN is above them.
+// The larger of two values that are not negative, or NaN. As integers, NaN's bits are the largest.
 FASTATTN_INLINE F32 largest_or_nan(F32 a, F32 b) {
   return F32(Bits(a) > Bits(b) ? Bits(a) : Bits(b));
 }
@@ -34,12 +34,12 @@ struct LargestOrNan {
   static FASTATTN_INLINE F32 of(F32 a, F32 b) { return largest_or_nan(a, b); }
 };
 
-// For a row in each lane. A row that is not finite gets a scale of NaN.
+// Scales rows, one in each lane, by their norms. A row that is not finite gets a scale of NaN.
 struct NormScaling {
   F32 factor, scale;
 
-  // squared_norms(m, whether m is not all 1) is that of each row times m, which brings huge and
-  // tiny ones into range.
+  // squared_norms(m, rescales) returns the squared norm of each row times m. At first m is 1. If a
+  // square is near overflow or underflow, it is called again with an m that brings it into range.
   template <class SquaredNorms>
   FASTATTN_INLINE explicit NormScaling(SquaredNorms squared_norms) {
     const F32 one = splat(1.0f);

@@ -8,7 +8,7 @@ namespace fastattn {
 namespace {
 
 // Softmax of up to kLanes short rows, which share their horizontal reductions and their division.
-// Row i's is its exponentials times lane i of the result.
+// Multiplying row i's exponentials by lane i of the result gives its softmax.
 //   read(i, v)       vector v of row i, with -inf past the row's end
 //   write(i, v, e)   takes its exponentials
 template <class T, class Read, class Write>

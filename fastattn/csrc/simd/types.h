@@ -73,7 +73,7 @@ FASTATTN_INLINE Vec<T> splat(T x) {
 
 FASTATTN_INLINE F32 abs(F32 x) { return F32(I32(x) & 0x7fffffff); }
 
-enum Accuracy { kFull, kRough };  // the latter is a relative 1e-4
+enum Accuracy { kFull, kRough };  // kRough has a relative error of about 1e-4
 
 // Defined in exp.h, unless the target has a quicker way.
 template <class T, Accuracy kAccuracy = kFull>
