@@ -25,12 +25,16 @@ SANITIZED = PYTHONPATH=build/sanitize/lib LD_PRELOAD="$(shell g++ -print-file-na
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
 SANITIZED_TESTS := $(addprefix tests/,attention band cache core nn sequence)
 
+# The Debian packages and the newest Python that test-release needs.
+RELEASE_TOOLS := git clang libomp-dev qemu-user g++-aarch64-linux-gnu
+NEWEST_PYTHON := $(abspath build/python3.14)
+
 GPU_TESTS := $(addprefix tests/,band cuda sequence)
 ON_GPU := cuda and not emulated
 WATCHED := kaldi or paddle or tensors or large_batches and float32
 
-.PHONY: demo test test-cuda test-install test-integrations test-sanitize test-stress
-.PHONY: bench scaling gpu docs lint format build wheel lock test-packages clean
+.PHONY: demo test test-cuda test-install test-integrations test-sanitize test-release
+.PHONY: bench scaling gpu docs lint format build wheel lock test-packages release-tools clean
 .NOTPARALLEL:
 
 demo: build
@@ -43,20 +47,26 @@ test: build $(VENV)/test.installed $(VENV)/models.installed
 test-cuda: build $(VENV)/test.installed $(VENV)/nvrtc.installed
 	$(PY) -m pytest tests/nvrtc $(ARGS)
 
-test-install: build $(VENV)/test.installed $(VENV)/wheel.installed $(VENV)/integrations.installed
-	$(PY) -m pytest $(PARALLEL) --dist=loadfile tests/install $(ARGS)
+test-install: build $(VENV)/test.installed $(VENV)/wheel.installed
+	$(PY) -m pytest tests/install -m 'not release' $(ARGS)
 
 test-integrations: build $(patsubst %,$(VENV)/%.installed,test models integrations plot)
 	PYTHONDONTWRITEBYTECODE= $(PY) -m pytest $(PARALLEL) tests/integrations $(ARGS)
 
-test-stress: build $(VENV)/test.installed
-	$(PY) -m pytest tests/stress $(ARGS)
+# Run before a release, and after any change to the build or to a target. The stress tests run
+# alone, since they need the cores and the memory.
+test-release: release-tools build $(patsubst %,$(VENV)/%.installed,test wheel integrations)
+	FASTATTN_TEST_STRICT=1 $(PY) -m pytest tests/stress
+	FASTATTN_TEST_STRICT=1 PATH="$$PATH:$(NEWEST_PYTHON)/bin" \
+		$(PY) -m pytest $(PARALLEL) --dist=loadfile tests/install $(ARGS)
 
 # The kernels' tests, on a separate build. `python -m pytest` would import the checkout instead.
+# The emulated GPU's kernels are not instrumented, so their tests would only repeat `make test`.
 test-sanitize: $(VENV)/base.installed $(VENV)/test.installed
 	CXXFLAGS="$(SANITIZE) -DFASTATTN_EMULATE_VNNI" LDFLAGS="$(SANITIZE)" CXX=g++ $(PY) setup.py --quiet \
 		build --build-base build/sanitize --build-lib build/sanitize/lib
-	$(SANITIZED) $(VENV)/bin/pytest --capture=sys $(PARALLEL) $(SANITIZED_TESTS) $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(SANITIZED) \
+		$(VENV)/bin/pytest --capture=sys $(PARALLEL) $(SANITIZED_TESTS) -k 'not emulated' $(ARGS)
 
 bench: build $(VENV)/bench.installed $(VENV)/openvino.installed
 	$(PY) -m benches $(ARGS)
@@ -84,6 +94,7 @@ lint: $(VENV)/base.installed $(VENV)/lint.installed
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	PATH="$(abspath $(VENV))/bin:$$PATH" cython-lint $(CYTHON_FILES)
+	$(VENV)/bin/lint-imports --no-cache --no-logo
 	$(PY) -m mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 
@@ -103,6 +114,18 @@ wheel: $(VENV)/wheel.installed
 
 # What the test targets install. With all of it there, `make test` covers the adapters too.
 test-packages: $(patsubst %,$(VENV)/%.installed,base test models integrations nvrtc plot)
+
+# Fetches what it can. A tool that is still missing fails the tests that need it, by name.
+release-tools:
+	if command -v apt-get >/dev/null && [ "$$(id -u)" = 0 ] \
+			&& ! dpkg -s $(RELEASE_TOOLS) >/dev/null 2>&1; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+			apt-get install -qq --no-install-recommends $(RELEASE_TOOLS); \
+	fi
+	if ! python3.14 -c '' 2>/dev/null && [ ! -x "$(NEWEST_PYTHON)/bin/python" ] \
+			&& command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$(NEWEST_PYTHON)" --channel conda-forge python=3.14; \
+	fi
 
 # Moves every package to its newest release. UPGRADE= moves only what the lists now demand.
 UPGRADE ?= --upgrade

@@ -27,7 +27,8 @@ settings.load_profile("seeded")
 # BLAS threads spin after each of the references' small products, on cores that the kernels need.
 threadpoolctl.threadpool_limits(1, user_api="blas")
 
-# The only reasons for which a test may skip under FASTATTN_TEST_STRICT=1, which .ci/run sets.
+# The only reasons for which a test may skip under FASTATTN_TEST_STRICT=1, which .ci/run and
+# `make test-release` set.
 ABSENT_HARDWARE = re.compile(r"needs (CuPy and )?a GPU|x86-64|AVX|\b(cores|CPUs)\b")
 
 

@@ -8,6 +8,8 @@ import pytest
 
 from commands import CHECKOUT, program, run
 
+pytestmark = pytest.mark.release
+
 PACKAGES = ["numpy", "threadpoolctl", "ml_dtypes", "pytest", "hypothesis"]
 HAS_DOT_PRODUCTS = {"neoverse-n1": True, "cortex-a53": False}
 # Emulation is some fifty times slower, so of each family only these run.

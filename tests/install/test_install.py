@@ -6,6 +6,7 @@ A build takes over a minute of CPU time, so three of them share the matrix:
     git URL               Clang        Python 3.14   NumPy 2
     sdist                 no OpenMP    Python 3.10   NumPy 1.26
 
+`make test-install` runs what is not marked `release`: the first build, and one install of it.
 Every download, for a build or an install, is at the version in requirements/lock.txt, or in OLDEST.
 """
 
@@ -99,12 +100,26 @@ def source_tree(tmp_path_factory):
     return copy_checkout(tmp_path_factory.mktemp("source") / "tree")
 
 
+def reusing_tiles(folder):
+    """The variables for a build that starts from copies of the objects that `make build` left.
+
+    setup.py keeps an object only if its command, its compiler and the contents of all its sources
+    are the same. So a header that the sdist lacks still fails the build.
+    """
+    objects = CHECKOUT / f"build/temp.{sysconfig.get_platform()}-{sys.implementation.cache_tag}"
+    if objects.exists():
+        shutil.copytree(objects, folder / "temp", ignore=shutil.ignore_patterns("_kernels*"))
+    (folder / "build.cfg").write_text(f"[build_ext]\nbuild_temp = {folder / 'temp'}\n")
+    return {"DIST_EXTRA_CONFIG": str(folder / "build.cfg")}
+
+
 @pytest.fixture(scope="module")
-def products(source_tree):
+def products(source_tree, tmp_path_factory):
     """The folder in which `make wheel` has left an sdist, and the wheel that it then repaired."""
     environment = f"VENV={sys.prefix}", f"--assume-old={sys.prefix}/wheel.installed"
     compiler = {"CXX": "g++"} if shutil.which("g++") else {}
-    run("make", "wheel", *environment, cwd=source_tree, **compiler)
+    reuse = reusing_tiles(tmp_path_factory.mktemp("objects"))
+    run("make", "wheel", *environment, cwd=source_tree, **compiler, **reuse)
     return source_tree / "build/wheel"
 
 
@@ -146,6 +161,7 @@ def test_wheel_holds_the_package_its_types_and_its_gpu_sources_only(wheel):
     assert {Path(name).suffix for name in names} == {".py", ".pyi", ".so", ".typed", ".cu", ".cuh"}
 
 
+@pytest.mark.release
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="NumPy 1.26 ends at Python 3.12")
 def test_same_wheel_serves_the_oldest_dependencies(wheel, tmp_path):
     python = install(tmp_path, wheel, **oldest_dependencies(tmp_path))
@@ -170,6 +186,7 @@ if torch := sys.modules.get("torch"):
 """
 
 
+@pytest.mark.release
 @pytest.mark.usefixtures("products")
 def test_a_repaired_wheel_has_threads_alone_and_beside_pytorch(source_tree, tmp_path):
     (repaired,) = source_tree.glob("dist/*manylinux*.whl")
@@ -189,6 +206,7 @@ def test_source_tree_that_hides_the_install_says_what_to_do(python, source_tree)
     assert "pip install -e ." in message
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("cpu", "targets"),
     [
@@ -202,12 +220,14 @@ def test_older_cpu(python, cpu, targets):
     assert (info["available_isas"], info["isa"]) == (targets, targets[-1])
 
 
+@pytest.mark.release
 def test_forcing_a_target_that_the_cpu_lacks(python, tmp_path):
     command = *emulator("Nehalem"), python, "-c", "import fastattn"
     message = run(*command, cwd=tmp_path, succeeds=False, FASTATTN_ISA="avx2")
     assert "FASTATTN_ISA='avx2'" in message
 
 
+@pytest.mark.release
 def test_git_url_with_clang_on_the_newest_python(tmp_path):
     base, clang, git = interpreter("3.14"), program("clang++", "clang"), program("git", "git")
     # A repository of its own, so that uncommitted changes are tested too.
@@ -224,6 +244,7 @@ def test_git_url_with_clang_on_the_newest_python(tmp_path):
         pytest.skip("Clang's threads need its OpenMP run time (Debian's libomp-dev)")
 
 
+@pytest.mark.release
 def test_sdist_without_openmp_on_the_oldest_python(sdist, tmp_path):
     base = interpreter("3.10")
     wrapper = tmp_path / "c++"

@@ -7,7 +7,7 @@ import pytest
 
 from manual import OFFLINE_PAGES, ROOT, each_page, examples_in, offline_examples, run_examples
 
-SUITES = {"test": __file__, "test-integrations": ROOT / "tests/integrations/test_heavy_docs.py"}
+SUITES = __file__, ROOT / "tests/integrations/test_heavy_docs.py"
 # Looser than what the suites run, so that an indented or misspelt fence is noticed.
 PYTHON_FENCE = re.compile(r"(```|~~~)\s*py", re.IGNORECASE)
 
@@ -32,14 +32,7 @@ def test_every_example_is_in_a_suite():
         for number, line in enumerate(page.read_text(encoding="utf-8").splitlines(), 1)
         if PYTHON_FENCE.search(line)
     }
-    assert written == set().union(*map(places_run_by, SUITES.values()))
-
-
-# An sdist has the tests, but not the CI script.
-@pytest.mark.skipif(not (ROOT / ".ci").exists(), reason="needs a checkout")
-def test_ci_runs_both_suites():
-    (targets,) = re.findall(r"^make (.*)", (ROOT / ".ci/run").read_text(), re.MULTILINE)
-    assert SUITES.keys() <= set(targets.split())
+    assert written == set().union(*map(places_run_by, SUITES))
 
 
 def test_a_broken_example_fails_at_its_line_of_the_page(tmp_path):
