@@ -1,6 +1,6 @@
-"""A linear map, on weights that are packed once."""
+"""Linear maps, on weights that are packed once."""
 
-from __future__ import annotations
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -73,6 +73,17 @@ class Linear:
         self._matrix.unpack(levels)
         restored: Array = levels[:, : self._shape[1]] * self._scales[:, None]
         return restored
+
+
+@dataclass
+class Mlp:
+    """down(up(x)) + residual. The activation, and any gate, is part of `up`."""
+
+    up: Linear
+    down: Linear
+
+    def __call__(self, x: Array, residual: Array | None = None, out: Array | None = None) -> Array:
+        return self.down(self.up(x), residual, out)
 
 
 def _arithmetic(quantize: Quantize, channels: int, depth: int) -> DType:

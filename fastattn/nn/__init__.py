@@ -1,10 +1,8 @@
 """Transformer layers for inference, in the forms of MindSpore's. Results are float32."""
 
 from fastattn.nn._attention import MultiHeadAttention
-from fastattn.nn._feed_forward import FeedForward
 from fastattn.nn._layers import TransformerDecoderLayer, TransformerEncoderLayer
-from fastattn.nn._linear import Linear
-from fastattn.nn._norm import LayerNorm, RMSNorm
+from fastattn.nn._rowwise import FeedForward, LayerNorm, Linear, RMSNorm
 from fastattn.nn._stacks import Transformer, TransformerDecoder, TransformerEncoder
 
 __all__ = [

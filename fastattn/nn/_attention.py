@@ -1,54 +1,161 @@
-"""Multi-head attention with its four linear maps."""
+"""Multi-head attention. Layers see rows of tokens; a `Scope` knows their sequences and masks."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastattn import _blocks
-from fastattn._core import checks
-from fastattn._core.checks import Array
+from fastattn._blocks import Attention, Heads, Workspace
+from fastattn._core import checks, splits
+from fastattn._core.checks import FLOAT32, INT64, Array
+from fastattn._core.options import Option, Options, checked, documents
+from fastattn._kernels import Split
 from fastattn.cache import KVCache
 from fastattn.cache._contiguous import as_one_step
+from fastattn.fused._options import DenseOptions
 from fastattn.fused._visibility import Window
-from fastattn.nn._linear import Linear, Projection
 from fastattn.nn._module import Module, Shapes, Source
-from fastattn.nn._scope import Present, Scope
-from fastattn.nn._tokens import Tokens
+from fastattn.nn._rowwise import Linear, Projection, activations, as_rows
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Named = tuple[str, Any]  # an argument, with the name that the caller knows it by
+Present = tuple[Array, Array]
+Caches = Sequence[KVCache | None]
+
+_HIDING_BIAS = np.float32(-10000)  # MindSpore's
 
 
-class InputProjections(Module):
+class CallOptions(TypedDict, total=False):
+    lengths: Annotated[ArrayLike | None, Option("Of each sequence, if the input is packed.")]
+    offsets: Annotated[ArrayLike | None, Option("Or where each starts, and the last ends.")]
+    causal: Annotated[bool, Option("Hide later keys from each query.", default=False)]
+    window: Annotated[Window, Option("How many keys a query sees to its (left, right).")]
+
+
+class AttentionOptions(CallOptions, total=False):
+    kv_lengths: Annotated[ArrayLike | None, Option("Divides `to_tensor`, if not like the queries.")]
+    kv_offsets: Annotated[ArrayLike | None, Option("Likewise.")]
+
+
+@dataclass(slots=True)
+class Tokens:
+    """An input, which is padded, (batch, length, width), or packed, (tokens, width)."""
+
+    name: str
+    rows: Array
+    shape: tuple[int, ...]
+    split: Split
+
+    @classmethod
+    def of(cls, named: Named, width: int, options: Options, prefix: str = "") -> Tokens:
+        """It is packed if the options `{prefix}lengths` or `{prefix}offsets` divide it."""
+        name, array = named[0], activations(*named, width)
+        lengths, offsets = options.get(prefix + "lengths"), options.get(prefix + "offsets")
+        is_packed = lengths is not None or offsets is not None
+        if array.ndim != (2 if is_packed else 3):
+            packed = f"(tokens, {width}) with {prefix}lengths or {prefix}offsets"
+            raise checks.wrong_shape(name, array, f"(batch, length, {width}), or {packed}")
+        if is_packed:
+            split = splits.split_rows(len(array), lengths, offsets, prefix)
+        else:
+            split = _even_split(*array.shape[:2])
+        return cls(name, as_rows(array), array.shape, split)
+
+    def emptied(self, name: str) -> Tokens:
+        """A padded input with as many sequences, and no tokens in them."""
+        batch = self.split.count
+        return Tokens(name, self.rows[:0], (batch, 0, self.shape[-1]), _even_split(batch, 0))
+
+    def shaped(self, rows: Array) -> Array:
+        return np.ascontiguousarray(rows).reshape(self.shape)
+
+
+@functools.lru_cache(maxsize=16)  # every step of decoding asks for the same one
+def _even_split(batch: int, length: int) -> Split:
+    return Split("lengths", np.full(batch, length, INT64), True)
+
+
+class Scope:
+    """How `queries` attend to what a cache holds and then to `keys`, checked before any write.
+
+    It serves every layer of a call. `caches` has one for each layer, or is all None.
+    """
+
+    def __init__(
+        self,
+        queries: Tokens,
+        keys: Tokens,
+        heads: int,
+        mask: Named,
+        options: Options,
+        caches: Caches,
+    ) -> None:
+        batch, is_padded, cache = queries.split.count, len(queries.shape) == 3, caches[0]
+        if (keys.split.count, len(keys.shape)) != (batch, len(queries.shape)):
+            raise ValueError(
+                f"{queries.name} and {keys.name} must both be padded or both be packed, and have "
+                f"as many sequences, got {batch} in shape {queries.shape} and {keys.split.count} "
+                f"in shape {keys.shape}"
+            )
+        if not is_padded and (mask[1] is not None or cache is not None):
+            name = "cache" if mask[1] is None else mask[0]
+            raise ValueError(f"{name} must be None for packed input, which takes causal and window")
+        given: Options = {name: options[name] for name in ("causal", "window") if name in options}
+        given["q_offset"] = 0
+        if cache is not None:
+            cached = cache.lengths
+            if len({each.lengths.tobytes() for each in caches if each is not None}) > 1:
+                raise ValueError(f"cache must hold the same lengths for every layer, got {caches}")
+            given |= {"q_offset": cached, "kv_lengths": cached + keys.shape[1]}
+        if mask[1] is not None:
+            all_keys = keys.shape[1] + (0 if cache is None else cache.keys.shape[2])
+            given |= _mask_or_bias(*mask, (batch, heads, queries.shape[1], all_keys))
+        self.options = checked(given, DenseOptions)
+        self.padded = (queries.shape[1], keys.shape[1]) if is_padded else None
+        self.sequences = queries.split, keys.split, None if keys is queries else keys.rows
+
+
+def _mask_or_bias(name: str, value: ArrayLike, scores: tuple[int, ...]) -> Options:
+    mask = checks.as_array(name, value)
+    if mask.dtype.kind not in "biu" and not checks.is_float(mask.dtype):
+        raise TypeError(f"{name} must hold booleans or numbers, got {mask.dtype.name}")
+    full = mask[:, None] if mask.ndim == 3 else mask[None, None] if mask.ndim == 2 else mask
+    if full.ndim != 4 or any(n not in (1, m) for n, m in zip(full.shape, scores, strict=True)):
+        form = f"(batch, 1, queries, keys), that is {(scores[0], 1, *scores[2:])}"
+        raise checks.wrong_shape(name, mask, f"{form}, with any axis of size 1")
+    if mask.dtype == np.bool_:
+        return {"mask": full}
+    bias = (1 - checks.without_repeats(full).astype(FLOAT32)) * _HIDING_BIAS
+    return {"bias": bias} if bias.any() else {}
+
+
+class InputProjections(Linear):
     """The maps to queries, keys and values, which are named apart and held as one."""
 
-    def __init__(self, heads: _blocks.Heads) -> None:
+    def __init__(self, heads: Heads) -> None:
+        super().__init__(heads.width, heads.channels)
         self._heads = heads
-        self.joined = Linear(heads.width, heads.channels)
 
-    def _shapes(self, prefix: str, source: Source, given: Mapping[str, Any]) -> Shapes:
-        size = self._heads.width
-        rows = size * (3 if source == "torch" else 1)
-        weights = dict.fromkeys(_names(prefix, source, "weight"), (rows, size))
-        return {**weights, **dict.fromkeys(_names(prefix, source, "bias"), (rows,))}
+    def _shapes(self, source: Source) -> Shapes:
+        size = self.in_features
+        if source == "torch":
+            return {"in_proj_weight": (3 * size, size), "in_proj_bias": (3 * size,)}
+        shapes: Shapes = {"weight": (size, size), "bias": (size,)}
+        return {f"dense{i}.{kind}": shape for kind, shape in shapes.items() for i in (1, 2, 3)}
 
-    def _load(self, prefix: str, source: Source, params: Mapping[str, Array]) -> None:
-        def joined(kind: str) -> Array:
-            parts = [params[name] for name in _names(prefix, source, kind)]
-            return self._heads.join(*(np.split(parts[0], 3) if source == "torch" else parts))
+    def _load(self, source: Source, *arrays: Array) -> None:
+        parts = [x for qkv in arrays for x in np.split(qkv, 3)] if source == "torch" else arrays
+        super()._load(source, self._heads.join(*parts[:3]), self._heads.join(*parts[3:]))
 
-        self.joined._load("", "fastattn", {kind: joined(kind) for kind in ("weight", "bias")})
-
-    def _state(self, prefix: str) -> Iterator[tuple[str, Array]]:
-        for kind, joined in self.joined._state(""):
-            yield from zip(_names(prefix, "fastattn", kind), self._heads.split(joined), strict=True)
-
-
-def _names(prefix: str, source: Source, kind: str) -> list[str]:
-    if source == "torch":
-        return [f"{prefix}in_proj_{kind}"]
-    return [f"{prefix}dense{i}.{kind}" for i in (1, 2, 3)]
+    def _parameters(self) -> list[Array]:
+        return [part for joined in super()._parameters() for part in self._heads.split(joined)]
 
 
 class MultiHeadAttention(Module):
@@ -75,10 +182,11 @@ class MultiHeadAttention(Module):
         checks.rate("attention_dropout_rate", attention_dropout_rate)
         if checks.flag("use_past", use_past):
             raise ValueError("use_past must be False; to decode in steps, pass cache= to each call")
-        self._heads = _blocks.Heads(self.num_heads, self.hidden_size // self.num_heads)
+        self._heads = Heads(self.num_heads, self.hidden_size // self.num_heads)
         self._inputs = InputProjections(self._heads)
         self._projection = Projection(self.hidden_size, self.hidden_size)
 
+    @documents(AttentionOptions)
     def __call__(
         self,
         from_tensor: ArrayLike,
@@ -86,29 +194,24 @@ class MultiHeadAttention(Module):
         attention_mask: ArrayLike | None = None,
         layer_past: object = None,
         *,
-        lengths: ArrayLike | None = None,
-        offsets: ArrayLike | None = None,
-        kv_lengths: ArrayLike | None = None,
-        kv_offsets: ArrayLike | None = None,
-        causal: bool = False,
-        window: Window = None,
         cache: KVCache | None = None,
+        **options: Unpack[AttentionOptions],
     ) -> tuple[Array, Present]:
         """Return (output, (keys, values)). `to_tensor` defaults to `from_tensor`.
 
-        Its keys and values are appended to `cache`, if given, and all that holds are attended to.
+        With a `cache`, its keys and values are appended, and the queries attend to the whole cache.
         """
-        x = memory = Tokens.of("from_tensor", from_tensor, self.hidden_size, lengths, offsets)
+        given, heads = checked(options, AttentionOptions), self.num_heads
+        x = memory = Tokens.of(("from_tensor", from_tensor), self.hidden_size, given)
         keys = from_tensor if to_tensor is None else to_tensor
-        if kv_lengths is not None or kv_offsets is not None:
-            memory = Tokens.of("to_tensor", keys, self.hidden_size, kv_lengths, kv_offsets, "kv_")
-        elif keys is not from_tensor:
-            memory = Tokens.of("to_tensor", keys, self.hidden_size, lengths, offsets)
-        self._check_cache(cache, x)
+        prefix = "kv_" if "kv_lengths" in given or "kv_offsets" in given else ""
+        if prefix or keys is not from_tensor:
+            memory = Tokens.of(("to_tensor", keys), self.hidden_size, given, prefix)
+        if cache is not None:
+            self._check_caches([cache], x)
 
-        def step(caches: Sequence[KVCache | None]) -> tuple[Array, Present]:
-            mask = "attention_mask", attention_mask
-            scope = Scope(x, memory, self.num_heads, *mask, causal, window, caches[0])
+        def step(caches: Caches) -> tuple[Array, Present]:
+            scope = Scope(x, memory, heads, ("attention_mask", attention_mask), given, caches)
             return self._forward(x.rows, scope, caches[0])
 
         y, present = as_one_step([cache], step)
@@ -121,26 +224,28 @@ class MultiHeadAttention(Module):
     def _forward(
         self, x: Array, scope: Scope, cache: KVCache | None, residual: Array | None = None
     ) -> tuple[Array, Present]:
-        block = _blocks.Attention(self._heads, self._inputs.joined._block, self._projection._block)
-        workspace = scope.workspace(self._heads, cache)
+        block = Attention(self._heads, self._inputs._block, self._projection._block)
+        workspace = Workspace(self._heads, *scope.sequences, scope.padded, cache)
         y = block(x, workspace, options=scope.options, residual=residual)
-        return y, scope.present(workspace)
+        keys, values = workspace.present
+        return y, (keys.swapaxes(2, 3) if scope.padded else keys, values)
 
-    def _check_cache(self, cache: object, x: Tokens) -> None:
-        if cache is None:
-            return
-        if not isinstance(cache, KVCache):
-            raise TypeError(f"cache must be as new_cache returns it, got {type(cache).__name__}")
-        expected = (x.count, self.num_heads, self._heads.size, self._heads.size)
-        if cache._sizes != expected:
-            raise ValueError(
-                f"cache must have (batch, heads, dim, value_dim) {expected}, got {cache._sizes}"
-            )
-        if cache.keys.itemsize > 4:
-            raise TypeError("cache must be float32 or narrower, as the layer is, got float64")
+    def _check_caches(self, caches: Caches, x: Tokens) -> None:
+        sizes = (x.split.count, self.num_heads, self._heads.size, self._heads.size)
+        for cache in caches:
+            if not isinstance(cache, KVCache):
+                raise TypeError(
+                    f"cache must be as new_cache returns it, got {type(cache).__name__}"
+                )
+            if cache._sizes != sizes:
+                raise ValueError(
+                    f"cache must have (batch, heads, dim, value_dim) {sizes}, got {cache._sizes}"
+                )
+            if cache.keys.itemsize > 4:
+                raise TypeError("cache must be float32 or narrower, as the layer is, got float64")
+        if len(set(map(id, caches))) < len(caches):
+            raise ValueError("cache must have a separate KVCache for each attention")
 
     def _parts(self, source: Source) -> Mapping[str, Module]:
-        return {
-            "": self._inputs,
-            "out_proj." if source == "torch" else "projection.": self._projection,
-        }
+        name = "out_proj." if source == "torch" else "projection."
+        return {"": self._inputs, name: self._projection}

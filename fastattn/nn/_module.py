@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array
@@ -17,13 +17,14 @@ if TYPE_CHECKING:
 
 Source: TypeAlias = Literal["fastattn", "mindspore", "torch"]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
-Init = TypeVar("Init", bound=Callable[..., None])
+Class = TypeVar("Class", bound="type[Module]")
 
-_DEVICE_ARGUMENTS = ("parallel_config", "lambda_func", "compute_dtype")  # ignored; may not pickle
+# Arguments that have no effect. Their values may not pickle, so a pickle leaves them out.
+_IGNORED = ("parallel_config", "lambda_func", "compute_dtype")
 
 
 class Module:
-    """A tree of layers. A branch overrides `_parts`; a leaf `_shapes`, `_load` and `_state`."""
+    """A tree of layers. A branch overrides `_parts`, and a leaf is a `Leaf`."""
 
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
     _unstated: tuple[str, ...] = ()  # see `differs_from_torch`
@@ -35,7 +36,12 @@ class Module:
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the parameters, under MindSpore's names. Every weight is (out, in)."""
-        return dict(self._state(""))
+        return {
+            prefix + name: array
+            for prefix, leaf in self._tree("fastattn")
+            if isinstance(leaf, Leaf)
+            for name, array in zip(leaf._shapes("fastattn"), leaf._parameters(), strict=False)
+        }
 
     def load_state_dict(self, params: Mapping[str, Any], *, source: Source = "fastattn") -> None:
         """Copy in every parameter, or raise one error that lists all faults and change nothing.
@@ -53,13 +59,15 @@ class Module:
                 f"source='torch' needs a layer built with {' and '.join(self._unstated)} stated: a "
                 f"state dict holds no settings, and PyTorch has other defaults{hint}"
             )
-        shapes = self._shapes("", source, params)
+        tree = self._tree(source)
+        needs = {x: x._needs(prefix, source, params) for prefix, x in tree if isinstance(x, Leaf)}
+        shapes = {name: shape for own in needs.values() for name, shape in own.items()}
         faults = [f"missing: {name}" for name in shapes if name not in params]
         faults += [f"unexpected: {name}" for name in params if name not in shapes]
         arrays = {}
         for name in shapes.keys() & params.keys():
             try:
-                arrays[name] = _parameter(name, params[name], shapes[name])
+                arrays[name] = parameter(name, params[name], shapes[name])
             except (TypeError, ValueError) as error:  # noqa: PERF203
                 faults.append(str(error))
         if faults:
@@ -67,39 +75,28 @@ class Module:
                 f"params do not fit this {type(self).__name__}, with source={source!r}:\n  "
                 + "\n  ".join(sorted(faults))
             )
-        self._load("", source, arrays)
+        for leaf, names in needs.items():
+            leaf._load(source, *(arrays[name] for name in names))
 
     def _parts(self, source: Source) -> Mapping[str, Module]:
         """The layers inside, by the prefix that `source` gives their parameters."""
         return {}
 
-    def _shapes(self, prefix: str, source: Source, given: Mapping[str, Any]) -> Shapes:
-        return shapes_of(self._parts(source), prefix, source, given)
-
-    def _load(self, prefix: str, source: Source, params: Mapping[str, Array]) -> None:
+    def _tree(self, source: Source, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        """This layer and all inside it, each with the whole prefix of its parameters."""
+        yield prefix, self
         for name, part in self._parts(source).items():
-            part._load(prefix + name, source, params)
-
-    def _state(self, prefix: str) -> Iterator[tuple[str, Array]]:
-        for name, part in self._parts("fastattn").items():
-            yield from part._state(prefix + name)
-
-    def _set_unstated(self, names: tuple[str, ...]) -> None:
-        self._unstated = names
-        for part in self._parts("fastattn").values():
-            part._set_unstated(names)
+            yield from part._tree(source, prefix + name)
 
     def _named_arguments(self) -> dict[str, Any]:
         args, kwargs = self._arguments
         bound = inspect.signature(type(self).__init__).bind(self, *args, **kwargs)
         given = list(bound.arguments.items())[1:]
-        return {name: value for name, value in given if name not in _DEVICE_ARGUMENTS}
+        return {name: value for name, value in given if name not in _IGNORED}
 
     def __repr__(self) -> str:
-        arguments = ", ".join(
-            f"{name}={value!r}" for name, value in self._named_arguments().items()
-        )
-        return f"{type(self).__name__}({arguments})"
+        arguments = (f"{name}={value!r}" for name, value in self._named_arguments().items())
+        return f"{type(self).__name__}({', '.join(arguments)})"
 
     # A pickle holds only what is public, and so neither a packed layout nor a private name.
 
@@ -117,40 +114,44 @@ class Module:
         self.load_state_dict(state["params"])
 
 
-def differs_from_torch(*names: str) -> Callable[[Init], Init]:
-    """For an `__init__` whose defaults for those arguments are not PyTorch's.
+class Leaf(Module):
+    """A layer with parameters of its own. `_load` and `_parameters` keep the order of `_shapes`."""
 
-    A layer that was left any of them refuses PyTorch's parameters, and so do the layers inside it.
+    _shapes: Callable[[Source], Shapes]
+    _load: Callable[..., None]  # (source, *arrays)
+    _parameters: Callable[[], list[Array]]
+
+    def _needs(self, prefix: str, source: Source, given: Mapping[str, Any]) -> Shapes:
+        return {prefix + name: shape for name, shape in self._shapes(source).items()}
+
+
+def differs_from_torch(*names: str) -> Callable[[Class], Class]:
+    """For a class whose defaults for those arguments are not PyTorch's.
+
+    A layer built without one of them refuses PyTorch's parameters, and so do the layers inside it.
     """
 
-    def decorate(init: Init) -> Init:
-        signature = inspect.signature(init)
+    def decorate(kind: Any) -> Any:
+        init, signature = kind.__init__, inspect.signature(kind.__init__)
 
         @functools.wraps(init)
         def build(self: Module, /, *args: Any, **kwargs: Any) -> None:
             init(self, *args, **kwargs)
             stated = signature.bind(self, *args, **kwargs).arguments
-            self._set_unstated(tuple(name for name in names if name not in stated))
+            for _, part in self._tree("fastattn"):
+                part._unstated = tuple(name for name in names if name not in stated)
 
-        return cast("Init", build)
+        kind.__init__ = build
+        return kind
 
     return decorate
 
 
-def shapes_of(
-    parts: Mapping[str, Module], prefix: str, source: Source, given: Mapping[str, Any]
-) -> Shapes:
-    """The parameters that `parts` need, by name."""
-    shapes: Shapes = {}
-    for name, part in parts.items():
-        shapes |= part._shapes(prefix + name, source, given)
-    return shapes
-
-
-def _parameter(name: str, value: Any, shape: tuple[int, ...]) -> Array:
+def parameter(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array:
+    """A weight or bias as an array of float32 or narrower."""
     if hasattr(value, "detach"):  # a torch tensor, which NumPy cannot view if bfloat16 or trainable
         value = value.detach().float() if value.is_floating_point() else value
     array = checks.floats(name, value)
-    if array.shape != shape:
+    if shape is not None and array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
     return array if array.itemsize == 2 else narrowed(array, FLOAT32)

@@ -3,141 +3,123 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastattn._core import checks
 from fastattn._core.checks import Array
+from fastattn._core.options import Option, checked, documents
 from fastattn.cache import KVCache
-from fastattn.fused._visibility import Window
-from fastattn.nn._calls import DecoderCache, decode, encode
-from fastattn.nn._layers import TransformerDecoderLayer, TransformerEncoderLayer
-from fastattn.nn._module import Module, Shapes, Source, differs_from_torch, shapes_of
-from fastattn.nn._norm import LayerNorm
-from fastattn.nn._scope import Present
+from fastattn.nn._attention import CallOptions
+from fastattn.nn._layers import (
+    DecoderCache,
+    DecoderOptions,
+    NormSettings,
+    Presents,
+    TransformerDecoderLayer,
+    TransformerEncoderLayer,
+    run,
+)
+from fastattn.nn._module import Module, Source, differs_from_torch
+from fastattn.nn._rowwise import OptionalNorm
 
-Presents = tuple[Present, ...]
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 Block = TypeVar("Block", TransformerEncoderLayer, TransformerDecoderLayer)
+Cache = TypeVar("Cache")
+Part = TypeVar("Part", bound=NormSettings)
 
 
-class _Stack(Module, Generic[Block]):
+class TransformerOptions(CallOptions, total=False):
+    decoder_lengths: Annotated[ArrayLike | None, Option("Divides packed `decoder_inputs`.")]
+    decoder_offsets: Annotated[ArrayLike | None, Option("Likewise.")]
+
+
+def _part_of(whole: NormSettings, kind: type[Part], *first: int) -> Part:
+    """Build a `kind` from `first`, and from every setting that `whole` has by the same name."""
+    names = {field.name for field in fields(kind)} & {field.name for field in fields(whole)}
+    settings: dict[str, Any] = {name: getattr(whole, name) for name in names}
+    return kind(*first, **settings)
+
+
+@dataclass(eq=False, repr=False)
+class _Stack(NormSettings, Generic[Block, Cache]):
     """Layers in a row. A norm follows if the parameters last loaded had one, as torch's do."""
 
-    def _build(self, num_layers: int, layer: type[Block], *args: Any, **kwargs: Any) -> None:
-        count = checks.integer("num_layers", num_layers, 1)
-        self.blocks: tuple[Block, ...] = tuple(layer(*args, **kwargs) for _ in range(count))
-        self._final_norm: LayerNorm | None = None
+    num_layers: int
+    hidden_size: int
+    ffn_hidden_size: int
+    seq_length: int | None = None
+    num_heads: int | None = None
+    attention_dropout_rate: float = 0.1
+    hidden_dropout_rate: float = 0.1
+
+    def _build(self, kind: type[Block]) -> None:
+        count = checks.integer("num_layers", self.num_layers, 1)
+        self.blocks: tuple[Block, ...] = tuple(_part_of(self, kind) for _ in range(count))
+        self._norm = OptionalNorm(self.hidden_size, eps=self.layer_norm_eps)
+
+    def new_cache(
+        self, batch: int, *, dtype: DTypeLike = "float32", capacity: int = 0
+    ) -> tuple[Cache, ...]:
+        """The empty cache of each layer, to pass to each step of decoding."""
+        caches: list[Any] = [
+            x.new_cache(batch, dtype=dtype, capacity=capacity) for x in self.blocks
+        ]
+        return tuple(caches)
 
     def _parts(self, source: Source) -> Mapping[str, Module]:
-        return self._parts_with(self._final_norm, source)
-
-    def _parts_with(self, final_norm: LayerNorm | None, source: Source) -> Mapping[str, Module]:
-        name = "layers" if source == "torch" else "blocks"
-        parts: dict[str, Module] = {f"{name}.{i}.": block for i, block in enumerate(self.blocks)}
-        return parts | {_final_norm_name(source): final_norm} if final_norm else parts
-
-    def _final_norm_for(
-        self, prefix: str, source: Source, given: Mapping[str, Any]
-    ) -> LayerNorm | None:
-        model = self.blocks[0]._norms[0]
-        names = model._shapes(prefix + _final_norm_name(source), source, given)
-        return LayerNorm(model.size, eps=model.eps) if names.keys() & given.keys() else None
-
-    def _shapes(self, prefix: str, source: Source, given: Mapping[str, Any]) -> Shapes:
-        parts = self._parts_with(self._final_norm_for(prefix, source, given), source)
-        return shapes_of(parts, prefix, source, given)
-
-    def _load(self, prefix: str, source: Source, params: Mapping[str, Array]) -> None:
-        self._final_norm = self._final_norm_for(prefix, source, params)
-        super()._load(prefix, source, params)
+        name, norm = ("layers", "norm.") if source == "torch" else ("blocks", "final_layernorm.")
+        return {**{f"{name}.{i}.": x for i, x in enumerate(self.blocks)}, norm: self._norm}
 
 
-def _final_norm_name(source: Source) -> str:
-    return "norm." if source == "torch" else "final_layernorm."
-
-
-class TransformerEncoder(_Stack[TransformerEncoderLayer]):
+@differs_from_torch("hidden_act", "norm_first")
+@dataclass(eq=False, repr=False)
+class TransformerEncoder(_Stack[TransformerEncoderLayer, KVCache]):
     """`num_layers` encoder layers. `lambda_func`, `offset` and `parallel_config` are ignored."""
 
-    @differs_from_torch("hidden_act", "norm_first")
-    def __init__(
-        self,
-        num_layers: int,
-        hidden_size: int,
-        ffn_hidden_size: int,
-        seq_length: int | None = None,
-        num_heads: int | None = None,
-        attention_dropout_rate: float = 0.1,
-        hidden_dropout_rate: float = 0.1,
-        hidden_act: str = "gelu",
-        post_layernorm_residual: bool = False,
-        lambda_func: object = None,
-        offset: int = 0,
-        parallel_config: object = None,
-        *,
-        layer_norm_eps: float = 1e-5,
-        norm_first: bool = True,
-    ) -> None:
-        sizes = hidden_size, ffn_hidden_size, checks.integer("num_heads", num_heads), seq_length
-        options = attention_dropout_rate, hidden_dropout_rate, post_layernorm_residual, hidden_act
-        norms = {"layer_norm_eps": layer_norm_eps, "norm_first": norm_first}
-        self._build(num_layers, TransformerEncoderLayer, *sizes, *options, **norms)
+    hidden_act: str = "gelu"
+    post_layernorm_residual: bool = False
+    lambda_func: object = None
+    offset: int = 0
+    parallel_config: object = None
 
+    def __post_init__(self) -> None:
+        self._build(TransformerEncoderLayer)
+
+    @documents(CallOptions)
     def __call__(
         self,
         hidden_states: ArrayLike,
         attention_mask: ArrayLike | None = None,
         layer_past: object = None,
         *,
-        lengths: ArrayLike | None = None,
-        offsets: ArrayLike | None = None,
-        causal: bool = False,
-        window: Window = None,
         cache: tuple[KVCache, ...] | None = None,
+        **options: Unpack[CallOptions],
     ) -> tuple[Array, Presents]:
         """Return (output, each layer's (keys, values))."""
         x, mask = ("hidden_states", hidden_states), ("attention_mask", attention_mask)
-        return encode(
-            self.blocks, self._final_norm, x, mask, (lengths, offsets), causal, window, cache
-        )
-
-    def new_cache(
-        self, batch: int, *, dtype: DTypeLike = "float32", capacity: int = 0
-    ) -> tuple[KVCache, ...]:
-        """An empty cache for each layer, to pass to each step of decoding."""
-        return tuple(
-            block.new_cache(batch, dtype=dtype, capacity=capacity) for block in self.blocks
-        )
+        return run(self.blocks, self._norm.loaded, x, mask, checked(options, CallOptions), cache)
 
 
-class TransformerDecoder(_Stack[TransformerDecoderLayer]):
+@differs_from_torch("hidden_act", "norm_first")
+@dataclass(eq=False, repr=False)
+class TransformerDecoder(_Stack[TransformerDecoderLayer, DecoderCache]):
     """`num_layers` decoder layers. `lambda_func`, `offset` and `parallel_config` are ignored."""
 
-    @differs_from_torch("hidden_act", "norm_first")
-    def __init__(
-        self,
-        num_layers: int,
-        hidden_size: int,
-        ffn_hidden_size: int,
-        seq_length: int | None = None,
-        num_heads: int | None = None,
-        attention_dropout_rate: float = 0.1,
-        hidden_dropout_rate: float = 0.1,
-        post_layernorm_residual: bool = False,
-        hidden_act: str = "gelu",
-        lambda_func: object = None,
-        offset: int = 0,
-        parallel_config: object = None,
-        *,
-        layer_norm_eps: float = 1e-5,
-        norm_first: bool = True,
-    ) -> None:
-        sizes = hidden_size, ffn_hidden_size, checks.integer("num_heads", num_heads), seq_length
-        options = attention_dropout_rate, hidden_dropout_rate, post_layernorm_residual, hidden_act
-        norms = {"layer_norm_eps": layer_norm_eps, "norm_first": norm_first}
-        self._build(num_layers, TransformerDecoderLayer, *sizes, *options, **norms)
+    post_layernorm_residual: bool = False  # MindSpore has these two the other way round in encoders
+    hidden_act: str = "gelu"
+    lambda_func: object = None
+    offset: int = 0
+    parallel_config: object = None
 
+    def __post_init__(self) -> None:
+        self._build(TransformerDecoderLayer)
+
+    @documents(DecoderOptions)
     def __call__(
         self,
         hidden_states: ArrayLike,
@@ -146,72 +128,44 @@ class TransformerDecoder(_Stack[TransformerDecoderLayer]):
         memory_mask: ArrayLike | None = None,
         layer_past: object = None,
         *,
-        lengths: ArrayLike | None = None,
-        offsets: ArrayLike | None = None,
-        memory_lengths: ArrayLike | None = None,
-        memory_offsets: ArrayLike | None = None,
-        causal: bool = False,
-        window: Window = None,
         cache: tuple[DecoderCache, ...] | None = None,
+        **options: Unpack[DecoderOptions],
     ) -> tuple[Array, Presents]:
         """Return (output, each layer's cross (keys, values)), as `TransformerDecoderLayer` does."""
         x, mask = ("hidden_states", hidden_states), ("attention_mask", attention_mask)
-        own = x, mask, (lengths, offsets), causal, window, cache
-        memory = ("encoder_output", encoder_output), memory_mask, (memory_lengths, memory_offsets)
-        return decode(self.blocks, self._final_norm, *own, *memory)
-
-    def new_cache(
-        self, batch: int, *, dtype: DTypeLike = "float32", capacity: int = 0
-    ) -> tuple[DecoderCache, ...]:
-        """Empty caches for each layer, to pass to each step of decoding."""
-        return tuple(
-            block.new_cache(batch, dtype=dtype, capacity=capacity) for block in self.blocks
-        )
+        given, memory = checked(options, DecoderOptions), ("encoder_output", encoder_output)
+        return run(self.blocks, self._norm.loaded, x, mask, given, cache, memory, memory_mask)
 
 
-class Transformer(Module):
+@differs_from_torch("num_heads", "hidden_act", "norm_first")
+@dataclass(eq=False, repr=False)
+class Transformer(NormSettings):
     """An encoder and, unless `decoder_layers` is 0, a decoder.
 
     To decode step by step, call `encoder` once and then `decoder` with its cache.
     """
 
-    @differs_from_torch("num_heads", "hidden_act", "norm_first")
-    def __init__(
-        self,
-        hidden_size: int,
-        ffn_hidden_size: int,
-        src_seq_length: int | None = None,
-        tgt_seq_length: int | None = None,
-        encoder_layers: int = 3,
-        decoder_layers: int = 3,
-        num_heads: int = 2,
-        attention_dropout_rate: float = 0.1,
-        hidden_dropout_rate: float = 0.1,
-        hidden_act: str = "gelu",
-        post_layernorm_residual: bool = False,
-        lambda_func: object = None,
-        parallel_config: object = None,
-        *,
-        layer_norm_eps: float = 1e-5,
-        norm_first: bool = True,
-    ) -> None:
-        shared: dict[str, Any] = {
-            "hidden_size": hidden_size,
-            "ffn_hidden_size": ffn_hidden_size,
-            "num_heads": num_heads,
-            "attention_dropout_rate": attention_dropout_rate,
-            "hidden_dropout_rate": hidden_dropout_rate,
-            "hidden_act": hidden_act,
-            "post_layernorm_residual": post_layernorm_residual,
-            "layer_norm_eps": layer_norm_eps,
-            "norm_first": norm_first,
-        }
-        self.encoder = TransformerEncoder(
-            checks.integer("encoder_layers", encoder_layers, 1), **shared
-        )
-        has_decoder = checks.integer("decoder_layers", decoder_layers, 0) > 0
-        self.decoder = TransformerDecoder(decoder_layers, **shared) if has_decoder else None
+    hidden_size: int
+    ffn_hidden_size: int
+    src_seq_length: int | None = None
+    tgt_seq_length: int | None = None
+    encoder_layers: int = 3
+    decoder_layers: int = 3
+    num_heads: int = 2
+    attention_dropout_rate: float = 0.1
+    hidden_dropout_rate: float = 0.1
+    hidden_act: str = "gelu"
+    post_layernorm_residual: bool = False
+    lambda_func: object = None
+    parallel_config: object = None
 
+    def __post_init__(self) -> None:
+        encoders = checks.integer("encoder_layers", self.encoder_layers, 1)
+        decoders = checks.integer("decoder_layers", self.decoder_layers, 0)
+        self.encoder = _part_of(self, TransformerEncoder, encoders)
+        self.decoder = _part_of(self, TransformerDecoder, decoders) if decoders else None
+
+    @documents(TransformerOptions)
     def __call__(
         self,
         encoder_inputs: ArrayLike,
@@ -219,34 +173,25 @@ class Transformer(Module):
         decoder_inputs: ArrayLike | None = None,
         decoder_masks: ArrayLike | None = None,
         memory_mask: ArrayLike | None = None,
-        *,
-        lengths: ArrayLike | None = None,
-        offsets: ArrayLike | None = None,
-        decoder_lengths: ArrayLike | None = None,
-        decoder_offsets: ArrayLike | None = None,
-        causal: bool = False,
-        window: Window = None,
+        **options: Unpack[TransformerOptions],
     ) -> tuple[Array, Presents, Presents | None]:
         """Return (output, the encoder's presents, the decoder's or None).
 
         `lengths` divides the encoder's input. `causal` and `window` apply to the self-attention of
         the last stack: the decoder, if there is one.
         """
-        encoder, decoder, source = self.encoder, self.decoder, (lengths, offsets)
+        encoder, decoder, given = self.encoder, self.decoder, checked(options, TransformerOptions)
         if (decoder is None) != (decoder_inputs is None):
             raise ValueError("decoder_inputs must be given exactly when there are decoder layers")
         x, mask = ("encoder_inputs", encoder_inputs), ("encoder_masks", encoder_masks)
-        causal_and_window = (causal, window) if decoder is None else (False, None)
-        memory, presents = encode(
-            encoder.blocks, encoder._final_norm, x, mask, source, *causal_and_window, None
-        )
+        encoding = given if decoder is None else given | {"causal": False, "window": None}
+        encoded, presents = run(encoder.blocks, encoder._norm.loaded, x, mask, encoding, None)
         if decoder is None:
-            return memory, presents, None
+            return encoded, presents, None
         target, mask = ("decoder_inputs", decoder_inputs), ("decoder_masks", decoder_masks)
-        own = target, mask, (decoder_lengths, decoder_offsets), causal, window, None
-        cross = ("encoder_inputs", memory), memory_mask, source
-        y, decoder_presents = decode(decoder.blocks, decoder._final_norm, *own, *cross)
-        return y, presents, decoder_presents
+        cross = ("encoder_inputs", encoded), memory_mask, ("decoder_", "")
+        y, later = run(decoder.blocks, decoder._norm.loaded, target, mask, given, None, *cross)
+        return y, presents, later
 
     def _parts(self, source: Source) -> Mapping[str, Module]:
         stacks = {"encoder.": self.encoder, "decoder.": self.decoder}

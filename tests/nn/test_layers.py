@@ -355,10 +355,9 @@ def test_copies_give_the_same_bits(rng, kind):
             assert repr(other) == repr(layer)
 
 
-def test_a_pickle_keeps_an_eps_that_was_set():
-    norm = nn.LayerNorm(2)
-    norm.eps = 3
-    assert pickle.loads(pickle.dumps(norm))([[-1.0, 1.0]]).tolist() == [[-0.5, 0.5]]
+def test_eps_cannot_be_set_to_no_effect():
+    with pytest.raises(AttributeError):
+        nn.LayerNorm(2).eps = 3
 
 
 def test_pickles_and_live_layers_cross_targets(isa, rng):
