@@ -42,9 +42,28 @@ def changes(method: Method) -> Method:
 
 def changing_all(owners: Sequence[Any], work: Callable[[], Result]) -> Result:
     """Run `work` with every owner's lock. One order for all callers rules out a deadlock."""
-    for owner in sorted(owners, key=id):
-        work = functools.partial(_holding, owner, work)
-    return work()
+    for owner in owners:
+        if owner._guard.lock._is_owned():
+            _refuse_to_nest(owner)
+    locks = [owner._guard.lock for owner in sorted(owners, key=id)]
+    try:
+        try:
+            for lock in locks:
+                lock.acquire()
+            for owner in owners:
+                if owner._guard.is_half_changed:
+                    _refuse(owner)
+            return work()
+        finally:
+            _release(locks)
+    finally:
+        _release(locks)  # any that are left, if an interrupt came during the first attempt
+
+
+def _release(locks: Sequence[Any]) -> None:
+    for lock in locks:
+        if lock._is_owned():
+            lock.release()
 
 
 def _guarded(method: Method, may_nest: bool) -> Method:
@@ -52,19 +71,18 @@ def _guarded(method: Method, may_nest: bool) -> Method:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         guard = self._guard
         if not may_nest and guard.lock._is_owned():
-            raise RuntimeError(
-                f"a {type(self).__name__} cannot be changed from inside one of its own calls, "
-                "as by a signal handler"
-            )
+            _refuse_to_nest(self)
         # On one line, a tracer or a debugger has no place to raise just before the release.
         with guard.lock: return (_refuse if guard.is_half_changed else method)(self, *args, **kwargs)  # noqa: E501, E701  # fmt: skip
 
     return cast("Method", call)
 
 
-@changes
-def _holding(owner: object, work: Callable[[], Result]) -> Result:
-    return work()
+def _refuse_to_nest(owner: object) -> NoReturn:
+    raise RuntimeError(
+        f"a {type(owner).__name__} cannot be changed from inside one of its own calls, "
+        "as by a signal handler"
+    )
 
 
 def _refuse(owner: object, /, *args: Any, **kwargs: Any) -> NoReturn:

@@ -279,3 +279,15 @@ def test_a_child_does_not_wait_for_a_thread_that_it_lacks():
                 os._exit(2)
         forked.set()
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_step_may_hold_more_caches_than_python_may_nest_calls():
+    decoder = nn.TransformerDecoder(sys.getrecursionlimit() // 2, 4, 4, num_heads=2)
+    stepped = decoder(TOKENS, None, TOKENS, cache=decoder.new_cache(2))[0]
+    assert_same_bits(stepped, decoder(TOKENS, None, TOKENS)[0])
+
+
+def test_a_step_is_refused_from_inside_a_call_on_one_of_its_caches():
+    cache = started(ENCODER)
+    with cache[1]._guard.lock, pytest.raises(RuntimeError, match="inside one of its own calls"):
+        ENCODER(TOKENS, cache=cache)
