@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, TypedDict
+from typing import TYPE_CHECKING, Annotated, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -19,13 +18,12 @@ from fastattn.cache import KVCache
 from fastattn.cache._contiguous import as_one_step
 from fastattn.fused._options import DenseOptions
 from fastattn.fused._visibility import Window
-from fastattn.nn._module import Module, Shapes, Source
+from fastattn.nn._module import Module, Named, Shapes, Source
 from fastattn.nn._rowwise import Linear, Projection, activations, as_rows
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-Named = tuple[str, Any]  # an argument, with the name that the caller knows it by
 Present = tuple[Array, Array]
 Caches = Sequence[KVCache | None]
 
@@ -44,34 +42,22 @@ class AttentionOptions(CallOptions, total=False):
     kv_offsets: Annotated[ArrayLike | None, Option("Likewise.")]
 
 
-@dataclass(slots=True)
 class Tokens:
     """An input, which is padded, (batch, length, width), or packed, (tokens, width)."""
 
-    name: str
-    rows: Array
-    shape: tuple[int, ...]
-    split: Split
-
-    @classmethod
-    def of(cls, named: Named, width: int, options: Options, prefix: str = "") -> Tokens:
+    def __init__(self, named: Named, width: int, options: Options, prefix: str = "") -> None:
         """It is packed if the options `{prefix}lengths` or `{prefix}offsets` divide it."""
-        name, array = named[0], activations(*named, width)
+        array = activations(*named, width)
+        self.name, self.rows, self.shape = named[0], as_rows(array), array.shape
         lengths, offsets = options.get(prefix + "lengths"), options.get(prefix + "offsets")
         is_packed = lengths is not None or offsets is not None
         if array.ndim != (2 if is_packed else 3):
             packed = f"(tokens, {width}) with {prefix}lengths or {prefix}offsets"
-            raise checks.wrong_shape(name, array, f"(batch, length, {width}), or {packed}")
+            raise checks.wrong_shape(self.name, array, f"(batch, length, {width}), or {packed}")
         if is_packed:
-            split = splits.split_rows(len(array), lengths, offsets, prefix)
+            self.split = splits.split_rows(len(array), lengths, offsets, prefix)
         else:
-            split = _even_split(*array.shape[:2])
-        return cls(name, as_rows(array), array.shape, split)
-
-    def emptied(self, name: str) -> Tokens:
-        """A padded input with as many sequences, and no tokens in them."""
-        batch = self.split.count
-        return Tokens(name, self.rows[:0], (batch, 0, self.shape[-1]), _even_split(batch, 0))
+            self.split = _even_split(*array.shape[:2])
 
     def shaped(self, rows: Array) -> Array:
         return np.ascontiguousarray(rows).reshape(self.shape)
@@ -202,11 +188,11 @@ class MultiHeadAttention(Module):
         With a `cache`, its keys and values are appended, and the queries attend to the whole cache.
         """
         given, heads = checked(options, AttentionOptions), self.num_heads
-        x = memory = Tokens.of(("from_tensor", from_tensor), self.hidden_size, given)
+        x = memory = Tokens(("from_tensor", from_tensor), self.hidden_size, given)
         keys = from_tensor if to_tensor is None else to_tensor
         prefix = "kv_" if "kv_lengths" in given or "kv_offsets" in given else ""
         if prefix or keys is not from_tensor:
-            memory = Tokens.of(("to_tensor", keys), self.hidden_size, given, prefix)
+            memory = Tokens(("to_tensor", keys), self.hidden_size, given, prefix)
         if cache is not None:
             self._check_caches([cache], x)
 

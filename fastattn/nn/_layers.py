@@ -4,26 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
+import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastattn._blocks import Norm
 from fastattn._core import checks
-from fastattn._core.checks import Array
+from fastattn._core.checks import FLOAT32, Array
 from fastattn._core.options import Option, Options, checked, documents
 from fastattn.cache import KVCache
 from fastattn.cache._contiguous import as_one_step
-from fastattn.nn._attention import (
-    Caches,
-    CallOptions,
-    MultiHeadAttention,
-    Named,
-    Present,
-    Scope,
-    Tokens,
-)
-from fastattn.nn._module import Module, Source, differs_from_torch
+from fastattn.nn._attention import Caches, CallOptions, MultiHeadAttention, Present, Scope, Tokens
+from fastattn.nn._module import Module, Named, Source, differs_from_torch
 from fastattn.nn._rowwise import FeedForward, LayerNorm, checked_eps
 
 if TYPE_CHECKING:
@@ -100,11 +94,8 @@ class Layer(NormSettings):
 
     def _parts(self, source: Source) -> Mapping[str, Module]:
         names = self._TORCH_NAMES if source == "torch" else self._NAMES
-        blocks = zip(names, self._norms, [*self._attentions, self._output], strict=True)
-        parts: dict[str, Module] = {}
-        for (norm_name, block_name), norm, block in blocks:
-            parts |= {norm_name: norm, block_name: block}
-        return parts
+        pairs = zip(self._norms, [*self._attentions, self._output], strict=True)
+        return dict(zip(chain(*names), chain(*pairs), strict=True))
 
 
 class TransformerEncoderLayer(Layer):
@@ -191,18 +182,18 @@ def run(
     """
     attention, per_layer = layers[0]._attentions[0], len(layers[0]._attentions)
     width, heads = attention.hidden_size, attention.num_heads
-    tokens = Tokens.of(x, width, options, prefixes[0])
+    tokens = Tokens(x, width, options, prefixes[0])
 
     def step(caches: Caches) -> tuple[Array, Presents]:
         scopes = [Scope(tokens, tokens, heads, mask, options, caches[::per_layer])]
         if memory is not None:
             name, value = memory
             if caches[1] is not None and caches[1].lengths.any():  # it holds the memory already
-                keys = tokens.emptied(name)
+                keys = Tokens((name, np.empty((tokens.split.count, 0, width), FLOAT32)), width, {})
             elif value is None:
                 raise ValueError(f"{name} must be given until a cache holds it, got None")
             else:
-                keys = Tokens.of(memory, width, options, prefixes[1])
+                keys = Tokens(memory, width, options, prefixes[1])
             scopes.append(
                 Scope(tokens, keys, heads, ("memory_mask", memory_mask), {}, caches[1::2])
             )

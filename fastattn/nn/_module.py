@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Source: TypeAlias = Literal["fastattn", "mindspore", "torch"]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
+Named: TypeAlias = tuple[str, Any]  # an argument, with the name that the caller knows it by
 Class = TypeVar("Class", bound="type[Module]")
 
 # Arguments that have no effect. Their values may not pickle, so a pickle leaves them out.
@@ -101,11 +102,8 @@ class Module:
     # A pickle holds only what is public, and so neither a packed layout nor a private name.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            "format": PICKLE_FORMAT,
-            "arguments": self._named_arguments(),
-            "params": self.state_dict(),
-        }
+        arguments, params = self._named_arguments(), self.state_dict()
+        return {"format": PICKLE_FORMAT, "arguments": arguments, "params": params}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(self, state)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal, TypeGuard
 
@@ -45,20 +45,6 @@ def activations(name: str, value: ArrayLike, width: int) -> Array:
 def as_rows(array: Array) -> Array:
     """Merge the leading axes."""
     return array.reshape(-1, array.shape[-1])
-
-
-def write_rows(
-    kernel: Callable[[Array], object],
-    out: Array | None,
-    shape: tuple[int, ...],
-    inputs: Sequence[Array],
-    *,
-    in_place: bool = False,
-) -> Array:
-    """Have `kernel` fill the rows of a result of any rank."""
-    result = Output(out, shape, FLOAT32, inputs, in_place=in_place, dense=len(shape) > 2)
-    kernel(as_rows(result.buffer))
-    return result.finish()
 
 
 class Linear(Leaf):
@@ -124,8 +110,9 @@ class Linear(Leaf):
             inputs.append(activations("residual", residual, self.out_features))
             checks.expect_shape("residual", inputs[1], shape, "the result's")
             added = as_rows(inputs[1])
-        rows = as_rows(array)
-        return write_rows(lambda result: self._block(rows, added, result), out, shape, inputs)
+        result = Output(out, shape, FLOAT32, inputs, dense=len(shape) > 2)
+        self._block(as_rows(array), added, as_rows(result.buffer))
+        return result.finish()
 
     @cached_property
     def _block(self) -> _blocks.Linear:
@@ -178,7 +165,7 @@ class FeedForward(Module):
         """Map x, of shape (..., hidden_size)."""
         array = activations("x", x, self.hidden_size)
         rows = as_rows(array)
-        return write_rows(lambda out: self._forward(rows, None, out), None, array.shape, [])
+        return self._forward(rows, None, np.empty(rows.shape, FLOAT32)).reshape(array.shape)
 
     def _forward(self, x: Array, residual: Array | None, out: Array | None = None) -> Array:
         return self._projection._block(self._mapping._block(x), residual, out)
@@ -202,9 +189,8 @@ class _Norm(Leaf):
     def __init__(self, size: int, *, eps: float = 1e-5) -> None:
         self.size = checks.integer("size", size, 1)
         beta = np.zeros(self.size) if self._KIND == "layer" else None
-        self._block = _blocks.Norm(
-            self._KIND, np.ones(self.size), beta, eps=checked_eps("eps", eps)
-        )
+        eps = checked_eps("eps", eps)
+        self._block = _blocks.Norm(self._KIND, np.ones(self.size), beta, eps=eps)
 
     @property
     def eps(self) -> float:
@@ -215,10 +201,9 @@ class _Norm(Leaf):
         if out is None and is_plain(x) and x.shape[1:] == (self.size,):  # as in a decoding step
             return self._block(x, np.empty_like(x))
         array = activations("x", x, self.size)
-        rows = as_rows(array)
-        return write_rows(
-            lambda result: self._block(rows, result), out, array.shape, [array], in_place=True
-        )
+        result = Output(out, array.shape, FLOAT32, [array], in_place=True, dense=array.ndim > 2)
+        self._block(as_rows(array), as_rows(result.buffer))
+        return result.finish()
 
     def _shapes(self, source: Source) -> Shapes:
         names = ("weight", "bias") if source == "torch" else ("gamma", "beta")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -56,10 +56,11 @@ class _Stack(NormSettings, Generic[Block, Cache]):
     num_heads: int | None = None
     attention_dropout_rate: float = 0.1
     hidden_dropout_rate: float = 0.1
+    _LAYER: ClassVar[Any]
 
-    def _build(self, kind: type[Block]) -> None:
+    def __post_init__(self) -> None:
         count = checks.integer("num_layers", self.num_layers, 1)
-        self.blocks: tuple[Block, ...] = tuple(_part_of(self, kind) for _ in range(count))
+        self.blocks: tuple[Block, ...] = tuple(_part_of(self, self._LAYER) for _ in range(count))
         self._norm = OptionalNorm(self.hidden_size, eps=self.layer_norm_eps)
 
     def new_cache(
@@ -86,9 +87,7 @@ class TransformerEncoder(_Stack[TransformerEncoderLayer, KVCache]):
     lambda_func: object = None
     offset: int = 0
     parallel_config: object = None
-
-    def __post_init__(self) -> None:
-        self._build(TransformerEncoderLayer)
+    _LAYER = TransformerEncoderLayer
 
     @documents(CallOptions)
     def __call__(
@@ -115,9 +114,7 @@ class TransformerDecoder(_Stack[TransformerDecoderLayer, DecoderCache]):
     lambda_func: object = None
     offset: int = 0
     parallel_config: object = None
-
-    def __post_init__(self) -> None:
-        self._build(TransformerDecoderLayer)
+    _LAYER = TransformerDecoderLayer
 
     @documents(DecoderOptions)
     def __call__(

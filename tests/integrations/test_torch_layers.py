@@ -80,6 +80,13 @@ def test_trainable_parameters_of_any_type(name, sizes, dtype):
     assert_agrees(ours(SOURCE), theirs.float()(torch.tensor(SOURCE)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_linear_map_from_trainable_tensors(dtype):
+    theirs = torch.nn.Linear(WIDTH, 7, dtype=dtype)
+    ours = nn.Linear.from_weights(theirs.weight, theirs.bias)
+    assert_agrees(ours(SOURCE), theirs.float()(torch.tensor(SOURCE)))
+
+
 STATED = {"hidden_act": "relu", "norm_first": False}
 
 

@@ -1,6 +1,7 @@
 """The transformer layers, against MindSpore's results and against their own other forms."""
 
 import copy
+import inspect
 import json
 import pickle
 from pathlib import Path
@@ -332,6 +333,14 @@ def test_every_fault_of_a_state_dict_is_listed_and_nothing_changes(rng):
 def test_a_flag_that_has_no_truth_is_refused_by_name(name):
     with pytest.raises(TypeError, match=f"{name} must be True or False"):
         nn.TransformerEncoder(1, 4, 4, num_heads=2, **{name: np.ones(2)})
+
+
+@pytest.mark.parametrize("kind", [*SELF_ATTENDING, *DECODING, "transformer"])
+def test_options_are_shown_and_a_misspelt_one_is_refused(kind):
+    layer = MAKERS[kind]()
+    assert {"lengths", "causal", "window"} <= inspect.signature(layer).parameters.keys()
+    with pytest.raises(TypeError, match="casual"):
+        layer(X, casual=True)
 
 
 def test_unequal_batches_are_refused_by_name():

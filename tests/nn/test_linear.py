@@ -327,3 +327,43 @@ def test_layer_norm_keeps_rows_apart(rng):
     assert not y[0].any()
     assert np.isnan(y[1:3]).all()
     assert_same_bits(y[3], layer(x[3]))
+
+
+@pytest.mark.parametrize("quantize", [None, "int16", "int8"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_from_weights_equals_loading_them(has_bias, dtype, quantize):
+    rng = np.random.default_rng(0)
+    x, params = normal(rng, (5, 130)), {"weight": normal(rng, (130, 140)).astype(dtype).T}
+    if has_bias:
+        params["bias"] = normal(rng, (140,))
+    loaded = Linear(130, 140, bias=has_bias, quantize=quantize)
+    loaded.load_state_dict(params)
+    made = Linear.from_weights(**params, quantize=quantize)
+    for array in params.values():
+        array[...] = 0  # the layer has its own copy
+    assert_same_bits(made(x), loaded(x))
+    assert_same_bits(pickle.loads(pickle.dumps(made))(x), loaded(x))
+
+
+def test_from_weights_packs_once(monkeypatch):
+    packed, pack = [], Linear._packed
+    monkeypatch.setattr(Linear, "_packed", lambda *args: packed.append(1) or pack(*args))
+    assert Linear.from_weights([[1.0, 2.0]], [0.5])([3.0, 4.0]).tolist() == [11.5]
+    assert len(packed) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "name"),
+    [
+        ({"weight": np.ones(3)}, ValueError, "weight"),
+        ({"weight": np.ones((0, 3))}, ValueError, "weight"),
+        ({"weight": np.ones((2, 3), int)}, TypeError, "weight"),
+        ({"weight": np.ones((2, 3)), "bias": np.ones(3)}, ValueError, "bias"),
+        ({"weight": np.full((2, 3), np.nan), "quantize": "int8"}, ValueError, "weight"),
+        ({"weight": np.ones((2, 3)), "quantize": "int4"}, ValueError, "quantize"),
+    ],
+)
+def test_from_weights_refuses_by_name(arguments, error, name):
+    with pytest.raises(error, match=f"{name} must"):
+        Linear.from_weights(**arguments)
