@@ -1,7 +1,5 @@
 """Finding a checkpoint's files: in a folder, in the Hugging Face cache, or on the hub."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -14,7 +12,7 @@ from huggingface_hub import constants
 
 from fastattn.models._values import Values
 
-Location: TypeAlias = "str | os.PathLike[str]"
+Location: TypeAlias = str | os.PathLike[str]
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 # The hub's first models have no owner.
@@ -37,7 +35,6 @@ class Checkpoint:
     def __init__(
         self,
         location: Location,
-        *,
         default_owner: str,
         revision: str | None,
         subfolder: str | None,
@@ -82,8 +79,9 @@ class Checkpoint:
     def find(self, file: str, *, rare: bool = False) -> Path | None:
         """Where `file` is, or None if the checkpoint has none.
 
-        A `rare` file is one that few checkpoints have, and that loaders fetch along with the
-        usual ones. If the cache holds those and knows nothing of this one, it counts as absent.
+        Few checkpoints have a `rare` file, and every library that uses one downloads it together
+        with the usual files. So if those were all cached, and the cache has no record of this one,
+        it is taken to be absent, and the hub is not asked.
         """
         file = (self._subfolder / file).as_posix()
         if Path(file).is_absolute() or ".." in Path(file).parts:
@@ -96,7 +94,9 @@ class Checkpoint:
         if self._offline:
             raise FileNotFoundError(
                 f"{self.name} {'has' if exists else 'may have'} a {file} that is not in the cache; "
-                "load the model once by its name with downloads on, or `hf download` all of it"
+                "load the model once by its name with downloads on, or `hf download` all of it. "
+                f"With no network, if you know that nothing is missing, copy {self._root} to a "
+                "plain folder (`cp -rL`) and load that"
             )
         return self._download(file)
 
@@ -110,12 +110,10 @@ class Checkpoint:
         return ValueError(f"{path} is cut off or damaged ({reason}); {advice}")
 
     def values(self, file: str, *, optional: bool = False, rare: bool = False) -> Values:
-        contents = self.json(file, optional=optional, rare=rare)
+        contents = self.json(file, dict, optional=optional, rare=rare)
         return Values(str(self._root / self._subfolder / file), contents)
 
-    def json(
-        self, file: str, kind: type = dict, *, optional: bool = False, rare: bool = False
-    ) -> Any:
+    def json(self, file: str, kind: type, *, optional: bool, rare: bool = False) -> Any:
         """The contents of a JSON file. An optional or rare one that is absent counts as empty."""
         path = self.find(file, rare=rare) if optional or rare else self.require(file)
         if path is None:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn._core.checks import Array, flag, integer
+from fastattn._core.checks import Array, flag
+from fastattn._core.options import Option, Options, checked, documents
+from fastattn.models import _pooling
 from fastattn.models._architectures.base import Architecture
-from fastattn.models._checkpoint import Checkpoint
 from fastattn.models._loader import Loader
 from fastattn.models._model import Model
-from fastattn.models._pooling import ACTIVATIONS, normalized, pool, without_prefix
+from fastattn.models._pooling import ACTIVATIONS, MEASURES, normalized, pool, without_prefix
 from fastattn.models._settings import embedder_settings
-from fastattn.models._similarity import MEASURES, similarity
-from fastattn.models._text import Batch, batches, checked_text, gathered, numbered, reported
+from fastattn.models._text import Batch, Running, checked_text, gathered, numbered, positive
 from fastattn.models._truncation import encoded
 from fastattn.models._values import NAMED_TEXTS, TEXT, Json, Values, supported
 
@@ -26,25 +26,19 @@ if TYPE_CHECKING:
 _ROLES = ("query", "document")  # prompts that are empty unless the checkpoint gives them
 
 
-class _Options(TypedDict, total=False):
-    """The keywords of `encode`."""
-
-    prompt_name: str | None
-    prompt: str | None
-    normalize: bool | None
-    truncate_dim: int | None
-    normalize_embeddings: bool
-    progress: bool
-    show_progress_bar: bool | None
-    batch_size: int
-    convert_to_numpy: bool
+class _Encoding(Running, total=False):
+    prompt_name: Annotated[str | None, Option("Which of `prompts` goes before each text.")]
+    prompt: Annotated[str | None, Option("What goes before each text.", checked_text)]
+    normalize: Annotated[bool | None, Option("Scale to unit length, before truncating.", flag)]
+    truncate_dim: Annotated[int | None, Option("Keep only this many leading features.", positive)]
+    normalize_embeddings: Annotated[bool, Option("Scale to unit length at the end.", flag, False)]
 
 
-def _setting(key: str, checked: Callable[[Any], object], doc: str) -> Any:
+def _setting(key: str, check: Callable[[Any], object], doc: str) -> Any:
     """An attribute that is kept among the model's settings, and so in its pickle."""
 
     def assign(model: Model, value: object) -> None:
-        settings = model._settings | {key: checked(value)}
+        settings = model._settings | {key: check(value)}
         model._description = model._description | {"settings": settings}
 
     return property(lambda model: model._settings[key], assign, doc=doc)
@@ -60,6 +54,7 @@ class Embedder(Model):
     """A sentence-transformers model: tokenizer, transformer, pooling, dense maps, normalising."""
 
     _texts_per_item = 1
+    _read_settings = staticmethod(embedder_settings)
 
     prompts = _setting("prompts", _checked_prompts, "What may go before a text, by name.")
     default_prompt_name = _setting(
@@ -69,7 +64,7 @@ class Embedder(Model):
     )
     truncate_dim = _setting(
         "truncate_dim",
-        lambda width: None if width is None else integer("truncate_dim", width, 1),
+        lambda width: None if width is None else positive("truncate_dim", width),
         "How many leading features `encode` keeps by default, or None for all.",
     )
     similarity_fn_name = _setting(
@@ -78,44 +73,40 @@ class Embedder(Model):
         "The measure that `similarity` uses.",
     )
 
-    def encode(
-        self,
-        texts: str | Iterable[str],
-        *,
-        prompt_name: str | None = None,
-        prompt: str | None = None,
-        normalize: bool | None = None,
-        truncate_dim: int | None = None,
-        normalize_embeddings: bool = False,
-        progress: bool = False,
-        show_progress_bar: bool | None = None,
-        batch_size: int = 32,
-        convert_to_numpy: bool = True,
-    ) -> Array:
+    @documents(_Encoding)
+    def encode(self, texts: str | Iterable[str], **options: Unpack[_Encoding]) -> Array:
         """Float32 embeddings, (texts, width), or (width,) for one str.
 
         Texts are read a batch at a time, and each is cut to `max_length` tokens. None means the
         model's setting.
-
-        Args:
-            prompt_name: Which of the checkpoint's prompts goes before each text.
-            prompt: What goes before each text.
-            normalize: Scale to unit length, before `truncate_dim`.
-            truncate_dim: Keep only this many leading features.
-            normalize_embeddings: Scale to unit length, after `truncate_dim`.
-            progress: Show a bar on standard error, as `show_progress_bar` does.
-            batch_size: Has no effect: batches are filled by their tokens.
-            convert_to_numpy: Must be True.
         """
-        prefix, modes = self._prompt(prompt_name, prompt), self._settings["pooling"]
+        return self._encode(texts, None, checked(options, _Encoding))
+
+    @documents(_Encoding)
+    def encode_query(self, texts: str | Iterable[str], **options: Unpack[_Encoding]) -> Array:
+        """`encode`, by default with the checkpoint's "query" prompt."""
+        return self._encode(texts, "query", checked(options, _Encoding))
+
+    @documents(_Encoding)
+    def encode_document(self, texts: str | Iterable[str], **options: Unpack[_Encoding]) -> Array:
+        """`encode`, by default with the checkpoint's "document" prompt."""
+        return self._encode(texts, "document", checked(options, _Encoding))
+
+    def similarity(self, a: ArrayLike, b: ArrayLike) -> Array:
+        """(rows of a, rows of b), by the checkpoint's measure: cosine unless it names another."""
+        return _pooling.similarity(self.similarity_fn_name, a, b)
+
+    def get_embedding_dimension(self) -> int:
+        """The width of what `encode` gives by default."""
+        return min(self._width, self.truncate_dim or self._width)
+
+    get_sentence_embedding_dimension = get_embedding_dimension  # its older name
+
+    def _encode(self, texts: str | Iterable[str], role: str | None, options: Options) -> Array:
+        prefix, modes = self._prompt(role, options), self._settings["pooling"]
         unpooled = 0 if self._settings["include_prompt"] else self._tokens_in(prefix)
-        normalize = (
-            self._settings["normalize"] if normalize is None else flag("normalize", normalize)
-        )
-        normalize_embeddings = flag("normalize_embeddings", normalize_embeddings)
-        width = self.get_embedding_dimension()
-        if truncate_dim is not None:
-            width = min(self._width, integer("truncate_dim", truncate_dim, 1))
+        normalize = options.get("normalize", self._settings["normalize"])
+        width = min(self._width, options.get("truncate_dim", self.get_embedding_dimension()))
 
         def embed(batch: Batch) -> Array:
             x, split = self._network(*batch), batch.split
@@ -125,46 +116,15 @@ class Embedder(Model):
             for linear, activation in self._dense:
                 x = activation(linear(x))
             x = (normalized(x) if normalize else x)[:, :width]
-            return normalized(x) if normalize_embeddings else x
+            return normalized(x) if options.get("normalize_embeddings") else x
 
         given = [texts] if isinstance(texts, str) else texts
         items = (
             (prefix + checked_text(f"texts[{index}]", text),)
             for index, text in numbered("texts", given, "a str, or a sequence or stream of them")
         )
-        work = reported(
-            batches("texts", self._tokenizer, items, typed=False),
-            given,
-            progress=progress,
-            show_progress_bar=show_progress_bar,
-            batch_size=batch_size,
-            convert_to_numpy=convert_to_numpy,
-        )
-        rows = gathered(embed, work, width)
+        rows = gathered(embed, self._batches("texts", items, given, options), width)
         return rows.reshape(width) if isinstance(texts, str) else rows
-
-    def encode_query(self, texts: str | Iterable[str], **options: Unpack[_Options]) -> Array:
-        """`encode`, by default with the checkpoint's "query" prompt."""
-        return self._encode_as("query", texts, options)
-
-    def encode_document(self, texts: str | Iterable[str], **options: Unpack[_Options]) -> Array:
-        """`encode`, by default with the checkpoint's "document" prompt."""
-        return self._encode_as("document", texts, options)
-
-    def similarity(self, a: ArrayLike, b: ArrayLike) -> Array:
-        """(rows of a, rows of b), by the checkpoint's measure: cosine unless it names another."""
-        return similarity(self.similarity_fn_name, a, b)
-
-    def get_embedding_dimension(self) -> int:
-        """The width of what `encode` gives by default."""
-        return min(self._width, self.truncate_dim or self._width)
-
-    get_sentence_embedding_dimension = get_embedding_dimension  # its older name
-
-    def _encode_as(self, role: str, texts: str | Iterable[str], options: _Options) -> Array:
-        if options.get("prompt") is None and options.get("prompt_name") is None:
-            options["prompt_name"] = role
-        return self.encode(texts, **options)
 
     def _build(self, description: Json, architecture: Architecture, load: Loader) -> None:
         super()._build(description, architecture, load)
@@ -175,16 +135,12 @@ class Embedder(Model):
             linear = load.linear(part, dense["inputs"], self._width, bias=dense["bias"])
             self._dense.append((linear, ACTIVATIONS[dense["activation"]]))
 
-    def _read_settings(
-        self, checkpoint: Checkpoint, config: Values, architecture: Architecture
-    ) -> tuple[Json, Values]:
-        return embedder_settings(checkpoint, config, architecture.hidden)
-
-    def _prompt(self, name: str | None, prompt: str | None) -> str:
-        if prompt is not None:
-            if name is not None:
+    def _prompt(self, role: str | None, options: Options) -> str:
+        if "prompt" in options:
+            if "prompt_name" in options:
                 raise ValueError("at most one of prompt and prompt_name may be given, got both")
-            return checked_text("prompt", prompt)
+            return str(options["prompt"])
+        name = options.get("prompt_name", role)
         file = "config_sentence_transformers.json"
         prompts, what = Values(f"{file}: prompts", self._settings["prompts"]), "prompt_name"
         if name is None:

@@ -1,7 +1,5 @@
 """Token ids to hidden states."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import ArrayLike
 

@@ -1,22 +1,16 @@
 """Making blocks from named tensors, which come from a checkpoint or a pickle."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-from fastattn._blocks import Attention, Heads, Linear, Mlp, Norm, Rope
-from fastattn._core import checks
+from fastattn._blocks import Heads, Linear, Norm
 from fastattn._core.checks import FLOAT32, Array
-from fastattn._core.options import Options, checked
 from fastattn._core.quantize import Quantize
-from fastattn.fused._options import DenseForward
-from fastattn.models._weights import Weights
 
-_QKV = ("query", "key", "value")
+QKV = ("query", "key", "value")
 # Fixed by the pickle's format. Any other part is pickled under its own name.
 _PICKLED_PARTS = {
     "query": "attention.dense1",
@@ -38,46 +32,12 @@ class Tensor(NamedTuple):
     part: str
     kind: str
     shape: tuple[int, ...]
-    is_table: bool = False
 
     @property
     def pickled_name(self) -> str:
         layer = "" if self.layer is None else f"layers.{self.layer}."
         kind = _PICKLED_NORM[self.kind] if self.part.endswith("norm") else self.kind
         return f"{layer}{_PICKLED_PARTS.get(self.part, self.part)}.{kind}"
-
-
-Reader: TypeAlias = Callable[[Tensor], Array]
-# Tensors, and how to get them back from the block that alone holds them.
-Held: TypeAlias = tuple[list[Tensor], Callable[[], Iterable[Array]]]
-
-
-def checkpoint_reader(weights: Weights, names: Mapping[str, str]) -> Reader:
-    def read(tensor: Tensor) -> Array:
-        name = f"{names.get(tensor.part, tensor.part).format(tensor.layer)}.{tensor.kind}"
-        if tensor.part in _QKV and names["query"] == names["key"]:
-            return weights.read(name, tensor.shape, _QKV.index(tensor.part), len(_QKV))
-        return weights.read(name, tensor.shape, table=tensor.is_table)
-
-    return read
-
-
-def pickle_reader(params: Mapping[str, Array]) -> Reader:
-    def read(tensor: Tensor) -> Array:
-        name = tensor.pickled_name
-        checks.expect_shape(name, params[name], tensor.shape, "by the pickle's config")
-        return params[name]
-
-    return read
-
-
-def pickled(held: Iterable[Held]) -> dict[str, Array]:
-    """The `params` that `pickle_reader` takes."""
-    return {
-        tensor.pickled_name: array
-        for tensors, arrays in held
-        for tensor, array in zip(tensors, arrays(), strict=True)
-    }
 
 
 @dataclass(frozen=True)
@@ -87,16 +47,17 @@ class Loader:
     `quantize` applies to attention and MLPs. A bias that the checkpoint lacks is zeros.
     """
 
-    read: Reader
+    read: Callable[[Tensor], Array]
     quantize: Quantize
-    held: list[Held] = field(default_factory=list)
-    layer: int | None = None
+    # Tensors, and how to get them back for a pickle from the block that alone holds them.
+    held: list[tuple[list[Tensor], Callable[[], Iterable[Array]]]] = field(default_factory=list)
+    layer: int | None = None  # in a copy for one layer, which shares `held`
 
-    def in_layer(self, layer: int) -> Loader:
-        return replace(self, layer=layer)
-
-    def table(self, part: str, rows: int, width: int) -> Array:
-        return self._kept(Tensor(self.layer, part, "weight", (rows, width), is_table=True))
+    def table(self, part: str, *shape: int) -> Array:
+        """A weight that is used as it is stored."""
+        array = self.read(tensor := Tensor(self.layer, part, "weight", shape))
+        self.held.append(([tensor], lambda: [array]))
+        return array
 
     def norm(self, part: str, size: int, eps: float, *, bias: bool = True) -> Norm:
         tensors = self._weight_and_bias(part, size)
@@ -104,44 +65,13 @@ class Loader:
         self.held.append((tensors, norm.parameters))
         return norm
 
-    def rms_norm(self, part: str, size: int, eps: float, offset: int) -> Norm:
-        """Its weight is `offset` plus the tensor."""
-        weight = offset + self._kept(Tensor(self.layer, part, "weight", (size,)))
-        return Norm("rms", weight, eps=eps)
-
     def linear(
         self, part: str, inputs: int, outputs: int, activation: str = "identity", bias: bool = True
     ) -> Linear:
         """A head's map, which is never quantized."""
-        return replace(self, quantize=None)._map({part: outputs}, inputs, bias, activation)
+        return replace(self, quantize=None).joined_linear({part: outputs}, inputs, bias, activation)
 
-    def mlp(
-        self, hidden: int, inner: int, activation: str, parts: Sequence[str], bias: bool
-    ) -> Mlp:
-        """down(activation(up(x))), or down(activation(gate(x)) * up(x)) if `parts` has both.
-
-        A part that is listed twice holds both of those maps, one above the other.
-        """
-        widths = {part: inner * parts.count(part) for part in parts}
-        up = self._map(widths, hidden, bias, activation, gated=len(parts) == 2)
-        return Mlp(up, self._map({"down": hidden}, inner, bias))
-
-    def attention(
-        self,
-        hidden: int,
-        heads: Heads,
-        rope: Rope | None,
-        options: Options,
-        head_norms: tuple[Norm, Norm] | None,
-        bias: bool,
-    ) -> Attention:
-        widths = dict(zip(_QKV, (heads.width, heads.kv_width, heads.kv_width), strict=True))
-        qkv = self._map(widths, hidden, bias, heads=heads)
-        output = self._map({"attention_output": hidden}, heads.width, bias)
-        options = checked({**options, "quantize": self.quantize}, DenseForward)
-        return Attention(heads, qkv, output, rope, options, head_norms)
-
-    def _map(
+    def joined_linear(
         self,
         outputs: Mapping[str, int],
         inputs: int,
@@ -152,7 +82,7 @@ class Loader:
     ) -> Linear:
         """One map for the parts that take the same input, in order or as `heads` lays them out."""
 
-        def joined(tensors: Iterable[Tensor]) -> Array:
+        def stacked(tensors: Iterable[Tensor]) -> Array:
             arrays = [self._array(tensor, bias) for tensor in tensors]
             if len(arrays) == 1:
                 return arrays[0]
@@ -164,26 +94,14 @@ class Loader:
 
         pairs = [self._weight_and_bias(part, width, inputs) for part, width in outputs.items()]
         weights, biases = zip(*pairs, strict=True)
-        linear = Linear(
-            joined(weights),
-            joined(biases),
-            activation=activation,
-            gated=gated,
-            quantize=self.quantize,
-        )
+        arrays = stacked(weights), stacked(biases)
+        linear = Linear(*arrays, activation=activation, gated=gated, quantize=self.quantize)
         self.held.append(([*weights, *biases], parts))
         return linear
 
-    def _kept(self, tensor: Tensor) -> Array:
-        array = self.read(tensor)
-        self.held.append(([tensor], lambda: [array]))
-        return array
-
     def _weight_and_bias(self, part: str, *shape: int) -> list[Tensor]:
-        return [
-            Tensor(self.layer, part, "weight", shape),
-            Tensor(self.layer, part, "bias", shape[:1]),
-        ]
+        weight = Tensor(self.layer, part, "weight", shape)
+        return [weight, weight._replace(kind="bias", shape=shape[:1])]
 
     def _array(self, tensor: Tensor, has_bias: bool) -> Array:
         is_absent = tensor.kind == "bias" and not has_bias

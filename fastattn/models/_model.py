@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tokenizers import Tokenizer
 
 from fastattn._core import checks
+from fastattn._core.options import Options
 from fastattn._core.pickles import check_format
 from fastattn._core.quantize import Quantize, checked_quantize
-from fastattn.models._architectures import ARCHITECTURES, architecture_of
+from fastattn.models._architectures import architecture_of
 from fastattn.models._architectures.base import Architecture
 from fastattn.models._checkpoint import Checkpoint, Location
-from fastattn.models._loader import Loader, checkpoint_reader, pickle_reader, pickled
-from fastattn.models._tokenizer import load_tokenizer, shortest_length, with_max_length
+from fastattn.models._loader import Loader, Tensor
+from fastattn.models._text import Batch, batches, with_progress
+from fastattn.models._tokenizer import load_tokenizer, shortest_length
 from fastattn.models._values import Json, Values
 from fastattn.models._weights import Weights
 
@@ -59,14 +62,9 @@ class Model:
         The other arguments are those of `huggingface_hub.hf_hub_download`.
         """
         quantize = checked_quantize(quantize)
+        offline = checks.flag("local_files_only", local_files_only)
         checkpoint = Checkpoint(
-            name_or_folder,
-            default_owner=cls._default_owner,
-            revision=revision,
-            subfolder=subfolder,
-            cache_dir=cache_dir,
-            token=token,
-            local_files_only=checks.flag("local_files_only", local_files_only),
+            name_or_folder, cls._default_owner, revision, subfolder, cache_dir, token, offline
         )
         config = checkpoint.values("config.json")
         architecture = architecture_of(config)
@@ -87,11 +85,9 @@ class Model:
             "quantize": quantize,
             "max_length": max_length or architecture.context,
         }
-        prefixes = {known.prefix for known in ARCHITECTURES.values()}
         folders = {dense["name"]: dense["folder"] for dense in settings.get("dense", [])}
-        weights = Weights(checkpoint, prefixes, folders)
-        load = Loader(checkpoint_reader(weights, architecture.names), quantize)
-        self._build(description, architecture, load)
+        weights = Weights(checkpoint, architecture.names, folders)
+        self._build(description, architecture, Loader(weights.read, quantize))
         if weights.unused:
             raise ValueError(
                 f"config.json of {checkpoint.name} leaves {len(weights.unused)} of the encoder's "
@@ -114,8 +110,10 @@ class Model:
         texts = self._texts_per_item
         shortest = shortest_length(self._tokenizer, texts == 2) if texts else 1
         value = checks.integer("max_seq_length", value, shortest, self._architecture.longest)
-        if texts:
-            self._tokenizer = with_max_length(self._tokenizer, value)
+        if texts:  # on a copy, since other threads may be using the tokenizer
+            copy = Tokenizer.from_str(self._tokenizer.to_str())
+            copy.enable_truncation(value, direction=copy.truncation["direction"])
+            self._tokenizer = copy
         self._description: Json = self._description | {"max_length": value}
 
     if not TYPE_CHECKING:  # a type checker that saw __setattr__ would accept any misspelt name
@@ -129,8 +127,9 @@ class Model:
     def _settings(self) -> Any:
         return self._description["settings"]
 
+    @staticmethod
     def _read_settings(
-        self, checkpoint: Checkpoint, config: Values, architecture: Architecture
+        checkpoint: Checkpoint, config: Values, architecture: Architecture
     ) -> tuple[Json, Values]:
         """The plain settings that the model keeps, and those that its tokenizer is made from."""
         return {}, Values("", {})
@@ -140,16 +139,30 @@ class Model:
         self._architecture, self._network = architecture, architecture.network(load)
         self._held = load.held
 
+    def _batches(
+        self, name: str, items: Iterable[tuple[str, ...]], source: object, options: Options
+    ) -> Iterator[Batch]:
+        """`items` come from `source`, the argument `name`. `options` are those of `Running`."""
+        typed = self._settings.get("typed", False) and self._architecture.token_types > 1
+        work = batches(name, self._tokenizer, items, typed)
+        has_bar = options.get("progress") or options.get("show_progress_bar")
+        return with_progress(work, source) if has_bar else work
+
     def __repr__(self) -> str:
         name, quantize = self._description["name"], self._description["quantize"]
         return f"{type(self).__name__}({name!r}, {quantize=}, max_length={self.max_length})"
 
     def __getstate__(self) -> Json:
+        params = {
+            tensor.pickled_name: array
+            for tensors, arrays in self._held
+            for tensor, array in zip(tensors, arrays(), strict=True)
+        }
         return {
             "format": _FORMAT,
             "description": self._description,
             "tokenizer": self._tokenizer.to_str() if self._texts_per_item else None,
-            "params": pickled(self._held),
+            "params": params,
         }
 
     def __setstate__(self, state: Json) -> None:
@@ -161,5 +174,10 @@ class Model:
             settings = _SETTINGS_SINCE_FORMAT_1 | description["settings"]
             description = description | {"settings": settings}
         architecture = architecture_of(Values("config.json", description["config"]))
-        load = Loader(pickle_reader(state["params"]), description["quantize"])
-        self._build(description, architecture, load)
+
+        def read(tensor: Tensor) -> checks.Array:
+            array: checks.Array = state["params"][tensor.pickled_name]
+            checks.expect_shape(tensor.pickled_name, array, tensor.shape, "by the pickle's config")
+            return array
+
+        self._build(description, architecture, Loader(read, description["quantize"]))

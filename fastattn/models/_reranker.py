@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any, TypedDict, TypeGuard
 import numpy as np
 
 from fastattn._core.checks import FLOAT32, Array, flag, integer
+from fastattn._core.options import checked, documents
 from fastattn.models._architectures.base import Architecture
-from fastattn.models._checkpoint import Checkpoint
 from fastattn.models._loader import Loader
 from fastattn.models._model import Model
 from fastattn.models._pooling import ACTIVATIONS
 from fastattn.models._settings import reranker_settings
-from fastattn.models._text import Batch, batches, checked_text, gathered, numbered, reported
-from fastattn.models._values import Json, Values
+from fastattn.models._text import Batch, Running, checked_text, gathered, numbered
+from fastattn.models._values import Json
 
 if TYPE_CHECKING:
-    from typing_extensions import NotRequired
+    from typing_extensions import NotRequired, Unpack
 
 
 class _Hit(TypedDict):
@@ -37,22 +37,20 @@ class Reranker(Model):
 
     _texts_per_item = 2
     _default_owner = "cross-encoder"
+    _read_settings = staticmethod(reranker_settings)
 
+    @documents(Running)
     def predict(
         self,
         pairs: Sequence[str] | Iterable[Sequence[str]],
         *,
         logits: bool = False,
-        progress: bool = False,
-        show_progress_bar: bool | None = None,
-        batch_size: int = 32,
-        convert_to_numpy: bool = True,
+        **options: Unpack[Running],
     ) -> Any:
         """A float32 score for each (query, passage), or a scalar for one pair.
 
         A checkpoint with several labels adds an axis for them. A pair of more than `max_length`
         tokens loses them from its longer text. `logits` leaves out the checkpoint's activation.
-        The other keywords are those of `Embedder.encode`.
         """
         activate = ACTIVATIONS["Identity"] if flag("logits", logits) else self._activate
         is_one = _is_sequence(pairs) and len(pairs) == 2 and isinstance(pairs[0], str)
@@ -61,14 +59,7 @@ class Reranker(Model):
             _checked_pair(f"pairs[{index}]", pair)
             for index, pair in numbered("pairs", given, "a pair, or a sequence or stream of them")
         )
-        work = reported(
-            self._batches("pairs", items),
-            given,
-            progress=progress,
-            show_progress_bar=show_progress_bar,
-            batch_size=batch_size,
-            convert_to_numpy=convert_to_numpy,
-        )
+        work = self._batches("pairs", items, given, checked(options, Running))
         labels = self._settings["labels"]
         rows = gathered(lambda batch: activate(self._logits(batch)), work, labels)
         scores = rows.reshape(-1) if labels == 1 else rows
@@ -109,12 +100,8 @@ class Reranker(Model):
                         raise ValueError(f"the model gave NaN for documents[{index}]")
                     yield logit, index, text
 
-        work = reported(
-            self._batches("documents", pairs()),
-            documents,
-            show_progress_bar=show_progress_bar,
-            batch_size=batch_size,
-        )
+        options = {"show_progress_bar": show_progress_bar, "batch_size": batch_size}
+        work = self._batches("documents", pairs(), documents, checked(options, Running))
         best = heapq.nlargest(count, scored(work), key=itemgetter(0))
         scores = self._activate(np.array([logit for logit, _, _ in best], FLOAT32)).tolist()
         return [
@@ -124,17 +111,8 @@ class Reranker(Model):
             for (_, index, text), score in zip(best, scores, strict=True)
         ]
 
-    def _batches(self, name: str, pairs: Iterable[tuple[str, str]]) -> Iterator[Batch]:
-        typed = self._settings["typed"] and self._architecture.token_types > 1
-        return batches(name, self._tokenizer, pairs, typed=typed)
-
     def _logits(self, batch: Batch) -> Array:
         return np.ascontiguousarray(self._classifier(self._network(*batch), batch))
-
-    def _read_settings(
-        self, checkpoint: Checkpoint, config: Values, architecture: Architecture
-    ) -> tuple[Json, Values]:
-        return reranker_settings(checkpoint, config, architecture.token_types)
 
     def _build(self, description: Json, architecture: Architecture, load: Loader) -> None:
         self._classifier = architecture.classifier(load, description["settings"]["labels"])

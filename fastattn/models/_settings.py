@@ -1,20 +1,16 @@
 """What a checkpoint's sentence-transformers files ask for, as plain values."""
 
-from __future__ import annotations
-
 import re
 
+from fastattn.models._architectures.base import Architecture
 from fastattn.models._checkpoint import Checkpoint
 from fastattn.models._pooling import ACTIVATIONS, MODES
 from fastattn.models._tokenizer import BERT_CLASSES, tokenizer_class
 from fastattn.models._values import COLLECTION, FLAG, SIZE, TEXT, TEXTS, Json, Values, supported
 
-_POOLING_FLAGS = (
-    "pooling_mode_cls_token",
-    "pooling_mode_max_tokens",
-    "pooling_mode_mean_tokens",
-    "pooling_mode_mean_sqrt_len_tokens",
-    "pooling_mode_weightedmean_tokens",
+_POOLING_FLAGS = (  # the older way to choose among MODES, in their order
+    *("pooling_mode_cls_token", "pooling_mode_max_tokens", "pooling_mode_mean_tokens"),
+    *("pooling_mode_mean_sqrt_len_tokens", "pooling_mode_weightedmean_tokens"),
     "pooling_mode_lasttoken",
 )
 # Early releases of sentence-transformers named the settings file after the architecture.
@@ -58,30 +54,29 @@ _TASKS = {
 }
 
 
-def embedder_settings(checkpoint: Checkpoint, config: Values, hidden: int) -> tuple[Json, Values]:
-    modules = _modules(checkpoint, "SentenceTransformer")
+def embedder_settings(
+    checkpoint: Checkpoint, config: Values, architecture: Architecture
+) -> tuple[Json, Values]:
+    modules, settings = _modules(checkpoint, "SentenceTransformer")
+    if len(modules) == 1:
+        raise ValueError(f"modules.json of {checkpoint.name} has no Pooling module")
     if modules:
-        if len(modules) < 2:
-            raise ValueError(f"modules.json of {checkpoint.name} has no Pooling module")
         pooling = checkpoint.values(modules[1].read("path", TEXT) + "/config.json")
-    else:
-        _refuse_chat_template(checkpoint)
-        pooling = Values("", {"pooling_mode": _default_pooling(config)})
-    settings = _common(checkpoint, modules, "SentenceTransformer")
+    else:  # as sentence-transformers chooses it
+        first, *_ = config.optional("architectures", TEXTS) or [""]
+        is_causal = first.endswith("ForCausalLM") and config.get("is_causal", True)
+        pooling = Values("", {"pooling_mode": "lasttoken" if is_causal else "mean"})
     modes = _pooling_modes(pooling)
-    _refuse_unknown(pooling, _POOLING_KEYS)
+    pooling.only(*_POOLING_KEYS)
 
-    width, dense = hidden * len(modes), list[Json]()
+    width, dense = architecture.hidden * len(modes), list[Json]()
     normalize = bool(modules) and modules[-1]["type"].endswith(".Normalize")
     for module in modules[2 : len(modules) - normalize]:
         dense.append(_dense(checkpoint, module, f"dense{len(dense)}", width))
         width = dense[-1]["outputs"]
     if normalize and (folder := modules[-1].optional("path", TEXT)):
-        _check_routing(checkpoint.values(f"{folder}/config.json", rare=True), ())
-    # Null is false here, as in sentence-transformers.
-    include_prompt = "include_prompt" not in pooling or bool(
-        pooling.optional("include_prompt", FLAG)
-    )
+        _check_routing(checkpoint.values(f"{folder}/config.json", rare=True))
+    include_prompt = "include_prompt" not in pooling or pooling.flag("include_prompt")
     for mode in modes:
         if not include_prompt and mode in ("cls", "weightedmean"):
             place = pooling.place("include_prompt")
@@ -98,17 +93,10 @@ def embedder_settings(checkpoint: Checkpoint, config: Values, hidden: int) -> tu
     }, settings
 
 
-def _default_pooling(config: Values) -> str:
-    """As sentence-transformers chooses it for a checkpoint that has no modules.json."""
-    first, *_ = config.optional("architectures", TEXTS) or [""]
-    is_causal = first.endswith("ForCausalLM") and config.get("is_causal", True)
-    return "lasttoken" if is_causal else "mean"
-
-
 def _dense(checkpoint: Checkpoint, module: Values, name: str, inputs: int) -> Json:
     folder = module.read("path", TEXT)
     dense = checkpoint.values(f"{folder}/config.json")
-    _check_routing(dense, _DENSE_KEYS)
+    _check_routing(dense, *_DENSE_KEYS)
     dense.refuse("use_residual")
     if dense.read("in_features", SIZE) != inputs:
         place = dense.place("in_features")
@@ -123,9 +111,9 @@ def _dense(checkpoint: Checkpoint, module: Values, name: str, inputs: int) -> Js
     }
 
 
-def _check_routing(module: Values, other_keys: tuple[str, ...]) -> None:
+def _check_routing(module: Values, *other_keys: str) -> None:
     """A module after pooling must take and give the sentence embedding."""
-    _refuse_unknown(module, (*_ROUTING_KEYS, *other_keys))
+    module.only(*_ROUTING_KEYS, *other_keys)
     for key in _ROUTING_KEYS:
         module.choice(key, ["sentence_embedding"], "sentence_embedding")
 
@@ -134,15 +122,12 @@ def _pooling_modes(pooling: Values) -> list[str]:
     if modes := pooling.get("pooling_mode"):
         modes = modes if isinstance(modes, list) else [modes]
         return [supported(pooling.place("pooling_mode"), mode, MODES) for mode in modes]
-    flags = dict(zip(_POOLING_FLAGS, MODES, strict=True))
-    pooling.refuse(
-        *(key for key in pooling if key.startswith("pooling_mode_") and key not in flags)
-    )
-    return [mode for flag, mode in flags.items() if pooling.optional(flag, FLAG)] or ["mean"]
+    flags = zip(_POOLING_FLAGS, MODES, strict=True)
+    return [mode for flag, mode in flags if pooling.flag(flag)] or ["mean"]
 
 
 def reranker_settings(
-    checkpoint: Checkpoint, config: Values, token_types: int
+    checkpoint: Checkpoint, config: Values, architecture: Architecture
 ) -> tuple[Json, Values]:
     for name in config.optional("architectures", TEXTS) or []:
         if not name.endswith("ForSequenceClassification"):
@@ -150,21 +135,18 @@ def reranker_settings(
                 f"{config.place('architectures')} has {name}, "
                 "but a Reranker needs a ...ForSequenceClassification checkpoint"
             )
-    if not (modules := _modules(checkpoint, "CrossEncoder")):
-        _refuse_chat_template(checkpoint)
-    settings = _common(checkpoint, modules, "CrossEncoder")
+    _, settings = _modules(checkpoint, "CrossEncoder")
     settings.refuse("truncate_dim")
     settings.choice("default_prompt_name", [None])
-    labels = len(config.optional("id2label", COLLECTION) or ()) or config.read(
-        "num_labels", SIZE, 2
-    )
+    names = config.optional("id2label", COLLECTION)
+    labels = len(names) if names else config.read("num_labels", SIZE, 2)
     activation = (
         _activation(settings, "activation_fn")
         or _activation(config.section("sentence_transformers"), "activation_fn")
         or _activation(config, "sbert_ce_default_activation_function")
         or ("Sigmoid" if labels == 1 else "Identity")
     )
-    typed = token_types > 1 and _gives_token_types(checkpoint, config)
+    typed = architecture.token_types > 1 and _gives_token_types(checkpoint, config)
     return {"labels": labels, "activation": activation, "typed": typed}, settings
 
 
@@ -189,15 +171,15 @@ def _gives_token_types(checkpoint: Checkpoint, config: Values) -> bool:
     return name in _TYPED_TOKENIZERS if name else config.get("model_type") in ("bert", "nomic_bert")
 
 
-def _modules(checkpoint: Checkpoint, model_type: str) -> list[Values]:
-    """The entries of modules.json."""
+def _modules(checkpoint: Checkpoint, model_type: str) -> tuple[list[Values], Values]:
+    """The entries of modules.json, and the settings of the first one and of the whole model."""
     modules, kinds = [], ""
     pattern, description = _MODULES[model_type]
     for index, entry in enumerate(checkpoint.json("modules.json", list, optional=True)):
         if not isinstance(entry, dict):
             raise ValueError(f"modules.json must list objects, got {entry!r} at place {index}")
         modules.append(Values(f"place {index} of modules.json", entry))
-        _refuse_unknown(modules[index], _ENTRY_KEYS)
+        modules[index].only(*_ENTRY_KEYS)
         path = modules[index].read("type", TEXT, "")
         is_standard = path.startswith("sentence_transformers.")
         kinds += path.rpartition(".")[2] + " "
@@ -206,22 +188,24 @@ def _modules(checkpoint: Checkpoint, model_type: str) -> list[Values]:
                 f"module {path!r} at place {index} of modules.json is not supported; "
                 f"fastattn implements {description}"
             )
-    if modules:
-        modules[0].choice("path", ["", "."], "")
-    return modules
+    if not modules:  # sentence-transformers then puts texts through any chat template
+        config = checkpoint.values("tokenizer_config.json", optional=True)
+        file = checkpoint.find("chat_template.jinja", rare=True)
+        if file or config.get("chat_template"):
+            raise ValueError(
+                f"{file or config.place('chat_template')} is not supported; to format the texts "
+                "yourself, as the model's card says, load a copy of the checkpoint without it"
+            )
+        return [], Values("", {})
+    modules[0].choice("path", ["", "."], "")
 
-
-def _common(checkpoint: Checkpoint, modules: list[Values], model_type: str) -> Values:
-    """The settings of the Transformer module and of the whole model."""
-    if not modules:
-        return Values("", {})
     model = checkpoint.values("config_sentence_transformers.json", optional=True)
-    _refuse_unknown(model, _MODEL_KEYS)
+    model.only(*_MODEL_KEYS)
     model.choice("model_type", [model_type], "SentenceTransformer")
 
     files = (checkpoint.values(f"sentence_{kind}_config.json", optional=True) for kind in _KINDS)
     settings = next(filter(None, files), Values("", {}))
-    _refuse_unknown(settings, _TRANSFORMER_KEYS)
+    settings.only(*_TRANSFORMER_KEYS)
     settings.refuse(*_UNIMPLEMENTED)
     task, output, name = _TASKS[model_type]
     text = {"text": {"method": "forward", "method_output_name": output}}
@@ -229,21 +213,4 @@ def _common(checkpoint: Checkpoint, modules: list[Values], model_type: str) -> V
     for key, value in implemented.items():
         settings.choice(key, [value], value)
     settings.override(model)
-    return settings
-
-
-def _refuse_chat_template(checkpoint: Checkpoint) -> None:
-    """sentence-transformers puts texts through the template if there is no modules.json."""
-    config = checkpoint.values("tokenizer_config.json", optional=True)
-    file = checkpoint.find("chat_template.jinja", rare=True)
-    if file or config.get("chat_template"):
-        raise ValueError(
-            f"{file or config.place('chat_template')} is not supported; to format the texts "
-            "yourself, as the model's card says, load a copy of the checkpoint without it"
-        )
-
-
-def _refuse_unknown(values: Values, known: tuple[str, ...]) -> None:
-    """A key from a later sentence-transformers may change the result, even if it is false."""
-    for key in sorted(values.keys() - known):
-        raise ValueError(f"{values.place(key)} is unknown to fastattn, and may change the result")
+    return modules, settings

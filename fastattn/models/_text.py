@@ -1,15 +1,14 @@
 """Text to batches of token ids, and the batches' results to one array."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypedDict
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from fastattn._core.checks import FLOAT32, Array, flag, integer
+from fastattn._core.options import Option
 from fastattn._kernels import Split
 from fastattn.models._truncation import encoded
 
@@ -21,6 +20,24 @@ class Batch(NamedTuple):
     ids: Array
     types: Array | None
     split: Split
+
+
+def positive(name: str, value: object) -> int:
+    return integer(name, value, 1)
+
+
+def _numpy_only(name: str, value: object) -> None:
+    if not flag(name, value):
+        raise ValueError(f"{name} must be True: results are always NumPy arrays")
+
+
+class Running(TypedDict, total=False):
+    """The keywords of a call on texts that change no result."""
+
+    progress: Annotated[bool, Option("Show a bar on standard error.", flag, False)]
+    show_progress_bar: Annotated[bool | None, Option("The same.", flag)]
+    batch_size: Annotated[int, Option("Has no effect: tokens fill a batch.", positive, 32)]
+    convert_to_numpy: Annotated[bool, Option("Must be True.", _numpy_only, True)]
 
 
 def checked_text(name: str, text: object) -> str:
@@ -47,7 +64,7 @@ def numbered(name: str, items: Any, expected: str) -> Iterator[tuple[int, Any]]:
 
 
 def batches(
-    name: str, tokenizer: Tokenizer, items: Iterable[tuple[str, ...]], *, typed: bool
+    name: str, tokenizer: Tokenizer, items: Iterable[tuple[str, ...]], typed: bool
 ) -> Iterator[Batch]:
     """Consecutive items up to the budget. One that exceeds it is a batch of its own."""
     ids: list[int] = []
@@ -80,23 +97,13 @@ def batches(
         yield batch()
 
 
-def reported(
-    work: Iterable[Batch],
-    items: object,
-    *,
-    progress: bool = False,
-    show_progress_bar: bool | None = None,
-    batch_size: int = 32,
-    convert_to_numpy: bool = True,
-) -> Iterable[Batch]:
-    """`work`, with any progress bar. It checks the arguments that change no result."""
-    integer("batch_size", batch_size, 1)
-    if not flag("convert_to_numpy", convert_to_numpy):
-        raise ValueError("convert_to_numpy must be True: results are always NumPy arrays")
-    has_bar = show_progress_bar is not None and flag("show_progress_bar", show_progress_bar)
-    if flag("progress", progress) or has_bar:
-        return _with_progress(work, operator.length_hint(items) or None)
-    return work
+def with_progress(work: Iterable[Batch], items: object) -> Iterator[Batch]:
+    from tqdm import tqdm
+
+    with tqdm(total=operator.length_hint(items) or None, unit="text") as bar:
+        for batch in work:
+            yield batch
+            bar.update(batch.split.count)
 
 
 def gathered(compute: Callable[[Batch], Array], work: Iterable[Batch], width: int) -> Array:
@@ -105,12 +112,3 @@ def gathered(compute: Callable[[Batch], Array], work: Iterable[Batch], width: in
     for batch in work:
         rows += compute(batch).tobytes()
     return np.frombuffer(rows, FLOAT32).reshape(-1, width)
-
-
-def _with_progress(work: Iterable[Batch], total: int | None) -> Iterator[Batch]:
-    from tqdm import tqdm
-
-    with tqdm(total=total, unit="text") as bar:
-        for batch in work:
-            yield batch
-            bar.update(batch.split.count)

@@ -1,13 +1,10 @@
 """Loading a checkpoint's tokenizer."""
 
-from __future__ import annotations
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
-
-from fastattn.models._added_tokens import add_declared_tokens
 from fastattn.models._architectures.base import Architecture
 from fastattn.models._checkpoint import Checkpoint
-from fastattn.models._values import FLAG, TEXT, Values, number
+from fastattn.models._values import COLLECTION, FLAG, TEXT, Values, number, supported
 
 BERT_CLASSES = (
     *("Bert", "ConvBert", "Electra", "LayoutLM", "Lxmert", "MobileBert", "SqueezeBert"),
@@ -23,6 +20,7 @@ _BERT_OPTIONS = {
     "strip_accents": "strip_accents",
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def load_tokenizer(
@@ -30,7 +28,6 @@ def load_tokenizer(
     settings: Values,
     max_length: int | None,
     architecture: Architecture,
-    *,
     pairs: bool,
 ) -> tuple[Tokenizer, int]:
     """The tokenizer and its length limit. Nothing changes it later, so threads can share it."""
@@ -49,7 +46,8 @@ def load_tokenizer(
             config.optional(key, kind) or architecture.context, architecture.context
         )
         max_length = int(min(stated, architecture.longest))
-        if stated > max_length and not architecture.has_position_table:
+        # No library can run past a table of positions, but rotary ones could go on.
+        if stated > max_length and not architecture.positions:
             raise ValueError(
                 f"{settings.place('max_seq_length')} {stated} is not supported; "
                 f"pass max_length={max_length} to cut texts there instead"
@@ -62,20 +60,13 @@ def load_tokenizer(
     tokenizer.enable_truncation(max_length, direction=side)
 
     name = tokenizer_class(config, checkpoint.values("config.json"))
-    if name in _PYTHON_CLASSES:
-        raise ValueError(f"{config.place('tokenizer_class')} {name}Tokenizer is not supported")
     rebuilt = _rebuild_as_class(tokenizer, name, config)
     if rebuilt and tokenizer.num_special_tokens_to_add(False) != 2:
         raise ValueError(f"{path}: post_processor must add the two special tokens that {name} does")
-    if name == "Llama" and getattr(tokenizer.model, "byte_fallback", False):
-        scheme = "always" if config.optional("legacy", FLAG) else "first"
-        scheme = scheme if config.read("add_prefix_space", FLAG, True) else "never"
-        tokenizer.normalizer = normalizers.Sequence([])
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     if name not in _GENERIC_CLASSES:
         _apply_options(tokenizer, config)
-    add_declared_tokens(tokenizer, checkpoint, config, rebuilt=rebuilt)
-    if settings.optional("do_lower_case", FLAG):
+    _match_added_tokens(tokenizer, checkpoint, config, rebuilt)
+    if settings.flag("do_lower_case"):
         rest = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
     return tokenizer, max_length
@@ -84,13 +75,6 @@ def load_tokenizer(
 def shortest_length(tokenizer: Tokenizer, pairs: bool) -> int:
     """Room for the special tokens, and for one token of each text."""
     return int(tokenizer.num_special_tokens_to_add(pairs) + 1 + pairs)
-
-
-def with_max_length(tokenizer: Tokenizer, max_length: int) -> Tokenizer:
-    """A copy, since other threads may be using the original."""
-    copy = Tokenizer.from_str(tokenizer.to_str())
-    copy.enable_truncation(max_length, direction=tokenizer.truncation["direction"])
-    return copy
 
 
 def tokenizer_class(config: Values, model_config: Values) -> str | None:
@@ -103,7 +87,17 @@ def tokenizer_class(config: Values, model_config: Values) -> str | None:
 
 
 def _rebuild_as_class(tokenizer: Tokenizer, name: str | None, config: Values) -> bool:
-    """Replace the steps of tokenizer.json, if transformers does so for the class `name`."""
+    """Replace steps of tokenizer.json, as transformers does for the class `name`.
+
+    True if transformers takes only the vocabulary from the file, and not its special tokens.
+    """
+    if name in _PYTHON_CLASSES:
+        raise ValueError(f"{config.place('tokenizer_class')} {name}Tokenizer is not supported")
+    if name == "Llama" and getattr(tokenizer.model, "byte_fallback", False):
+        scheme = "always" if config.optional("legacy", FLAG) else "first"
+        scheme = scheme if config.read("add_prefix_space", FLAG, True) else "never"
+        tokenizer.normalizer = normalizers.Sequence([])
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     if name in _WORDPIECE_CLASSES and isinstance(tokenizer.model, models.WordPiece):
         tokenizer.model.max_input_chars_per_word = 100
         tokenizer.model.continuing_subword_prefix = "##"
@@ -131,4 +125,43 @@ def _apply_options(tokenizer: Tokenizer, config: Values) -> None:
             if value is not None or key == "strip_accents":  # null: strip when lower-casing
                 setattr(normalizer, _BERT_OPTIONS[key], None if value is None else bool(value))
     if isinstance(splitter, pre_tokenizers.ByteLevel) and "add_prefix_space" in config:
-        splitter.add_prefix_space = bool(config.optional("add_prefix_space", FLAG))
+        splitter.add_prefix_space = config.flag("add_prefix_space")
+
+
+def _match_added_tokens(
+    tokenizer: Tokenizer, checkpoint: Checkpoint, config: Values, rebuilt: bool
+) -> None:
+    """transformers never splits a token that these other files name, so tokenizer.json must not."""
+    added = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+    listed = config.section("added_tokens_decoder")
+    named = _special_tokens(config)
+    if "added_tokens_decoder" not in config:
+        named |= _special_tokens(checkpoint.values("special_tokens_map.json", rare=True))
+        legacy = checkpoint.values("added_tokens.json", rare=True)
+        named |= {legacy.place(content): content for content in legacy}
+    named |= {listed.place(key): listed.section(key).read("content", TEXT) for key in listed}
+    if rebuilt:  # transformers then puts these two around a text, whatever tokenizer.json says
+        for key, used in zip(("cls_token", "sep_token"), tokenizer.encode("").tokens, strict=False):
+            for place in (place for place in named if place.endswith(f": {key}")):
+                supported(place, named[place], [used])
+    for place, content in named.items():
+        if not isinstance(content, str) or content not in added:
+            raise ValueError(f"{place} must be among tokenizer.json's added tokens")
+    if rebuilt and "added_tokens_decoder" in config:  # transformers would drop the others
+        for content in sorted(added.keys() - named.values()):
+            if not added[content].special:
+                place = config.place("added_tokens_decoder")
+                raise ValueError(f"{place} lacks {content!r}, which tokenizer.json adds")
+    entries = map(listed.section, listed)  # whose flags override those in tokenizer.json
+    flags = {x["content"]: {k: x.flag(k) for k in _TOKEN_FLAGS if k in x} for x in entries}
+    tokenizer.add_tokens([AddedToken(content, **flags[content]) for content in flags])
+
+
+def _special_tokens(values: Values) -> dict[str, object]:
+    """The text of `mask_token` and its like, and of the further special tokens, by their places."""
+    tokens = {k: x for k, x in values.items() if k.endswith("_token") and isinstance(x, str | dict)}
+    for key in "additional_special_tokens", "extra_special_tokens":
+        more = values.optional(key, COLLECTION) or {}
+        tokens |= more if isinstance(more, dict) else {f"{key}: {x}": x for x in more}
+    texts = (x.get("content") if isinstance(x, dict) else x for x in tokens.values())
+    return dict(zip(map(values.place, tokens), texts, strict=True))

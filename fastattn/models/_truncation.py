@@ -1,31 +1,20 @@
-"""Running a tokenizer on no more of a text than is kept.
+"""Running a tokenizer on little more of a text than is kept.
 
 A tokenizer reads all of a text before it truncates, which takes hundreds of bytes a character and
-cannot be interrupted. But it splits the text into words first and encodes each alone, so an
-excerpt that ends past the last kept word gives the same tokens.
+cannot be interrupted. But it splits the text into words first and encodes each alone, so a prefix
+that ends past the last kept word gives the same tokens.
 """
 
 import math
-from itertools import pairwise
-from typing import NamedTuple
 
 from tokenizers import Encoding, Tokenizer, models
 
-# The first excerpt has this many for each token wanted, which is twice what prose needs.
-_CHARACTERS_PER_TOKEN = 8
+_CHARACTERS_PER_TOKEN = 8  # of the first prefix tried: twice what prose needs
 # A cut may change the tokens of this many characters before it. That is more than a special
 # token, or WordPiece's longest word (100).
 _CONTEXT = 128
-_LONGEST_TOKEN, _LONGEST_UNIGRAM_TOKEN = 1024, 16  # in characters
-_LONGEST_WORD = 50_000  # characters that are read past the kept tokens, to find their word's end
-_LONGEST_CUT_ON_LEFT = 100_000  # characters; such a text is tokenized whole
+_LONGEST_PREFIX = 100_000  # characters, for a limit of up to 3,000 tokens or so
 _MOST_TOKENS_COMPARED = 1 << 15
-
-
-class _Token(NamedTuple):
-    id: int
-    word: int
-    span: tuple[int, int]  # of characters
 
 
 def encoded(tokenizer: Tokenizer, item: tuple[str, ...]) -> Encoding:
@@ -46,7 +35,7 @@ def encoded(tokenizer: Tokenizer, item: tuple[str, ...]) -> Encoding:
 def _first_is_longer(tokenizer: Tokenizer, pair: tuple[str, ...], wanted: int) -> bool:
     while pair[0] != pair[1]:
         wanted *= 4
-        first, second = (len(_read(tokenizer, text, wanted)[1]) for text in pair)
+        first, second = (sum(map(len, _read(tokenizer, text, wanted))) for text in pair)
         if min(first, second) < wanted:
             return first > second
         if wanted >= _MOST_TOKENS_COMPARED:
@@ -54,77 +43,36 @@ def _first_is_longer(tokenizer: Tokenizer, pair: tuple[str, ...], wanted: int) -
     return False
 
 
-def _read(tokenizer: Tokenizer, text: str, wanted: int) -> tuple[Encoding, list[_Token]]:
-    """Tokenize a growing excerpt until the rest of `text` cannot change its `wanted` tokens."""
+def _read(tokenizer: Tokenizer, text: str, wanted: int) -> list[Encoding]:
+    """The kept piece of tokens and the further ones, of a prefix that settles the `wanted`."""
+    most = max(_LONGEST_PREFIX, 4 * _CHARACTERS_PER_TOKEN * wanted)
+    size = max(_CHARACTERS_PER_TOKEN * wanted, 4 * _CONTEXT)
     if tokenizer.truncation["direction"] == "left":
-        if len(text) > _LONGEST_CUT_ON_LEFT:
-            raise ValueError(f"cannot cut over {_LONGEST_CUT_ON_LEFT:,} characters on the left")
-        return _tokenize(tokenizer, text)
-    excerpt, position = "", 0
+        size = most = _LONGEST_PREFIX
+        if len(text) > most:
+            raise ValueError(f"cannot cut over {most:,} characters on the left")
     while True:
-        step = max(len(excerpt), _CHARACTERS_PER_TOKEN * wanted, 4 * _CONTEXT)
-        excerpt += text[position : position + step]
-        position += step
-        encoding, tokens = _tokenize(tokenizer, excerpt)
-        if position >= len(text) or _another_word_follows(excerpt, tokens, wanted):
-            return encoding, tokens
-
-        shorter, filler = _without_filler(excerpt, tokens)
-        ids = [token.id for token in tokens]
-        # A very long token looks like filler too, but shortening it changes the ids.
-        if len(shorter) < len(excerpt) and _ids(tokenizer, shorter) == ids:
-            excerpt = shorter
-            position = max(position, _past(filler, text, position) - _CONTEXT)
-
-        kept = tokens[wanted - 1].span[1] if len(tokens) >= wanted else wanted * _LONGEST_TOKEN
-        if len(excerpt) - kept > _LONGEST_WORD:
-            # BPE merges from a word's start, but Unigram picks the best split of the whole word.
-            # That has a token's end among any 16 places in a row, so each of those is tried.
-            tries = _LONGEST_UNIGRAM_TOKEN if isinstance(tokenizer.model, models.Unigram) else 0
-            cuts = (excerpt[: kept + _LONGEST_TOKEN + i] for i in range(tries))
-            if len(ids) < wanted or any(_ids(tokenizer, x)[:wanted] != ids[:wanted] for x in cuts):
-                raise ValueError(f"cannot cut a word of over {_LONGEST_WORD:,} characters")
-            return encoding, tokens
+        kept = tokenizer.encode(text[:size], add_special_tokens=False)
+        pieces = [kept, *kept.overflowing]
+        if size >= len(text) or _settles(tokenizer, text[:size], pieces, wanted):
+            return pieces
+        if size == most:
+            raise ValueError(f"cannot cut it: its kept tokens depend on over {most:,} characters")
+        size = min(2 * size, most)
 
 
-def _tokenize(tokenizer: Tokenizer, text: str) -> tuple[Encoding, list[_Token]]:
-    """The truncated encoding, and all the tokens."""
-    encoding = tokenizer.encode(text, add_special_tokens=False)
-    pieces = [encoding, *encoding.overflowing]
-    return encoding, [t for x in pieces for t in map(_Token, x.ids, x.word_ids, x.offsets)]
-
-
-def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    return [token.id for token in _tokenize(tokenizer, text)[1]]
-
-
-def _another_word_follows(excerpt: str, tokens: list[_Token], wanted: int) -> bool:
-    """Whether a word starts after the wanted tokens, and well before the excerpt's end."""
-    # A special token just past the end may swallow all the white space before it.
-    end = len(excerpt[:-_CONTEXT].rstrip())
-    return any(t.word != tokens[wanted - 1].word and t.span[0] < end for t in tokens[wanted:])
-
-
-def _without_filler(excerpt: str, tokens: list[_Token]) -> tuple[str, set[str]]:
-    """Shorten the filler: each long stretch in which no token starts or ends.
-
-    Such a stretch is white space that the tokenizer drops, or a word that is one unknown token.
-    If the excerpt ends in one, the set holds its characters.
-    """
-    edges = sorted({0, len(excerpt), *(edge for token in tokens for edge in token.span)})
-    pieces, filler = [], set[str]()
-    for start, end in pairwise(edges):
-        stretch = excerpt[start:end]
-        if middle := set(stretch[_CONTEXT:-_CONTEXT]):
-            stretch = stretch[:_CONTEXT] + "".join(sorted(middle)) + stretch[-_CONTEXT:]
-            if end >= len(excerpt) - 1:  # a last space may be a token, which marks a word's start
-                filler = middle
-        pieces.append(stretch)
-    return "".join(pieces), filler
-
-
-def _past(filler: set[str], text: str, position: int) -> int:
-    """Skip the blocks of `text` that hold nothing but `filler`."""
-    while (block := text[position : position + 4 * _CONTEXT]) and filler.issuperset(block):
-        position += len(block)
-    return position
+def _settles(tokenizer: Tokenizer, prefix: str, pieces: list[Encoding], wanted: int) -> bool:
+    """Whether nothing that follows `prefix` can change its first `wanted` tokens."""
+    words = [word for piece in pieces for word in piece.word_ids]
+    starts = [start for piece in pieces for start, _ in piece.offsets]
+    end = len(prefix[:-_CONTEXT].rstrip())  # a special token may swallow the spaces before it
+    if any(words[i] != words[wanted - 1] and starts[i] < end for i in range(wanted, len(words))):
+        return True
+    # The last kept word goes on. BPE merges from a word's start, so a distant end does not matter.
+    goes_far = len(words) > wanted + _CONTEXT and end - starts[wanted] > _LONGEST_PREFIX // 2
+    if not goes_far or not isinstance(tokenizer.model, models.Unigram):
+        return goes_far
+    # Unigram picks the best split of the whole word. Its tokens have at most 16 characters, so one
+    # of them ends at one of any 16 places in a row. Each of those must give the same kept tokens.
+    cuts = (prefix[: starts[wanted] + 1024 + i] for i in range(16))
+    return all(tokenizer.encode(x, add_special_tokens=False).ids == pieces[0].ids for x in cuts)

@@ -24,18 +24,17 @@ def number(low: float, high: float = math.inf) -> Kind:
     )
 
 
-def _texts(values: Any) -> bool:
-    return all(isinstance(value, str) for value in values)
-
-
 # Far above any model's, and small enough that a false one fails before it takes time or memory.
 SIZE = whole(1, 2**24)
+LAYERS, WINDOW = whole(0, 1024), whole(0, 2**63 - 1)
+POSITIONS = whole(1, 2**20)  # no tensor's shape confirms it, and rope's table has a row for each
+EPS, THETA, FACTOR = number(0, 1e30), number(1e-30, 1e38), number(1e-6, 1e6)
 FLAG = Kind("true or false", lambda x: x in (True, False))
 TEXT = Kind("a string", lambda x: isinstance(x, str))
-TEXTS = Kind("a list of strings", lambda x: isinstance(x, list) and _texts(x))
+TEXTS = Kind("a list of strings", lambda x: isinstance(x, list) and all(map(TEXT.fits, x)))
 OBJECT = Kind("an object", lambda x: isinstance(x, dict))
 COLLECTION = Kind("an object or a list", lambda x: isinstance(x, dict | list))
-NAMED_TEXTS = Kind("an object of strings", lambda x: isinstance(x, dict) and _texts(x.values()))
+NAMED_TEXTS = Kind("an object of strings", lambda x: OBJECT.fits(x) and TEXTS.fits([*x.values()]))
 
 
 class Values(Json):
@@ -61,6 +60,9 @@ class Values(Json):
         """The value, or None for one that is absent, null, false, zero or empty."""
         return self.read(key, kind) if self.get(key) else None
 
+    def flag(self, key: str) -> bool:
+        return bool(self.optional(key, FLAG))
+
     def choice(self, key: str, choices: Iterable[Any], default: Any = None) -> Any:
         value = self.get(key)
         return supported(self.place(key), default if value is None else value, choices)
@@ -72,6 +74,11 @@ class Values(Json):
         """These settings are not implemented, so they must be off."""
         for key in filter(self.get, keys):
             raise ValueError(f"{self.place(key)} {self[key]!r} is not supported")
+
+    def only(self, *known: str) -> None:
+        """A key from a later sentence-transformers may change the result, even if it is false."""
+        for key in sorted(self.keys() - known):
+            raise ValueError(f"{self.place(key)} is unknown to fastattn, and may change the result")
 
     def override(self, other: Values) -> None:
         given = {key: value for key, value in other.items() if value is not None}

@@ -1,11 +1,9 @@
 """Reading safetensors files, one tensor at a time."""
 
-from __future__ import annotations
-
 import json
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +12,13 @@ import safetensors
 from fastattn._core.checks import FLOAT32, Array
 from fastattn._core.output import narrowed
 from fastattn.models._checkpoint import Checkpoint
+from fastattn.models._loader import QKV, Tensor
 from fastattn.models._values import NAMED_TEXTS, Json, supported
 
 _TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
+# One of these goes before the names of the encoder's tensors, in a checkpoint that has a head.
+_PREFIX = re.compile(r"^(bert|distilbert|model|mpnet|nomic_bert|roberta)\.")
+_TABLES = ("words", "positions", "token_types", "bucket_biases")
 _NO_PICKLES = "; pickled weights, such as pytorch_model.bin, are never loaded"
 # The tensors that loading must use. A checkpoint may rightly have other heads, and buffers.
 _ENCODER_PARAMETER = re.compile(
@@ -25,18 +27,16 @@ _ENCODER_PARAMETER = re.compile(
 
 
 class Weights:
-    """A checkpoint's tensors, by their names without any of the base models' `prefixes`.
+    """A checkpoint's tensors. `names` is the architecture's, and `modules` has further folders.
 
-    The tensors in the folders of further `modules` have that module's name before their own.
+    A tensor from the folder `modules[name]` has that name before its own.
 
     safetensors validates each file, and NumPy reads it: a mapped file would count towards peak
     memory, and safetensors' own reader needs a further package for bfloat16.
     """
 
-    def __init__(
-        self, checkpoint: Checkpoint, prefixes: Collection[str], modules: Mapping[str, str]
-    ) -> None:
-        self._name = checkpoint.name
+    def __init__(self, checkpoint: Checkpoint, names: Mapping[str, str], modules: Json) -> None:
+        self._name, self._names = checkpoint.name, names
         self._entries: dict[str, tuple[Path, int, Json]] = {}
         files = [("", path) for path in _files(checkpoint)] + [
             (f"{module}.", checkpoint.require(f"{folder}/model.safetensors", _NO_PICKLES))
@@ -51,22 +51,16 @@ class Weights:
                 size = int.from_bytes(file.read(8), "little")
                 header = json.loads(file.read(size))
             for name, entry in header.items():
-                self._entries[module + _plain(name, prefixes)] = path, 8 + size, entry
+                plain = _PREFIX.sub("", name).replace(".gamma", ".weight").replace(".beta", ".bias")
+                self._entries[module + plain] = path, 8 + size, entry
         self.unused = set(filter(_ENCODER_PARAMETER.fullmatch, self._entries))
 
-    def read(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        part: int = 0,
-        parts: int = 1,
-        *,
-        table: bool = False,
-    ) -> Array:
-        """A float32 array of `shape`: one of the `parts` that are stacked in the tensor.
-
-        It must be finite, unless it is a look-up table, where some rows may never be used.
-        """
+    def read(self, tensor: Tensor) -> Array:
+        """In float32. It must be finite, unless it is a table, whose rows may go unused."""
+        name = f"{self._names.get(tensor.part, tensor.part).format(tensor.layer)}.{tensor.kind}"
+        is_stacked = tensor.part in QKV and self._names["query"] == self._names["key"]
+        part, parts = (QKV.index(tensor.part), len(QKV)) if is_stacked else (0, 1)
+        shape = tensor.shape
         if name not in self._entries:
             raise ValueError(f"the weights of {self._name} have no {name}")
         self.unused.discard(name)
@@ -83,7 +77,7 @@ class Weights:
         if entry["dtype"] == "BF16":
             array = np.left_shift(array, 16, dtype=np.uint32).view(FLOAT32)
         array = narrowed(array, FLOAT32)
-        if table:
+        if tensor.part in _TABLES:
             return array
         if not (math.isfinite(array.min()) and math.isfinite(array.max())):  # with no temporary
             raise ValueError(f"{name} in {path} must be finite in float32, got NaN or infinity")
@@ -100,9 +94,3 @@ def _files(checkpoint: Checkpoint) -> list[Path]:
     shards = checkpoint.values(index, optional=True).optional("weight_map", NAMED_TEXTS)
     files = sorted(set(shards.values())) if shards else ["model.safetensors"]
     return [checkpoint.require(file, _NO_PICKLES) for file in files]
-
-
-def _plain(name: str, prefixes: Collection[str]) -> str:
-    first, _, rest = name.partition(".")
-    name = rest if first in prefixes else name
-    return name.replace(".gamma", ".weight").replace(".beta", ".bias")

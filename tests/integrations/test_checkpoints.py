@@ -109,7 +109,7 @@ def test_a_model_saved_by_sentence_transformers(tmp_path, kind, theirs, name):
 
 
 LEFT = {"direction": "Left", "max_length": 128, "strategy": "LongestFirst", "stride": 0}
-UNUSED = {"content": "[unused0]", "normalized": False, "special": True}
+WHOLE_WORD = {"content": "[SEP]", "single_word": True, "normalized": False, "special": True}
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
 ROBERTA, XLM_ROBERTA = "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"
 
@@ -120,12 +120,7 @@ ROBERTA, XLM_ROBERTA = "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"
         (MINILM, {"truncation": LEFT}, {}, {}),
         (MINILM, {"truncation": LEFT}, {"truncation_side": "right"}, {}),
         (MINILM, {}, {"max_len": 20}, {}),
-        (MINILM, {}, {"added_tokens_decoder": {"1": UNUSED}}, {}),
-        (MINILM, {}, {"added_tokens_decoder": {"30522": {"content": "spaces, a"}}}, {}),
-        (MINILM, {}, {"additional_special_tokens": ["[unused0]"]}, {}),
-        (MINILM, {}, {"query_token": "[unused0]"}, {}),
-        (MINILM, {}, {}, {"additional_special_tokens": ["[unused0]"]}),
-        (MINILM, {}, {}, {"mask_token": "[unused0]"}),
+        (MINILM, {}, {"added_tokens_decoder": {"102": WHOLE_WORD}}, {}),
         (MINILM, {}, {"added_tokens_decoder": {}}, {"mask_token": "[unused0]"}),
         (MINILM, {"normalizer": None}, {"tokenizer_class": "BertTokenizer"}, {}),
         (MINILM, {}, {"tokenizer_class": "TokenizersBackend", "do_lower_case": False}, {}),
@@ -141,7 +136,7 @@ def test_tokenizer_settings(tmp_path, name, tokenizer, config, special_tokens):
     edit(tmp_path / "special_tokens_map.json", **special_tokens)
     ours, theirs = Embedder.from_pretrained(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
     theirs.model_max_length = min(theirs.model_max_length, POSITIONS)
-    for text in [*TEXTS, "an [unused0] token"]:
+    for text in [*TEXTS, "an [unused0] token", "a[SEP]b"]:
         assert ours._tokenizer.encode(text).ids == theirs(text, truncation=True).input_ids
 
 

@@ -91,7 +91,7 @@ SETTINGS = {
         "do_lower_case": Verdicts([None, 0], [True, 1]),
         "strip_accents": Verdicts([None, 0], [True, 1]),
         "added_tokens_decoder": ONLY_UNSET,
-        "extra_special_tokens": Verdicts(UNSET, [], [({"a": 1}, "a: content must be a string")]),
+        "extra_special_tokens": Verdicts(UNSET, [], [({"a": 1}, "a must be among")]),
     },
     ("bert", "sentence_bert_config.json"): {
         "modality_config": ONLY_NULL,

@@ -30,6 +30,12 @@ RUNS = {
     "accent": "\u0301",
 }
 UNITS = WORDS | RUNS
+# Runs that the tokenizer drops, or whose first tokens depend on where they end.
+UNSETTLED = {
+    "wordpiece": RUNS.keys() - {"dash"},
+    "bpe": {"space", "white space"},
+    "unigram": {"letter", "space", "white space", "emoji", "control", "accent"},
+}
 
 
 def byte_level():
@@ -104,7 +110,7 @@ def test_the_cut_may_fall_anywhere_in_the_last_kept_word(kind, side):
 
 
 @both_sides
-def test_very_long_tokens_are_not_taken_for_filler(side):
+def test_very_long_tokens(side):
     for length in (20_000, 20_257):
         assert_as_whole(Metered("bpe", side), ("a " + "-" * length,))
 
@@ -118,12 +124,12 @@ def test_a_pair_keeps_the_tokens_of_the_whole(kind, side):
 
 
 @every_kind
-@pytest.mark.parametrize("unit", UNITS.values(), ids=UNITS)
-def test_truncation_on_the_right_reads_only_a_part(kind, unit):
+@pytest.mark.parametrize("name", UNITS)
+def test_truncation_on_the_right_reads_only_a_part(kind, name):
     tokenizer = Metered(kind, "right")
-    huge, modest = (f"a {repeated(unit, length)} end" for length in (HUGE, 12_000))
-    if (kind, unit) == ("unigram", "a"):  # where the odd letters go depends on the whole length
-        with pytest.raises(ValueError, match="word of over 50,000 characters"):
+    huge, modest = (f"a {repeated(UNITS[name], length)} end" for length in (HUGE, 12_000))
+    if name in UNSETTLED[kind]:
+        with pytest.raises(ValueError, match="depend on over 100,000 characters"):
             encoded(tokenizer, (huge,))
     else:
         assert_as_whole(tokenizer, (huge,), whole=(modest,))
@@ -133,12 +139,11 @@ def test_truncation_on_the_right_reads_only_a_part(kind, unit):
 @pytest.mark.parametrize(
     ("kind", "name"),
     [
-        *(("wordpiece", name) for name in UNITS),
-        *(("bpe", name) for name in WORDS),
-        *(("unigram", name) for name in ("prose", "white space", "emoji")),
+        *itertools.product(["wordpiece", "bpe"], WORDS),
+        ("unigram", "prose"),
     ],
 )
-def test_words_and_filler_cost_little(kind, name):
+def test_words_cost_little(kind, name):
     tokenizer = Metered(kind, "right")
     huge, modest = (f"a {repeated(UNITS[name], length)} end" for length in (HUGE, 12_000))
     assert_as_whole(tokenizer, ("why?", huge), whole=("why?", modest))

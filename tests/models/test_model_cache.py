@@ -1,6 +1,7 @@
 """Models from the Hugging Face cache, which tells an absent file from one never asked for."""
 
 import json
+import re
 import shutil
 import threading
 from hashlib import sha1
@@ -72,6 +73,15 @@ def test_a_file_never_asked_for_is_not_taken_for_absent(snapshot, tmp_path, file
     for location in NAME, snapshot, tmp_path / "link":
         with pytest.raises(FileNotFoundError, match=f"may have a {file} that is not in the cache"):
             Embedder.from_pretrained(location, local_files_only=True)
+
+
+def test_the_refusal_offers_a_remedy_that_needs_no_network(snapshot, tmp_path):
+    expected = Embedder.from_pretrained(snapshot).encode("text")
+    (snapshot / "tokenizer_config.json").unlink()
+    with pytest.raises(FileNotFoundError, match=re.escape(f"copy {snapshot} to a plain folder")):
+        Embedder.from_pretrained(NAME, local_files_only=True)
+    copy = shutil.copytree(snapshot, tmp_path / "plain")
+    assert_array_equal(Embedder.from_pretrained(copy).encode("text"), expected)
 
 
 def test_cached_shards_need_no_word_on_a_single_file(snapshot):

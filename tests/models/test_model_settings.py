@@ -239,9 +239,24 @@ def test_the_truncation_side_of_tokenizer_json_is_the_default(tmp_path):
         ("special_tokens_map.json", {"mask_token": "a"}),
     ],
 )
-def test_a_declared_token_is_split_from_its_word(tmp_path, file, changes):
+def test_a_declared_token_must_be_added_in_tokenizer_json(tmp_path, file, changes):
     expected = Embedder.from_pretrained(tiny_embedder(tmp_path)).encode("c a t")
     edit(tmp_path / file, **changes)
+    with pytest.raises(ValueError, match=f"{file}: .* must be among tokenizer.json's added tokens"):
+        Embedder.from_pretrained(tmp_path)
+    tokenizer = tokenizer_for("bert")
+    tokenizer.add_special_tokens(["a"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert_array_equal(Embedder.from_pretrained(tmp_path).encode("cat"), expected)
+
+
+def test_the_flags_of_an_added_token_are_those_of_tokenizer_config(tmp_path):
+    expected = Embedder.from_pretrained(tiny_embedder(tmp_path)).encode("cat")
+    tokenizer = tokenizer_for("bert")
+    tokenizer.add_tokens(["a"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert not np.array_equal(Embedder.from_pretrained(tmp_path).encode("cat"), expected)
+    edit(tmp_path / TOKENIZER, added_tokens_decoder={"8": {"content": "a", "single_word": True}})
     assert_array_equal(Embedder.from_pretrained(tmp_path).encode("cat"), expected)
 
 

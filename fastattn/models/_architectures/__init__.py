@@ -1,15 +1,9 @@
 """The architectures, by the `model_type` of their config.json."""
 
 from fastattn.models._architectures.base import Architecture
-from fastattn.models._architectures.bert import Bert
-from fastattn.models._architectures.distilbert import DistilBert
-from fastattn.models._architectures.gemma3 import Gemma3
-from fastattn.models._architectures.llama import Llama
+from fastattn.models._architectures.bert import Bert, DistilBert, MPNet, NomicBert, Roberta
+from fastattn.models._architectures.llama import Gemma3, Llama, Qwen3
 from fastattn.models._architectures.modernbert import ModernBert
-from fastattn.models._architectures.mpnet import MPNet
-from fastattn.models._architectures.nomic_bert import NomicBert
-from fastattn.models._architectures.qwen3 import Qwen3
-from fastattn.models._architectures.roberta import Roberta
 from fastattn.models._values import Values
 
 ARCHITECTURES: dict[str, type[Architecture]] = {

@@ -4,29 +4,33 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fastattn._blocks import Workspace
+from fastattn._blocks import Rope, Workspace
 from fastattn._core.checks import Array
 from fastattn._kernels import Split
-from fastattn.models._architectures.base import (
-    Architecture,
-    Classifier,
-    Layer,
-    Network,
-    read_activation,
-)
+from fastattn.models._architectures import base
+from fastattn.models._architectures.base import Architecture, Classifier, Layer, Network
 from fastattn.models._loader import Loader
-from fastattn.models._pooling import pool, sequence_starts
-from fastattn.models._values import EPS, LAYERS, SIZE, Values, whole
+from fastattn.models._pooling import bounds, pool, sequence_starts
+from fastattn.models._values import EPS, FACTOR, LAYERS, POSITIONS, SIZE, THETA, Values, whole
 
 # The least distance in each of MPNet's 16 buckets a side: exact below 8, then 8 * sqrt(2) ** i.
 _BUCKET_STARTS = (*range(9), 12, 16, 23, 32, 46, 64, 91)
 _BUCKETS = 2 * len(_BUCKET_STARTS)
+_NOMIC_LONGEST = 8192  # tokens that Nomic BERT's authors allow, beyond the 2,048 of training
+# The keys that their own config.json has in place of transformers'.
+_NOMIC_KEYS = {
+    "hidden_size": "n_embd",
+    "intermediate_size": "n_inner",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+    "layer_norm_eps": "layer_norm_epsilon",
+    "rope_theta": "rotary_emb_base",
+}
 
 
 class Bert(Architecture):
     """Devlin et al., 2018."""
 
-    prefix = "bert"
     names: Mapping[str, str] = {
         "words": "embeddings.word_embeddings",
         "positions": "embeddings.position_embeddings",
@@ -52,7 +56,7 @@ class Bert(Architecture):
     def read_settings(self, config: Values) -> None:
         config.choice("position_embedding_type", ["absolute"], "absolute")
         self.longest = self.positions = config.read("max_position_embeddings", SIZE)
-        self.activation = read_activation(config, "hidden_act")
+        self.activation = base.read_activation(config, "hidden_act")
         self.eps = config.read("layer_norm_eps", EPS, 1e-12)
         self.token_types = config.read("type_vocab_size", whole(0, 2**24), 2)
 
@@ -77,7 +81,6 @@ class Bert(Architecture):
 class DistilBert(Bert):
     """Sanh et al., 2019: BERT under other names, with no token types and a ReLU head."""
 
-    prefix = "distilbert"
     names: Mapping[str, str] = {
         **Bert.names,
         "query": "transformer.layer.{}.attention.q_lin",
@@ -99,7 +102,7 @@ class DistilBert(Bert):
 
     def read_settings(self, config: Values) -> None:
         self.longest = self.positions = config.read("max_position_embeddings", SIZE)
-        self.activation, self.eps = read_activation(config, "activation"), 1e-12
+        self.activation, self.eps = base.read_activation(config, "activation"), 1e-12
 
     def check_overrides(self, config: Values) -> None:
         super().check_overrides(config)
@@ -115,7 +118,6 @@ class DistilBert(Bert):
 class Roberta(Bert):
     """Liu et al., 2019, and XLM-RoBERTa: BERT, with positions that pass over padding."""
 
-    prefix = "roberta"
     names: Mapping[str, str] = {
         **Bert.names,
         "head": "classifier.dense",
@@ -139,7 +141,6 @@ class Roberta(Bert):
 class MPNet(Roberta):
     """Song et al., 2020: RoBERTa, with T5's bias by distance, which all layers share."""
 
-    prefix = "mpnet"
     names: Mapping[str, str] = {
         **Roberta.names,
         "bucket_biases": "encoder.relative_attention_bias",
@@ -163,3 +164,70 @@ class MPNet(Roberta):
         table = np.ascontiguousarray(biases[buckets].T)
         self.layers = [(None, {"relative_bias": table})] * len(self.layers)
         return super().network(load)
+
+
+class NomicBert(Bert):
+    """Nussbaum et al., 2024: BERT with rope and SwiGLU, and no bias in its maps."""
+
+    is_rotary, attention_bias, mlp_bias = True, False, False
+    names: Mapping[str, str] = {
+        **Bert.names,
+        "first_norm": "emb_ln",
+        **dict.fromkeys(["query", "key", "value"], "encoder.layers.{}.attn.Wqkv"),
+        "attention_output": "encoder.layers.{}.attn.out_proj",
+        "attention_norm": "encoder.layers.{}.norm1",
+        "up": "encoder.layers.{}.mlp.fc11",
+        "gate": "encoder.layers.{}.mlp.fc12",
+        "down": "encoder.layers.{}.mlp.fc2",
+        "mlp_norm": "encoder.layers.{}.norm2",
+    }
+    # `auto_map` is allowed, as it names the authors' own code. These keys choose variants of it.
+    refused = (
+        *("is_decoder", "is_causal", "causal", "prenorm", "parallel_block", "use_rms_norm"),
+        *("qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "moe_every_n_layers"),
+        *("rotary_emb_interleaved", "rotary_emb_scale_base", "scale_attn_by_inverse_layer_idx"),
+    )
+
+    def __init__(self, config: Values) -> None:
+        self.aliases = {key: alias for key, alias in _NOMIC_KEYS.items() if key not in config}
+        super().__init__(config)
+
+    def read_settings(self, config: Values) -> None:
+        config.choice("activation_function", ["swiglu"], "swiglu")
+        config.choice("rotary_emb_fraction", [1], 1)
+        config.choice("head_dim", [self.heads.size], self.heads.size)
+        self.activation = base.read_activation(config, "hidden_act", "silu")
+        self.eps = config.read(self.key("layer_norm_eps"), EPS, 1e-12)
+        self.token_types = config.read("type_vocab_size", whole(0, 2**24), 2)
+        theta = config.read(self.key("rope_theta"), THETA, 1000.0)
+        self.trained = config.read("max_position_embeddings", POSITIONS, 2048)
+        self.longest = max(self.trained, _NOMIC_LONGEST)
+        rope = base.rope_section(config)
+        is_dynamic = rope.get("rope_type") == "dynamic"
+        if is_dynamic:
+            rope["rope_type"] = "default"
+        rotation = base.read_rope(rope, self.heads.size, theta)
+        if is_dynamic and (factor := rope.optional("factor", FACTOR)):
+            theta = rope.read("rope_theta", THETA, theta)
+            rotation = DynamicRope(self.heads.size, theta, factor, self.trained)
+        elif is_dynamic or config.get("rotary_scaling_factor"):
+            self.longest = self.trained  # past this, the authors' code and transformers disagree
+        self.layers = [(rotation, {})] * len(self.layers)
+
+
+class DynamicRope(Rope):
+    """Dynamic NTK scaling: a sequence longer than the `trained` length gets a larger theta."""
+
+    def __init__(self, head_size: int, theta: float, factor: float, trained: int) -> None:
+        super().__init__(Rope.frequencies(head_size, theta))
+        self._size, self._theta, self._factor, self._trained = head_size, theta, factor, trained
+
+    def __call__(self, x: Array, split: Split) -> None:
+        if split.longest <= self._trained:
+            super().__call__(x, split)
+            return
+        for start, end in zip(*bounds(split), strict=True):
+            stretch = 1 + self._factor * max(0, (end - start) / self._trained - 1)
+            theta = self._theta * stretch ** (self._size / (self._size - 2))
+            alone = Split("lengths", np.array([end - start]), True)
+            Rope(Rope.frequencies(self._size, theta))(x[start:end], alone)

@@ -8,7 +8,6 @@ from fastattn._core.checks import Array
 from fastattn._core.options import Options
 from fastattn.models._architectures import base
 from fastattn.models._architectures.base import FULL, SLIDING, Architecture, Classifier, Layer
-from fastattn.models._architectures.rotary import read_rope, rope_section
 from fastattn.models._loader import Loader
 from fastattn.models._pooling import last_rows
 from fastattn.models._values import EPS, FLAG, LAYERS, POSITIONS, SIZE, THETA, Values, number, whole
@@ -17,7 +16,6 @@ from fastattn.models._values import EPS, FLAG, LAYERS, POSITIONS, SIZE, THETA, V
 class Llama(Architecture):
     """Touvron et al., 2023."""
 
-    prefix = "model"
     names: Mapping[str, str] = {
         "words": "embed_tokens",
         "attention_norm": "layers.{}.input_layernorm",
@@ -59,7 +57,7 @@ class Llama(Architecture):
         self.activation = base.read_activation(config, "hidden_act", "silu")
         self.mlp_bias = config.flag("mlp_bias")
         theta = config.read("rope_theta", THETA, 10000.0)
-        rope = read_rope(rope_section(config), self.heads.size, theta)
+        rope = base.read_rope(base.rope_section(config), self.heads.size, theta)
         self.layers = [(rope, {"causal": bool(config.read("is_causal", FLAG, True))})] * count
 
     def check_overrides(self, config: Values) -> None:
@@ -67,11 +65,11 @@ class Llama(Architecture):
         if config.get("is_causal", True) is None:  # transformers is then causal in some batches
             raise ValueError(f"{config.place('is_causal')} must be true or false, got null")
         key = "original_max_position_embeddings"
-        if key in config and (in_rope := rope_section(config).get(key)):
+        if key in config and (in_rope := base.rope_section(config).get(key)):
             config.choice(key, [in_rope])  # transformers prefers the outer one
 
     def norm(self, load: Loader, part: str, size: int | None = None) -> Norm:
-        return load.rms_norm(part, size or self.hidden, self.eps, self.norm_offset)
+        return Norm("rms", self.norm_offset + load.table(part, size or self.hidden), eps=self.eps)
 
     def classifier(self, load: Loader, labels: int) -> Classifier:
         """Scores the last token that is not padding. A tokenizer may end a text with that one."""
@@ -124,7 +122,7 @@ class Gemma3(Qwen3):
             rope = config.section("rope_parameters").section(kind)
             if kind == FULL:
                 rope.override(config.section("rope_scaling"))
-            ropes[kind] = read_rope(rope, self.heads.size, config.read(key, THETA, theta))
+            ropes[kind] = base.read_rope(rope, self.heads.size, config.read(key, THETA, theta))
 
         every = config.read("sliding_window_pattern", SIZE, 6)
         kinds = [SLIDING if (i + 1) % every else FULL for i in range(count)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from fastattn._blocks import Mlp, Rope
+from fastattn._blocks import Rope
 from fastattn.models._architectures import base
 from fastattn.models._architectures.base import FULL, SLIDING, Architecture, Classifier
 from fastattn.models._loader import Loader
@@ -11,8 +11,7 @@ from fastattn.models._values import EPS, LAYERS, POSITIONS, THETA, WINDOW, Value
 
 
 class ModernBert(Architecture):
-    prefix = "model"
-    is_rotary = True
+    is_rotary = up_holds_gate = True
     names: Mapping[str, str] = {
         "words": "embeddings.tok_embeddings",
         "first_norm": "embeddings.norm",
@@ -45,10 +44,6 @@ class ModernBert(Architecture):
     def check_overrides(self, config: Values) -> None:
         super().check_overrides(config)
         config.section("rope_parameters").refuse("rope_theta")  # read only by the kind of layer
-
-    def mlp(self, load: Loader) -> Mlp:
-        """Its "up" holds the gate too."""
-        return load.mlp(self.hidden, self.inner, self.activation, ["up", "up"], self.mlp_bias)
 
     def classifier(self, load: Loader, labels: int) -> Classifier:
         hidden = self.hidden
