@@ -1,10 +1,11 @@
-"""Embed a corpus that is split into UTF-8 files, on a Dask cluster.
+"""Embed a corpus that is split into UTF-8 .txt files, on a Dask cluster.
 
-Each file becomes a .npy file of the same name, with the bits that one process would give. Files are
-read, and protected from being replaced, as by `fastattn embed`.
+Each line is a text. Each file becomes a .npy file of the same name, with the bits that one process
+would give. No existing file is replaced.
 """
 
 import argparse
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,6 @@ import numpy as np
 from distributed import Client, LocalCluster, WorkerPlugin, get_worker
 
 import fastattn
-from fastattn._cli.reading import read_texts
-from fastattn._cli.writing import open_output, protect_output
 from fastattn.models import Embedder
 
 
@@ -31,10 +30,14 @@ class Model(WorkerPlugin):  # type: ignore[misc]
 
 
 def embed_file(source: Path, target: Path) -> int:
-    with source.open("rb") as file:
-        texts = list(protect_output(target, "embed", read_texts(file, source)))
-    with open_output(target) as output:
-        np.save(output, get_worker().plugins[Model.name].embedder.encode(texts))
+    with source.open(encoding="utf-8-sig", newline="\n") as file:
+        texts = [line.rstrip("\r\n") for line in file]
+    if any("\r" in text or "\0" in text for text in texts):
+        raise ValueError(f"{source} holds a lone CR or a NUL; save it as UTF-8 with LF or CRLF")
+    vectors = get_worker().plugins[Model.name].embedder.encode(texts)
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:  # so that it appears whole
+        np.save(partial := Path(folder, target.name), vectors)
+        partial.replace(target)
     return len(texts)
 
 
@@ -59,6 +62,11 @@ def main() -> None:
     targets = [args.output / f"{file.stem}.npy" for file in args.files]
     if len(set(targets)) < len(targets):
         parser.error("two files have the same name, so one's embeddings would replace the other's")
+    for file, target in zip(args.files, targets, strict=True):
+        if file.suffix.lower() != ".txt":
+            parser.error(f"{file} is not a .txt file; `fastattn embed` reads records")
+        if target.exists():
+            parser.error(f"{target} exists; delete it, or choose another --output")
     if args.workers < 1:
         parser.error("--workers starts at 1")
     args.output.mkdir(parents=True, exist_ok=True)

@@ -9,48 +9,42 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from fastattn._cli.reading import JSON_LINES_SUFFIXES
-from fastattn._core.checks import Array
+from fastattn._cli.reading import JSON_LINES_SUFFIXES, UNREAD_SUFFIXES
 
-_WRITTEN_SUFFIXES = ("npy", *JSON_LINES_SUFFIXES, "txt", "out", "log", "tmp")
-_FORMAT_SUFFIX = re.compile(r"[a-z]\w{0,7}|7z|safetensors")  # not a date, or mktemp's ten letters
-# What each subcommand writes: the axes of its array, and each of its JSON lines.
+_UNWRITTEN_SUFFIXES = f"{UNREAD_SUFFIXES} csv tsv json gz bin dat raw f32 fvecs faiss pt pth"
+# Ends the padding of our .npy headers. It is white space, so that readers of the format skip it.
+_MARK = b"\t \t\t\n"
 _FLOAT = rb"-?\d+(?:\.\d+(?:e[-+]\d+)?|e[-+]\d+)"
-_RESULTS = {
-    "embed": (2, rb"\[%s(?:,%s)*\]\n" % (_FLOAT, _FLOAT)),
-    "rerank": (1, rb'(?:%s|\{"line": \d+, "score": %s, "text": ".*"\})\n' % (_FLOAT, _FLOAT)),
-}
 
 
 def is_npy(path: Path | None) -> bool:
     return path is not None and path.suffix.lower() == ".npy"
 
 
-def write_npy(blocks: Iterable[Array], file: BinaryIO) -> None:
-    """Stack one or more blocks. NumPy pads the header so that the row count can grow in place."""
+def write_rows(blocks: Iterable[Any], file: BinaryIO, path: Path | None) -> None:
+    """Write the blocks as one .npy array, or as a JSON number or array a line."""
     rows = 0
     for block in blocks:
         rows += len(block)
-        header = {"descr": "<f4", "fortran_order": False, "shape": (rows, *block.shape[1:])}
-        file.seek(0)
-        np.lib.format.write_array_header_1_0(file, header)
-        file.seek(0, os.SEEK_END)
-        file.write(block.astype("<f4", copy=False).tobytes())
-
-
-def write_json_lines(blocks: Iterable[Array], file: BinaryIO) -> None:
-    """A number or an array a line, with the fewest digits that give the same float32 back."""
-    for block in blocks:
-        if not np.isfinite(block).all():
+        if is_npy(path):  # NumPy pads the header so that the row count can grow in place
+            header = {"descr": "<f4", "fortran_order": False, "shape": (rows, *block.shape[1:])}
+            file.seek(0)
+            np.lib.format.write_array_header_1_0(file, header)
+            file.seek(-len(_MARK), os.SEEK_CUR)
+            file.write(_MARK)
+            file.seek(0, os.SEEK_END)
+            file.write(block.astype("<f4", copy=False).tobytes())
+        elif np.isfinite(block).all():  # str() gives the fewest digits that keep a float32
+            lines = (f"[{','.join(map(str, row))}]" if row.ndim else str(row) for row in block)
+            file.writelines(f"{line}\n".encode() for line in lines)
+            file.flush()
+        else:
             raise ValueError("the model gave NaN or infinity, which JSON cannot hold")
-        for row in block:
-            text = f"[{','.join(map(str, row))}]" if row.ndim else str(row)
-            file.write(f"{text}\n".encode())
-        file.flush()
 
 
 def write_hits(hits: Iterable[Mapping[str, Any]], file: BinaryIO) -> None:
@@ -58,6 +52,7 @@ def write_hits(hits: Iterable[Mapping[str, Any]], file: BinaryIO) -> None:
         score = float(str(np.float32(hit["score"])))
         row = {"line": hit["corpus_id"] + 1, "score": score, "text": hit["text"]}
         file.write(f"{json.dumps(row, allow_nan=False)}\n".encode())
+    file.flush()
 
 
 def refuse_input_as_output(source: Path | None, path: Path | None) -> None:
@@ -70,42 +65,40 @@ def refuse_input_as_output(source: Path | None, path: Path | None) -> None:
             raise ValueError(f"{path or 'standard output'} is the input too; choose another output")
 
 
-def protect_output(path: Path | None, command: str, texts: Iterator[str]) -> Iterator[str]:
-    """Refuse to replace a file that `command` did not write, or to replace any with nothing."""
-    if not (path and path.is_file() and path.stat().st_size) or _descriptor(path) is not None:
-        return texts
-    if not _holds_results(path, command):
-        raise ValueError(f"{path} exists and is not an output of {command}; --force replaces it")
-
-    def checked() -> Iterator[str]:
-        is_empty = True
-        for text in texts:
-            is_empty = is_empty and not text.strip()
-            yield text
-        if is_empty:
-            raise ValueError(f"the input is empty, so {path} is kept; --force replaces it")
-
-    return checked()
+def protect_output(path: Path | None, row: tuple[int, ...], texts: Iterator[str]) -> Iterator[str]:
+    """Pass the texts on, unless that replaces a file that we did not write, or any with nothing."""
+    is_kept = path and path.is_file() and path.stat().st_size and _descriptor(path) is None
+    if path and is_kept and not _holds_results(path, row):
+        raise ValueError(f"{path} exists and may not be an earlier output; --force replaces it")
+    for text in texts:
+        is_kept = is_kept and not text.strip()
+        yield text
+    if is_kept:
+        raise ValueError(f"the input is empty, so {path} is kept; --force replaces it")
 
 
-def _holds_results(path: Path, command: str) -> bool:
-    axes, line_pattern = _RESULTS[command]
-    if is_npy(path):
-        with suppress(ValueError, EOFError):
+def _holds_results(path: Path, row: tuple[int, ...]) -> bool:
+    """`row` is the shape of one result: (width,) for an embedding, and () for a score."""
+    with path.open("rb") as file, suppress(ValueError, EOFError):
+        if is_npy(path):
             array = np.lib.format.open_memmap(path, "r")
-            return bool(array.dtype == "<f4" and array.ndim == axes)
-        return False
-    with path.open("rb") as file:
+            is_ours = file.read(array.offset).endswith(_MARK) or (row and array.shape[1:] == row)
+            return bool(is_ours and array.dtype == "<f4" and array.ndim == 1 + len(row))
+        pattern = rb'\{"line": \d+, "score": %s, "text": ".*"\}\n' % _FLOAT
+        if row:
+            pattern = rb"\[%s(?:,%s){%d}\]\n" % (_FLOAT, _FLOAT, row[0] - 1)
+        elif path.suffix[1:].lower() in JSON_LINES_SUFFIXES.split():  # else they may be labels
+            pattern += rb"|%s\n" % _FLOAT
         lines = iter(lambda: file.readline(1 << 26), b"")  # another file may be one endless line
-        return all(map(re.compile(line_pattern).fullmatch, lines))
+        return all(map(re.compile(pattern).fullmatch, lines))
+    return False
 
 
 def open_output(path: Path | None) -> AbstractContextManager[BinaryIO]:
     """A stream is written at its end. A file appears whole or not at all."""
     if path is None:
         return nullcontext(sys.stdout.buffer)
-    suffix = path.suffix[1:].lower()
-    if suffix not in _WRITTEN_SUFFIXES and _FORMAT_SUFFIX.fullmatch(suffix):
+    if (suffix := path.suffix[1:].lower()) in _UNWRITTEN_SUFFIXES.split():
         raise ValueError(f"{path}: .{suffix} files are not written; end the name in .npy or .jsonl")
     descriptor = _descriptor(path)
     if descriptor is None and (path.is_file() or not path.exists()):
@@ -117,31 +110,22 @@ def open_output(path: Path | None) -> AbstractContextManager[BinaryIO]:
 
 def _descriptor(path: Path) -> int | None:
     """The open stream that `path` names: /dev/fd/N, or standard output or error by any name."""
-    if path.parent.resolve() == Path("/dev/fd").resolve() and path.exists():
-        return int(path.name)
-    for descriptor in 1, 2:
+    is_numbered = path.parent.resolve() == Path("/dev/fd").resolve()
+    for descriptor in [path.name] if is_numbered else ["1", "2"]:
         with suppress(OSError):
-            if os.path.samestat(path.stat(), os.fstat(descriptor)):
-                return descriptor
+            if os.path.samestat(path.stat(), os.fstat(int(descriptor))):
+                return int(descriptor)
     return None
 
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
-    target = path.resolve()
-    partial = target.with_name(f".fastattn-{os.urandom(8).hex()}.tmp")
-    try:
-        with partial.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, partial)
+    target = path.parent.resolve(strict=True).joinpath(path.name).resolve()
+    with TemporaryDirectory(prefix=".fastattn-", dir=target.parent) as folder:
+        with Path(folder, target.name).open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(target)
-    except OSError as error:
-        if error.filename == str(partial):
-            error.filename = str(path)
-        raise
-    finally:
-        if partial.exists():
-            partial.unlink()
+        if target.exists():
+            shutil.copymode(target, file.name)
+        Path(file.name).replace(target)

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import fastattn
-from fastattn._cli import main, reading
+from fastattn._cli import main, reading, writing
 from fastattn.models import Embedder, Reranker
 
 from checkpoints import HIDDEN, tiny_embedder, tiny_reranker
@@ -121,15 +121,18 @@ def test_top_counts_records(run, reranker):
     assert {record["line"]: record["text"] for record in best} == {1: "a\ncat", 2: "dog"}
 
 
-@pytest.mark.parametrize("name", ["v.csv", "v.NPZ", "v.bin", "v.npy.gz", "v.json", "v.safetensors"])
+@pytest.mark.parametrize("name", ["v.csv", "v.NPZ", "v.bin", "v.npy.gz", "v.json", "v.pt"])
 def test_a_format_that_is_not_written_is_refused_before_the_model_loads(run, name):
     status, _, error = run("embed", "./absent", "-o", name, "--force")
     assert (status, list(Path().iterdir())) == (1, [])
     assert "files are not written" in error
 
 
-@pytest.mark.parametrize("name", ["v.npy", "v.jsonl", "v.txt", "v", "tmp.aB3dE5gH7j", "v.2025"])
-@pytest.mark.parametrize("command", ["embed", "rerank"])
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [("embed", name) for name in ("v.npy", "v.jsonl", "v.txt", "v", "corpus.en", "v.2025")]
+    + [("rerank", name) for name in ("v.npy", "v.jsonl", "v.NDJSON")],
+)
 def test_an_earlier_output_is_replaced_but_not_by_nothing(run, embedder, reranker, command, name):
     words = ["embed", embedder] if command == "embed" else ["rerank", reranker, "cat"]
     assert run(*words, "-o", name) == (0, [], "")
@@ -158,7 +161,9 @@ def test_hits_and_scores_replace_each_other(run, reranker):
         ("a.jsonl", "[101,2023]\n"),
         ("a.jsonl", "[0.5,1e-05]\nmy notes\n"),
         ("a.npy", "a cat\n"),
-        ("a.npy", np.ones((2, 3))),
+        ("a.jsonl", "[0.5,1.25]\n"),
+        ("a.npy", np.ones((2, HIDDEN))),
+        ("mine.npy", np.ones((1000, 7), np.float32)),
         ("a.npy", np.ones(3, np.float32)),
         ("a.npy", np.array([None])),
     ],
@@ -166,11 +171,33 @@ def test_hits_and_scores_replace_each_other(run, reranker):
 def test_any_other_file_needs_force(run, embedder, name, content):
     Path(name).write_text(content) if isinstance(content, str) else np.save(name, content)
     before = Path(name).read_bytes()
-    status, _, error = run("embed", "./absent", "-o", name)
+    status, _, error = run("embed", embedder, "-o", name)
     assert (status, Path(name).read_bytes()) == (1, before)
-    assert "is not an output of embed; --force" in error
+    assert "may not be an earlier output; --force" in error
     assert run("embed", embedder, "-o", name, "--force") == (0, [], "")
     assert Path(name).read_bytes() != before
+
+
+def test_rerank_keeps_labels_and_embeddings(run, embedder, reranker):
+    Path("gold.txt").write_text("0.5\n1.25\n")
+    np.save("gold.npy", np.float32([0.5, 1.25]))
+    run("embed", embedder, "-o", "index.npy")
+    for name in "gold.txt", "gold.npy", "index.npy":
+        before = Path(name).read_bytes()
+        assert "--force replaces it" in run("rerank", reranker, "cat", "-o", name)[2]
+        assert Path(name).read_bytes() == before
+
+
+def test_an_array_is_known_by_its_mark_or_by_its_width(run, embedder):
+    rows = np.arange(21, dtype=np.float32).reshape(3, 7)
+    with Path("marked.npy").open("wb") as file:
+        writing.write_rows([rows[:1], rows[1:]], file, Path("marked.npy"))
+    for mode in None, "r":
+        np.testing.assert_array_equal(np.load("marked.npy", mmap_mode=mode), rows)
+    np.save("unmarked.npy", np.ones((2, HIDDEN), np.float32))
+    for name in "marked.npy", "unmarked.npy":
+        assert run("embed", embedder, "-o", name) == (0, [], "")
+        assert np.load(name).shape == (len(TEXTS), HIDDEN)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +205,7 @@ def test_any_other_file_needs_force(run, embedder, name, content):
     [
         (["-o", "old.npy", "--force"], "standard input: line 4"),
         (["-i", "absent.txt", "-o", "old.npy"], "absent.txt: No such file"),
-        (["-o", "absent/new.npy"], "absent/new.npy: No such file"),
+        (["-o", "absent/new.npy"], "absent: No such file"),
         (["-i", "old.npy", "-o", "old.npy", "--force"], "is the input too"),
         (["--format", "jsonl", "-o", "new.npy"], "standard input: line 4"),
         (["-i", "old.npy", "--field", "a", "-o", "new.npy"], "no field 'a'"),
@@ -232,10 +259,10 @@ def shell(tmp_path, embedder, reranker):
         ("rerank --top 1 < a.txt 1<> soft", "standard output is the input too"),
         ("rerank -i a.txt -o /dev/fd/3 3>> a.txt", "/dev/fd/3 is the input too"),
         ("mkfifo fifo; embed -i fifo -o fifo", "fifo is the input too"),
-        ("cat a.txt | embed -o a.txt", "a.txt exists and is not an output"),
-        ("cat a.txt | rerank -o soft", "soft exists and is not an output"),
-        ("embed -i a.txt -o /dev/stdin < log", "is not an output"),
-        ("embed -i a.txt -o log 9<> log", "is not an output"),
+        ("cat a.txt | embed -o a.txt", "a.txt exists and may not be"),
+        ("cat a.txt | rerank -o soft", "soft exists and may not be"),
+        ("embed -i a.txt -o /dev/stdin < log", "may not be an earlier output"),
+        ("embed -i a.txt -o log 9<> log", "may not be an earlier output"),
         ("embed -i a.txt -o stdout.npy >> log", "not a file of its own"),
     ],
 )
@@ -301,7 +328,7 @@ def test_a_signal_leaves_no_file(embedder, tmp_path, number):
     ) as process:
         process.stdin.write(b"a\n" * 40_000)
         process.stdin.flush()
-        while process.poll() is None and not any(p.stat().st_size for p in tmp_path.iterdir()):
+        while process.poll() is None and not any(p.stat().st_size for p in tmp_path.glob("*/*")):
             time.sleep(0.01)
         process.send_signal(number)
         assert (process.wait(60), process.stderr.read()) == (128 + number, b"")

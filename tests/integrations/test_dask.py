@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from fastattn.models import Embedder
 
@@ -35,3 +36,18 @@ def test_a_cluster_gives_the_bits_of_one_process(tmp_path):
     parts = [np.load(tmp_path / "out" / f"{file.stem}.npy") for file in files]
     expected = Embedder.from_pretrained(model).encode(texts)
     np.testing.assert_array_equal(np.concatenate(parts), expected, strict=True)
+
+
+@pytest.mark.parametrize(("name", "message"), [("a.txt", "a.npy exists"), ("a.csv", "not a .txt")])
+def test_records_and_existing_files_are_refused(tmp_path, name, message):
+    (tmp_path / "a.npy").write_text("mine")
+    result = subprocess.run(
+        [sys.executable, EXAMPLE, tmp_path / "absent", tmp_path / name, "--output", tmp_path],
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=False,
+    )
+    assert message in result.stderr
+    assert (result.returncode, (tmp_path / "a.npy").read_text()) == (2, "mine")
