@@ -199,8 +199,10 @@ def test_a_name_that_says_text_is_believed(name, lines):
         ("a.csv", "id,type\na,text\nb,image\n", "first row (fields found: 'id', 'type')"),
         (
             "a.csv",
-            "Timestamp,How did you contact us?,Comments\n"
-            + "2024-01-01,Email,Slow\n2024-01-02,Text,Quick\n2024-01-03,Phone,Fine\n",
+            (
+                "Timestamp,How did you contact us?,Comments\n"
+                "2024-01-01,Email,Slow\n2024-01-02,Text,Quick\n2024-01-03,Phone,Fine\n"
+            ),
             "fields found: 'Timestamp', 'How did you contact us?', 'Comments'",
         ),
         ("a.csv", ",type,body\n0,text,hello\n1,image,pic\n", "fields found: '', 'type', 'body'"),
