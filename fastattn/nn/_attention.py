@@ -71,7 +71,7 @@ def _even_split(batch: int, length: int) -> Split:
 class Scope:
     """How `queries` attend to what a cache holds and then to `keys`, checked before any write.
 
-    It serves every layer of a call. `caches` has one for each layer, or is all None.
+    It serves every layer of a call. `caches` has each layer's cache, or a None for each.
     """
 
     def __init__(
@@ -93,8 +93,8 @@ class Scope:
         if not is_padded and (mask[1] is not None or cache is not None):
             name = "cache" if mask[1] is None else mask[0]
             raise ValueError(f"{name} must be None for packed input, which takes causal and window")
-        given: Options = {name: options[name] for name in ("causal", "window") if name in options}
-        given["q_offset"] = 0
+        causal, window = options.get("causal", False), options.get("window")
+        given: Options = {"causal": causal, "window": window, "q_offset": 0}
         if cache is not None:
             cached = cache.lengths
             if len({each.lengths.tobytes() for each in caches if each is not None}) > 1:
@@ -105,7 +105,8 @@ class Scope:
             given |= _mask_or_bias(*mask, (batch, heads, queries.shape[1], all_keys))
         self.options = checked(given, DenseOptions)
         self.padded = (queries.shape[1], keys.shape[1]) if is_padded else None
-        self.sequences = queries.split, keys.split, None if keys is queries else keys.rows
+        memory = None if keys is queries else keys.rows
+        self.layout = queries.split, keys.split, memory, self.padded  # as a Workspace takes it
 
 
 def _mask_or_bias(name: str, value: ArrayLike, scores: tuple[int, ...]) -> Options:
@@ -211,7 +212,7 @@ class MultiHeadAttention(Module):
         self, x: Array, scope: Scope, cache: KVCache | None, residual: Array | None = None
     ) -> tuple[Array, Present]:
         block = Attention(self._heads, self._inputs._block, self._projection._block)
-        workspace = Workspace(self._heads, *scope.sequences, scope.padded, cache)
+        workspace = Workspace(self._heads, *scope.layout, cache)
         y = block(x, workspace, options=scope.options, residual=residual)
         keys, values = workspace.present
         return y, (keys.swapaxes(2, 3) if scope.padded else keys, values)

@@ -178,14 +178,16 @@ def run(
 ) -> tuple[Array, Presents]:
     """Return the output and each layer's present, having changed all of the caches or none.
 
-    Decoder layers take a `memory`. `prefixes` start the names of the options that divide x and it.
+    Only decoder layers take a `memory`. If x and the memory are packed, `options` has the lengths
+    of each under its own prefix, as in `memory_lengths`.
     """
     attention, per_layer = layers[0]._attentions[0], len(layers[0]._attentions)
     width, heads = attention.hidden_size, attention.num_heads
     tokens = Tokens(x, width, options, prefixes[0])
 
     def step(caches: Caches) -> tuple[Array, Presents]:
-        scopes = [Scope(tokens, tokens, heads, mask, options, caches[::per_layer])]
+        columns = [caches[i::per_layer] for i in range(per_layer)]  # one for each attention
+        scopes = [Scope(tokens, tokens, heads, mask, options, columns[0])]
         if memory is not None:
             name, value = memory
             if caches[1] is not None and caches[1].lengths.any():  # it holds the memory already
@@ -194,14 +196,10 @@ def run(
                 raise ValueError(f"{name} must be given until a cache holds it, got None")
             else:
                 keys = Tokens(memory, width, options, prefixes[1])
-            scopes.append(
-                Scope(tokens, keys, heads, ("memory_mask", memory_mask), {}, caches[1::2])
-            )
+            scopes.append(Scope(tokens, keys, heads, ("memory_mask", memory_mask), {}, columns[1]))
         rows, presents = tokens.rows, []
-        for i, layer in enumerate(layers):
-            rows, present = layer._forward(
-                rows, scopes, caches[i * per_layer : (i + 1) * per_layer]
-            )
+        for layer, *own_caches in zip(layers, *columns, strict=True):
+            rows, present = layer._forward(rows, scopes, own_caches)
             presents.append(present)
         return tokens.shaped(final_norm(rows, rows) if final_norm else rows), tuple(presents)
 

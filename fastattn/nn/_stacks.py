@@ -41,8 +41,7 @@ class TransformerOptions(CallOptions, total=False):
 def _part_of(whole: NormSettings, kind: type[Part], *first: int) -> Part:
     """Build a `kind` from `first`, and from every setting that `whole` has by the same name."""
     names = {field.name for field in fields(kind)} & {field.name for field in fields(whole)}
-    settings: dict[str, Any] = {name: getattr(whole, name) for name in names}
-    return kind(*first, **settings)
+    return kind(*first, **{name: getattr(whole, name) for name in names})
 
 
 @dataclass(eq=False, repr=False)
@@ -67,10 +66,8 @@ class _Stack(NormSettings, Generic[Block, Cache]):
         self, batch: int, *, dtype: DTypeLike = "float32", capacity: int = 0
     ) -> tuple[Cache, ...]:
         """The empty cache of each layer, to pass to each step of decoding."""
-        caches: list[Any] = [
-            x.new_cache(batch, dtype=dtype, capacity=capacity) for x in self.blocks
-        ]
-        return tuple(caches)
+        blocks: tuple[Any, ...] = self.blocks
+        return tuple(block.new_cache(batch, dtype=dtype, capacity=capacity) for block in blocks)
 
     def _parts(self, source: Source) -> Mapping[str, Module]:
         name, norm = ("layers", "norm.") if source == "torch" else ("blocks", "final_layernorm.")
