@@ -30,9 +30,12 @@ def call(operator: Operator, arguments: Arguments, *, like: Tensor | None = None
     # The dispatcher would cost a decoding step as much as its kernel does.
     if not _tensors.is_traced() and (arrays := _tensors.plain_arrays(arguments)):
         function = getattr(fastattn, operator.name)
-        if like is None and arrays[operator.data[0]].size <= _SMALL:
+        if arrays[operator.data[0]].size <= _SMALL:
             result = function(**arrays)
-            return _tensors.as_tensor(result[0] if type(result) is tuple else result).clone()
+            output = _tensors.as_tensor(result[0] if type(result) is tuple else result)
+            if like is None:
+                return output.clone()
+            return torch.empty_like(like, dtype=output.dtype).copy_(output)
         like = operator.fake(arguments)[0] if like is None else like
         output = torch.empty_like(like, dtype=operator.data_type(arguments))
         function(**arrays, out=_tensors.as_array("out", output))
@@ -71,7 +74,7 @@ def _is_transformed(first: Tensor) -> bool:
 def _converted(name: str, value: Any, kind: str, is_saved: bool) -> Any:
     """An argument as the type `kind` of a schema. `is_saved` if a backward pass will read it."""
     if isinstance(value, Tensor) and kind.startswith(("Tensor", "float")):
-        _tensors.expect_tensors(**{name: value})
+        _tensors.expect_tensors({name: value})
         # Callers go on to change their lengths in place, before the backward pass has run.
         value = value.clone() if is_saved and name in _INTEGERS else value
         return float(value) if kind == "float?" else value

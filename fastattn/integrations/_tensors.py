@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,20 +22,20 @@ _DTYPES: dict[torch.dtype, DType] = {  # bfloat16 joins them once it is needed
 }
 
 
-def expect_tensors(**tensors: object) -> None:
+def expect_tensors(tensors: Mapping[str, object]) -> None:
     """Refuse anything but strided CPU tensors."""
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
         if not tensor.is_cpu:
             raise ValueError(f"{name} must be on the CPU, got a tensor on {tensor.device}")
-        if tensor.is_nested or tensor.layout != torch.strided:
+        if tensor.is_nested or tensor.layout is not torch.strided:
             raise TypeError(f"{name} must not be nested or sparse; see ragged_attention")
 
 
 def autocast(**tensors: Tensor) -> Iterable[Tensor]:
     """Check tensors, and cast them as CPU autocast does for attention: all floats but float64."""
-    expect_tensors(**tensors)
+    expect_tensors(tensors)
     if not torch.is_autocast_enabled("cpu"):
         return tensors.values()
     dtype = torch.get_autocast_dtype("cpu")

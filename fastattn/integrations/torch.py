@@ -24,7 +24,7 @@ __all__ = [
     "sequence_softmax",
 ]
 
-# PyTorch's own arguments stand in for the options that are left out.
+# `attn_mask`, `is_causal`, `dropout_p` and PyTorch's generator replace the options left out here.
 _DENSE = _ops.keywords(DenseForward, "mask", "bias", "kv_lengths", "causal", "dropout", "seed")
 _RAGGED, _PAGED = _ops.keywords(RaggedForward), _ops.keywords(PagedForward)
 
@@ -33,13 +33,11 @@ def _documents(keywords: dict[str, Any]) -> Callable[[Function], Function]:
     return documents(type("Keywords", (), {"__annotations__": keywords}))
 
 
-def _arguments(
-    options: Mapping[str, object], keywords: dict[str, Any], **data: object
-) -> Arguments:
+def _known(options: Mapping[str, object], keywords: dict[str, Any]) -> Mapping[str, object]:
     for name in options:
         if name not in keywords:
             raise TypeError(f"got an unexpected keyword argument {name!r}")
-    return {**data, **options}
+    return options
 
 
 @_documents(_DENSE)
@@ -68,7 +66,7 @@ def scaled_dot_product_attention(
         raise ValueError(f"dropout_p must be between 0 and 1, got {dropout_p}")
 
     q, k, v = _broadcast(query, key, value, enable_gqa)
-    arguments = _arguments(options, _DENSE, q=q, k=k, v=v)
+    arguments: Arguments = {"q": q, "k": k, "v": v, **_known(options, _DENSE)}
     q_offset = arguments.get("q_offset")
     if attn_mask is not None and (offset := _causal_bias_offset(attn_mask, q, k)) is not None:
         if is_causal or q_offset is not None:
@@ -82,7 +80,8 @@ def scaled_dot_product_attention(
         (attn_mask,) = _tensors.autocast(attn_mask=attn_mask)
         _tensors.expect_constants(attn_mask=attn_mask)
         arguments.update(_tensors.mask_or_bias(attn_mask, q.ndim))
-    arguments["causal"] = is_causal
+    if is_causal is not False:
+        arguments["causal"] = is_causal
     if 0 < dropout_p < 1:
         arguments["dropout"] = dropout_p
     # Callers `view` the result, so it needs PyTorch's strides: the query's from its fused kernel,
@@ -99,7 +98,7 @@ def scaled_dot_product_attention(
 def ragged_attention(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[RaggedForward]) -> Tensor:
     """`fastattn.ragged_attention` with autograd. By default PyTorch's generator draws `seed`."""
     q, k, v = _tensors.autocast(q=q, k=k, v=v)
-    return call(_ops.RAGGED_ATTENTION, _arguments(options, _RAGGED, q=q, k=k, v=v))
+    return call(_ops.RAGGED_ATTENTION, {"q": q, "k": k, "v": v, **_known(options, _RAGGED)})
 
 
 @_documents(_PAGED)
@@ -113,9 +112,9 @@ def paged_attention(
 ) -> Tensor:
     """`fastattn.paged_attention`, which has no gradient. Autocast leaves the pages as they are."""
     data = {"q": q, "key_pages": key_pages, "value_pages": value_pages}
-    _tensors.expect_tensors(**data)
-    arguments = _arguments(options, _PAGED, **data, page_table=page_table, kv_lengths=kv_lengths)
-    return call(_ops.PAGED_ATTENTION, arguments)
+    _tensors.expect_tensors(data)
+    pages = {"page_table": page_table, "kv_lengths": kv_lengths}
+    return call(_ops.PAGED_ATTENTION, {**data, **pages, **_known(options, _PAGED)})
 
 
 def restricted_attention(
@@ -131,7 +130,7 @@ def restricted_attention(
     `output_context` appends the weights to it, and gradients flow through them too.
     """
     data = {"queries": queries, "keys": keys, "values": values}
-    _tensors.expect_tensors(**data)
+    _tensors.expect_tensors(data)
     return call(_ops.RESTRICTED_ATTENTION, dict(data, scale=scale, output_context=output_context))
 
 
@@ -143,7 +142,7 @@ def sequence_softmax(
     index: ArrayLike | None = None,
 ) -> Tensor:
     """`fastattn.sequence_softmax` with autograd."""
-    _tensors.expect_tensors(x=x)
+    _tensors.expect_tensors({"x": x})
     split = {"lengths": lengths, "offsets": offsets, "index": index}
     return call(_ops.SEQUENCE_SOFTMAX, {"x": x, **split})
 
@@ -176,18 +175,17 @@ def _causal_bias_offset(mask: Tensor, q: Tensor, k: Tensor) -> int | None:
 def _broadcast(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Give the operands equal batch axes and a head axis. Autograd sums over what is expanded."""
     # Slicing a torch.Size is slow, and a decoding step notices.
-    q_axes, k_axes, v_axes = [*q.shape], [*k.shape], [*v.shape]
-    if len(q_axes) == len(k_axes) > 2 and k_axes[:-2] == v_axes[:-2]:
-        axes = -3 if grouped else -2
-        if q_axes[:axes] == k_axes[:axes]:
-            return q, k, v
+    q_axes, k_axes, v_axes, end = [*q.shape], [*k.shape], [*v.shape], -3 if grouped else -2
+    keys_fit = k_axes == v_axes or k_axes[:-2] == v_axes[:-2]
+    if keys_fit and len(q_axes) == len(k_axes) > 2 and q_axes[:end] == k_axes[:end]:
+        return q, k, v
     for name, x in ("query", q), ("key", k), ("value", v):
         if x.ndim < 2:
             raise ValueError(f"{name} must be (..., length, dim), got shape {tuple(x.shape)}")
     rank = max(q.ndim, k.ndim, v.ndim, 3)
     q, k, v = (_tensors.with_rank(x, rank) for x in (q, k, v))
     try:
-        batch = torch.broadcast_shapes(*(x.shape[: -3 if grouped else -2] for x in (q, k, v)))
+        batch = torch.broadcast_shapes(*(x.shape[:end] for x in (q, k, v)))
     except RuntimeError:
         shapes = ", ".join(str(tuple(axes)) for axes in (q_axes, k_axes, v_axes))
         hint = "" if grouped else "; for fewer key heads than query heads, pass enable_gqa=True"

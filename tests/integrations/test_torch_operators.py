@@ -1,5 +1,6 @@
 """The adapter under PyTorch's compilers, tracers and transforms, and its own checks."""
 
+import inspect
 from functools import partial
 
 import numpy as np
@@ -335,12 +336,42 @@ def test_bad_shapes_are_named_though_the_result_is_allocated_first(function, sha
         function(*[torch.ones(shape, requires_grad=grad) for shape in shapes])
 
 
-@pytest.mark.parametrize("name", ["ragged", "paged"])
-@pytest.mark.parametrize("keyword", ["casual", "out", "return_lse"])
+@pytest.mark.parametrize("name", ["dense", "ragged", "paged"])
+@pytest.mark.parametrize("keyword", ["casual", "out", "return_lse", "mask"])
 def test_an_unknown_keyword_is_refused(name, keyword):
     function, shapes = CALLS[name]
     with pytest.raises(TypeError, match=f"unexpected keyword argument '{keyword}'"):
         function(*operands(shapes), **{keyword: True})
+
+
+@pytest.mark.parametrize("function", [ours, ragged_attention, paged_attention])
+def test_help_shows_the_options(function):
+    parameters = inspect.signature(function).parameters
+    assert {"scale", "softcap", "window", "quantize"} <= parameters.keys()
+    assert "out" not in parameters
+    assert "softcap: " in function.__doc__
+
+
+@pytest.mark.parametrize(
+    ("operator", "first"),
+    [
+        (_ops.ATTENTION, "q k v mask bias q_offset"),
+        (_ops.RAGGED_ATTENTION, "q k v lengths offsets kv_lengths kv_offsets"),
+        (_ops.PAGED_ATTENTION, "q key_pages value_pages page_table kv_lengths lengths offsets"),
+    ],
+)
+def test_arguments_keep_the_places_that_saved_programs_rely_on(operator, first):
+    shared = "alibi_slopes relative_bias sinks seed causal window chunk scale softcap dropout"
+    names = f"{first} {shared} quantize".split()
+    assert [x.name for x in operator.op._schema.arguments][: len(names)] == names
+
+
+@pytest.mark.parametrize("option", ["scale", "softcap"])
+def test_a_number_that_needs_a_gradient_is_refused(option):
+    (x,), number = operands([(2, 3, 4)], grad=True), torch.tensor(0.5, requires_grad=True)
+    with pytest.raises(NotImplementedError, match=f"no gradient for {option}"):
+        ours(x, x, x, **{option: number})
+    assert_close(ours(x, x, x, **{option: number.detach()}), ours(x, x, x, **{option: 0.5}))
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor", "export"])
