@@ -131,7 +131,8 @@ def restricted_attention(
     """
     data = {"queries": queries, "keys": keys, "values": values}
     _tensors.expect_tensors(data)
-    return call(_ops.RESTRICTED_ATTENTION, dict(data, scale=scale, output_context=output_context))
+    options = {"scale": scale, "output_context": output_context}
+    return call(_ops.RESTRICTED_ATTENTION, {**data, **options})
 
 
 def sequence_softmax(
