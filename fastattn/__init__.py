@@ -34,7 +34,9 @@ from fastattn.ragged._padding import (
     sequence_pad,
     sequence_unpad,
 )
-from fastattn.ragged._sequences import sequence_softmax, sequence_softmax_backward, sequence_sum
+from fastattn.ragged._sequences import sequence_softmax, sequence_softmax_backward
+from fastattn.ragged._sparse import sparse_attention, sparse_attention_backward
+from fastattn.ragged._sums import sequence_sum
 from fastattn.runtime import get_num_threads, info, set_num_threads
 
 __version__ = "0.1.0"
@@ -71,4 +73,6 @@ __all__ = [
     "sequence_sum",
     "sequence_unpad",
     "set_num_threads",
+    "sparse_attention",
+    "sparse_attention_backward",
 ]

@@ -16,6 +16,7 @@ from support import (
 
 LAYER = fastattn.RestrictedAttention(2, 3, 4, 2, 1)
 CUT = {"lengths": [5, 0, 1, 6]}
+LISTS = {**CUT, "rows": np.arange(12) % 7}
 BAND = {"queries": (12, 2, 9), "keys": (18, 2, 5), "values": (18, 2, 11)}
 
 
@@ -64,6 +65,8 @@ WITH_OUT = [
     Operator(fastattn.sequence_softmax, {"x": (12, 5)}, CUT),
     Operator(fastattn.sequence_softmax_backward, {"grad": (12, 5), "y": (12, 5)}, CUT),
     Operator(fastattn.sequence_sum, {"x": (12, 5)}, CUT),
+    Operator(fastattn.sequence_sum, {"x": (7, 5), "weights": (12, 5)}, LISTS),
+    Operator(fastattn.sparse_attention, {"q": (4, 2, 5), "k": (7, 2, 5), "v": (7, 2, 3)}, LISTS),
     MASK,
 ]
 ARITHMETIC = [

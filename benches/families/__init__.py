@@ -12,6 +12,7 @@ MODULES = (
     "band",
     "softmax",
     "mask",
+    "lists",
     "tiny",
     "attention",
     "scores",

@@ -14,6 +14,7 @@ import numpy as np
 
 import fastattn
 from benches.embedders import OURS, corpus
+from benches.families.lists import scattered
 from benches.memory import STATUS, in_fresh_process, resident_bytes
 from benches.peers import load, missing
 from benches.spec import Array, Benchmark, Call, Case, Gauge, Peer, Row, Target, gaussian
@@ -44,6 +45,21 @@ def softmax(times: int) -> Call:
     lengths = np.tile(np.arange(1, 201), 200 * times)
     (x,) = gaussian((lengths.sum(),))
     return partial(fastattn.sequence_softmax, x, lengths=lengths, out=np.empty_like(x))
+
+
+def lists(times: int) -> Call:
+    lengths, rows, nodes = scattered(20_000 * times, 16, 16, 200)
+    q, k, v, out = gaussian(*[(nodes, 6, 16)] * 4)
+    return lambda: fastattn.sparse_attention(q, k, v, rows, lengths=lengths, out=out)
+
+
+def lists_sum(times: int) -> Call:
+    nodes, edges = 20_000 * times, 300_000 * times
+    rows, index = np.random.default_rng(0).integers(0, nodes, (2, edges))
+    x, weights, out = gaussian((nodes, 4, 32), (edges, 4), (nodes, 4, 32))
+    return lambda: fastattn.sequence_sum(
+        x, rows=rows, weights=weights, index=index, count=nodes, out=out
+    )
 
 
 def mask(times: int) -> Call:
@@ -156,7 +172,7 @@ def memory_growth(bind: Bind, threads: int) -> float:
 KERNELS = (band, band_grad, softmax, mask, attention, ragged, window, decoding, backward)
 BINDS = {
     f"tenfold-{bind.__name__.replace('_', '-')}": bind
-    for bind in (*KERNELS, linear, layer, adapter, embedder)
+    for bind in (*KERNELS, lists, lists_sum, linear, layer, adapter, embedder)
     if not missing(NEEDS.get(bind, ()))
 }
 

@@ -17,6 +17,7 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 INT64: DType = np.dtype(np.int64)
 _INT64_MAX = 2**63 - 1
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def as_array(name: str, value: object, gpu: bool = False) -> Array:
@@ -57,6 +58,13 @@ def floats(name: str, value: object, gpu: bool = False) -> Array:
     return array
 
 
+def packed(name: str, value: object) -> Array:
+    array = floats(name, value)
+    if array.ndim != 3:
+        raise wrong_shape(name, array, "(tokens, heads, dim)")
+    return array
+
+
 def result_type(first: Array, *others: Array) -> DType:
     """The widest type of the data operands; float16 with bfloat16 gives float32."""
     dtype = first.dtype
@@ -87,6 +95,12 @@ def readable(array: Array, dtype: DType) -> Array:
     distinct = tuple(slice(None) if stride else slice(1) for stride in array.strides[:-1])
     copy = array[distinct].astype(dtype, order="C")
     return copy if copy.shape == array.shape else np.broadcast_to(copy, array.shape)
+
+
+def stored(array: Array, compute: DType) -> Array:
+    """`readable`, for kernels that widen 16 bits themselves when they compute in float32."""
+    is_narrow = compute is FLOAT32 and array.itemsize == 2
+    return readable(array, result_type(array) if is_narrow else compute)
 
 
 def without_repeats(array: Array) -> Array:
@@ -173,6 +187,16 @@ def expect_forward_seed(dropout: object, seed: object) -> None:
 def key_scale(scale: object, key_dim: int) -> float:
     """The `scale` argument, where None means 1 / sqrt(key_dim)."""
     return 1 / math.sqrt(key_dim or 1) if scale is None else finite("scale", scale)
+
+
+def expect_scale_to_fit(scale: float, compute: DType) -> None:
+    if abs(scale) > _FLOAT32_MAX and compute is FLOAT32:
+        raise ValueError(f"scale must fit float32, which this call computes in, got {scale}")
+
+
+def expect_groups(heads: int, key_heads: int) -> None:
+    if heads % key_heads if key_heads else heads:
+        raise ValueError(f"q must have a multiple of the {key_heads} heads of k, got {heads}")
 
 
 def integers(name: str, value: object) -> Array:

@@ -69,20 +69,31 @@ def narrowed(array: Array, dtype: DType) -> Array:
         return array.astype(dtype)
 
 
+def narrowed_but_finite(bias: Array, dtype: DType) -> Array:
+    """No wider than `dtype`. A finite bias must not become infinite, which would hide its key."""
+    if bias.itemsize <= dtype.itemsize:
+        return bias
+    limit = np.finfo(dtype).max
+    narrow = np.empty(bias.shape, dtype)
+    with np.errstate(under="ignore"):
+        np.clip(bias, -limit, limit, out=narrow, casting="same_kind")
+    np.copyto(narrow, bias, casting="same_kind", where=np.isinf(bias))
+    return narrow
+
+
 def gradient_outputs(
     out: Sequence[Array] | None,
     operands: Sequence[Array],
     dtype: DType,
     inputs: Sequence[Array],
-    *,
-    accumulate: bool = False,
+    **how: bool,
 ) -> list[Output]:
-    """An output shaped like each of `operands`."""
+    """An output shaped like each of `operands`. `how` is as for `Output`."""
     if out is None:
-        return [Output(None, x.shape, dtype, accumulate=accumulate) for x in operands]
+        return [Output(None, x.shape, dtype, (), name="out", **how) for x in operands]
     check_tuple(out, len(operands))
     outputs = [
-        Output(array, x.shape, dtype, inputs, accumulate=accumulate, name=f"out[{i}]")
+        Output(array, x.shape, dtype, inputs, name=f"out[{i}]", **how)
         for i, (array, x) in enumerate(zip(out, operands, strict=True))
     ]
     check_disjoint(out)

@@ -20,7 +20,7 @@ from fastattn._core.quantize import INT8
 from fastattn.cache._page_table import NO_PAGES, Chain, Growth, PageTable, Runs, runs_of
 from fastattn.cache._storage import Pages, refuse_overflow, stored_type
 from fastattn.fused import _passes
-from fastattn.fused._operands import PackedOperands, packed_operand
+from fastattn.fused._operands import PackedOperands
 from fastattn.fused._options import PagedForward
 
 if TYPE_CHECKING:
@@ -161,7 +161,7 @@ class PagedKVCache(names.ById[Chain]):
 
         A sequence's last query sits at its last key, so append a step's keys first.
         """
-        q, keys = packed_operand("q", q), self._keys.rows
+        q, keys = checks.packed("q", q), self._keys.rows
         if q.shape[2] != keys.shape[3]:
             raise checks.wrong_shape("q", q, f"(tokens, heads, {keys.shape[3]})")
         if q.itemsize == 8 and keys.itemsize < 8:

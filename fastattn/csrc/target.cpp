@@ -18,7 +18,9 @@
 #include "layers/linear.h"
 #include "layers/rope.h"
 #include "sequence/mask.h"
+#include "sequence/products.h"
 #include "sequence/short.h"
+#include "sequence/sums.h"
 #include "simd/peak.h"
 
 #if defined(FASTATTN_HAS_INT16)
@@ -64,7 +66,8 @@ constexpr Tiles float_tiles(LinearTiles linear = {}, decltype(layer_norm)* norm 
       {dot_products<T>, weighted_sum<T>, band_softmax<T>, band_softmax_backward<T>, copy_taps<T>},
       sequence_tiles<T, SequenceSoftmax<T>>(softmax_sequences<T>),
       sequence_tiles<T, SequenceSoftmaxBackward<T>>(),
-      sequence_tiles<T, SequenceSum<T>>(),
+      {sum_sequences<T>, sum_piece<T>, store_merged_sum<T>},
+      list_products<T>,
       mask_rows<T>,
       linear,
       {norm, find_angles<T>, rotate<T>},

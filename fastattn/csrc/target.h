@@ -16,6 +16,7 @@ struct Tiles {
   SequenceTiles sequence_softmax;
   SequenceTiles sequence_softmax_backward;
   SequenceTiles sequence_sum;
+  ListProductsTile list_products;
   MaskTile mask;
   LinearTiles linear;
   RowTiles rows;

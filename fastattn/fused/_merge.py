@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from fastattn import _kernels
 from fastattn._core import checks
 from fastattn._core.checks import Array
-from fastattn.fused._scoring import narrowed_but_finite
+from fastattn._core.output import narrowed_but_finite
 
 
 def merge_attention(outputs: Iterable[ArrayLike], lses: Iterable[ArrayLike]) -> tuple[Array, Array]:

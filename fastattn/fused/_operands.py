@@ -26,9 +26,7 @@ class Operands:
         if k_shape[-1] != q_shape[-1] or k_shape[:-1] != v_shape[:-1]:
             checks.expect_shape("k", k, (*k_shape[:-1], q_shape[-1]), "the dim of q")
             checks.expect_shape("v", v, (*k_shape[:-1], v_shape[-1]), "one per key")
-        heads, key_heads = q_shape[self.head_axis], k_shape[self.head_axis]
-        if heads % key_heads if key_heads else heads:
-            raise ValueError(f"q must have a multiple of the {key_heads} heads of k, got {heads}")
+        checks.expect_groups(heads := q_shape[self.head_axis], k_shape[self.head_axis])
         if (
             q.dtype is k.dtype is v.dtype is FLOAT32
             and q.flags.carray
@@ -57,11 +55,8 @@ class Operands:
 
     def readable(self, array: Array) -> Array:
         """The array as the kernels can read it: in the compute type or, for float32, in 16 bits."""
-        if array.dtype.char == "b":  # a cache's own bytes
-            return array
-        if self.compute is FLOAT32 and array.dtype.char not in "fd":
-            return checks.readable(array, checks.result_type(array))
-        return checks.readable(array, self.compute)
+        is_bytes = array.dtype.char == "b"  # a cache's own
+        return array if is_bytes else checks.stored(array, self.compute)
 
     def by_head(self, array: Array) -> Array:
         """View an array with the axes of q as the kernels' (..., head, position, dim)."""
@@ -135,7 +130,7 @@ def ragged_operands(
     q: ArrayLike, k: ArrayLike, v: ArrayLike, options: Options, *other_data: Array
 ) -> PackedOperands:
     kv_lengths, kv_offsets = options.get("kv_lengths"), options.get("kv_offsets")
-    q, k, v = packed_operand("q", q), packed_operand("k", k), packed_operand("v", v)
+    q, k, v = checks.packed("q", q), checks.packed("k", k), checks.packed("v", v)
     queries = keys = splits.split_rows(len(q), options.get("lengths"), options.get("offsets"))
     if kv_lengths is not None or kv_offsets is not None:
         keys = splits.split_rows(len(k), kv_lengths, kv_offsets, "kv_")
@@ -161,7 +156,7 @@ def paged_operands(
     kv_lengths: ArrayLike,
     options: Options,
 ) -> PackedOperands:
-    q = packed_operand("q", q)
+    q = checks.packed("q", q)
     k, v = checks.floats("key_pages", key_pages), checks.floats("value_pages", value_pages)
     if k.ndim != 4 or k.shape[3] != q.shape[2]:
         raise checks.wrong_shape("key_pages", k, f"(pages, kv_heads, page_size, {q.shape[2]})")
@@ -194,11 +189,4 @@ def dense_operand(name: str, value: ArrayLike) -> Array:
     if array.ndim < 3:
         hint = f"for a single head, pass {name}[None]"
         raise checks.wrong_shape(name, array, "(..., heads, length, dim)", hint)
-    return array
-
-
-def packed_operand(name: str, value: ArrayLike) -> Array:
-    array = checks.floats(name, value)
-    if array.ndim != 3:
-        raise checks.wrong_shape(name, array, "(tokens, heads, dim)")
     return array

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastattn._core import checks
-from fastattn._core.checks import FLOAT32, Array, DType
+from fastattn._core.checks import Array
 from fastattn._core.options import Option, Options
+from fastattn._core.output import narrowed_but_finite
 from fastattn._kernels import AttentionProblem
 from fastattn.fused._operands import Operands
 
 _SOFTCAP_RANGE = 1e-30, 1e30  # float32 holds these and their inverses
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def _softcap(name: str, value: float) -> float:
@@ -77,8 +77,7 @@ def bind(
 ) -> None:
     """Give the problem its scoring, and add any array that it will read to `inputs`."""
     scale = checks.key_scale(options.get("scale"), operands.q.shape[-1])
-    if abs(scale) > _FLOAT32_MAX and operands.compute is FLOAT32:
-        raise ValueError(f"scale must fit float32, which this call computes in, got {scale}")
+    checks.expect_scale_to_fit(scale, operands.compute)
     # Scaling the queries is cheaper than scaling the scores, but above 1 it could overflow them.
     query_scale, score_scale = (1.0, scale) if abs(scale) > 1 else (scale, 1.0)
     parameters = score_scale, options.get("softcap", 0.0)  # in the order of logit.h
@@ -128,15 +127,3 @@ def _slopes_by_entry(slopes: Array, operands: Operands) -> Array:
         form = f"({heads},), or {(*operands.batch, heads)} with a row for each batch entry"
         raise checks.wrong_shape("alibi_slopes", slopes, form)
     return slopes.reshape(math.prod(slopes.shape[:-1]), heads)
-
-
-def narrowed_but_finite(bias: Array, dtype: DType) -> Array:
-    """No wider than `dtype`. A finite bias must not become infinite, which would hide its key."""
-    if bias.itemsize <= dtype.itemsize:
-        return bias
-    limit = np.finfo(dtype).max
-    narrow = np.empty(bias.shape, dtype)
-    with np.errstate(under="ignore"):
-        np.clip(bias, -limit, limit, out=narrow, casting="same_kind")
-    np.copyto(narrow, bias, casting="same_kind", where=np.isinf(bias))
-    return narrow

@@ -57,7 +57,7 @@ def pool(mode: str, x: Array, split: Split) -> Array:
     elif mode == "mean_sqrt_len_tokens":
         divisors = np.sqrt(divisors)
     sums = np.empty((split.count, x.shape[1]), FLOAT32)
-    _kernels.sequence_sum(split, x, sums)
+    _kernels.sequence_sum(split, x[:, None], None, None, False, None, sums)
     sums /= divisors[:, None]
     return sums
 

@@ -11,6 +11,16 @@ from fastattn._core.checks import INT64, Array
 _DIGIT_BITS = 10  # of a radix sort, whose cursors then stay in cache
 
 
+def is_indexed(lengths: object, offsets: object, index: object) -> bool:
+    if index is None and lengths is None and offsets is None:
+        raise ValueError(
+            "exactly one of lengths and offsets, or else index, is needed, got neither"
+        )
+    if index is not None and not (lengths is None and offsets is None):
+        raise ValueError("index must not be given with lengths or offsets, which it replaces")
+    return index is not None
+
+
 def check_index(rows: int, index: object, count: object) -> tuple[Array, int]:
     """The index, and the number of sequences: `count`, or by default the largest index plus one."""
     array = checks.integers("index", index)

@@ -1,4 +1,4 @@
-"""Paddle's operators over ragged sequences, whose rows lie along axis 0.
+"""Paddle's softmax over ragged sequences, whose rows lie along axis 0.
 
 The sequences are given by exactly one of `lengths` and `offsets`, if they lie end to end, and
 `index`, which names each row's sequence. A list of lists is a nested LoD, of which the last level
@@ -17,9 +17,7 @@ from fastattn import _kernels, cuda
 from fastattn._core import checks, splits
 from fastattn._core.checks import Array, DType
 from fastattn._core.output import Output
-from fastattn.ragged._grouping import Grouping, check_index
-
-_MOST_SUMS = 2**48  # more than any address space holds
+from fastattn.ragged._grouping import Grouping, check_index, is_indexed
 
 
 def sequence_softmax(
@@ -59,50 +57,6 @@ def sequence_softmax_backward(
     return _row_for_row(_kernels.sequence_softmax_backward, [grad, y], lengths, offsets, index, out)
 
 
-def sequence_sum(
-    x: ArrayLike,
-    *,
-    lengths: ArrayLike | None = None,
-    offsets: ArrayLike | None = None,
-    index: ArrayLike | None = None,
-    count: int | None = None,
-    out: Array | None = None,
-) -> Array:
-    """Sum the rows of each sequence. An empty one gives zeros.
-
-    With `index` there are `count` sums, by default the largest index plus one.
-    """
-    x = _rows("x", x)
-    dtype = checks.result_type(x)
-    x = _readable(x, checks.compute_type(dtype))
-    split = None
-    if _is_indexed(lengths, offsets, index):
-        checked_index, count = check_index(len(x), index, count)
-        checks.integer("count, by default the largest index plus one,", count, 0, _MOST_SUMS)
-    elif count is None:
-        split = splits.split_rows(len(x), lengths, offsets)
-        count = split.count
-    else:
-        raise ValueError(f"count needs index, since lengths and offsets fix it, got {count}")
-    shape = (count, *x.shape[1:])
-    result = Output(out, shape, dtype, [x], dense=_is_narrow(shape))
-    if split is None:
-        grouping = Grouping(checked_index, count, keeps_empty=0 not in shape[1:])
-        x, split = grouping.sort(x), grouping.split
-    _apply(_kernels.sequence_sum, split, x, result.buffer)
-    return result.finish()
-
-
-def _is_indexed(lengths: object, offsets: object, index: object) -> bool:
-    if index is None and lengths is None and offsets is None:
-        raise ValueError(
-            "exactly one of lengths and offsets, or else index, is needed, got neither"
-        )
-    if index is not None and not (lengths is None and offsets is None):
-        raise ValueError("index must not be given with lengths or offsets, which it replaces")
-    return index is not None
-
-
 def _gpu_split(x: Array, lengths: object, offsets: object, index: object) -> _kernels.Split:
     if index is not None:
         raise TypeError("index is for arrays on the host: on a GPU, sort the rows and give lengths")
@@ -128,7 +82,7 @@ def _row_for_row(
     """Run an operator whose result has the shape of its inputs, and may be one of them."""
     shape, dtype = inputs[0].shape, checks.result_type(*inputs)
     inputs = [_readable(x, checks.compute_type(dtype)) for x in inputs]
-    if _is_indexed(lengths, offsets, index):
+    if is_indexed(lengths, offsets, index):
         grouping = Grouping(*check_index(shape[0], index, None), keeps_empty=False)
         result = Output(out, shape, dtype, dense=True)
         inputs = [grouping.sort(x) for x in inputs]

@@ -35,6 +35,7 @@ from fastattn.reference._sequence import (
     sequence_sum,
     sequence_unpad,
 )
+from fastattn.reference._sparse import sparse_attention, sparse_attention_backward
 
 __all__ = [
     "apply_scales_to_input",
@@ -61,4 +62,6 @@ __all__ = [
     "sequence_softmax_backward",
     "sequence_sum",
     "sequence_unpad",
+    "sparse_attention",
+    "sparse_attention_backward",
 ]

@@ -41,16 +41,32 @@ def sequence_softmax_backward(grad: _Array, y: _Array, **split: Any) -> _Array:
     return dx
 
 
-def sequence_sum(
-    x: _Array, *, index: ArrayLike | None = None, count: int | None = None, **split: Any
-) -> _Array:
-    """The sum of each sequence's rows; zeros for an empty one."""
+def _lists(
+    rows: Any, available: int, index: Any = None, count: int | None = None, **split: Any
+) -> tuple[_Array, list[_Array]]:
+    """The row that each edge names, and the edges of each list, numbered as in a flat table."""
+    rows = np.arange(available) if rows is None else np.asarray(rows).astype(np.int64)
+    edges = np.arange(rows.size).reshape(rows.shape)
+    if rows.ndim == 2:
+        return rows.ravel(), [own[named >= 0] for own, named in zip(edges, rows, strict=True)]
     if index is None:
-        sums = [x[rows].sum(0) for rows in _sequences(**split)]
-    else:
-        count = int(np.asarray(index, np.int64).max(initial=-1)) + 1 if count is None else count
-        sums = [x[np.asarray(index) == sequence].sum(0) for sequence in range(count)]
-    return np.array(sums, x.dtype).reshape(len(sums), *x.shape[1:])
+        return rows, [edges[own] for own in _sequences(**split)]
+    count = int(np.asarray(index, np.int64).max(initial=-1)) + 1 if count is None else count
+    return rows, [edges[np.asarray(index) == owner] for owner in range(count)]
+
+
+def sequence_sum(
+    x: _Array, *, rows: ArrayLike | None = None, weights: _Array | None = None, **split: Any
+) -> _Array:
+    """The sum of weights[e] * x[rows[e]] over each sequence's edges; zeros for an empty one."""
+    named, lists = _lists(rows, len(x), **split)
+    if weights is None:
+        weights = np.ones(len(named), x.dtype)
+    elif np.ndim(rows) == 2:
+        weights = weights.reshape(len(named), *weights.shape[2:])
+    weights = weights[(..., *[None] * (x.ndim - weights.ndim))]
+    sums = [(weights[edges] * x[named[edges]]).sum(0) for edges in lists]
+    return np.array(sums, np.result_type(x, weights)).reshape(len(sums), *x.shape[1:])
 
 
 def sequence_pad(

@@ -30,6 +30,12 @@ def test_more_than_two_to_the_31_elements():
     assert not sums[0].any()
     assert_close(sums[1:], reference.sequence_sum(tail, **tail_cut))
 
+    last = [[-1, *range(ROWS - TAIL, ROWS)]]
+    assert_close(fastattn.sequence_sum(x, rows=last), tail.sum(0, float)[None])
+    wide, whole = x.reshape(ROWS, 4, -1), tail.reshape(TAIL, 4, -1).astype(float)
+    expected = reference.sparse_attention(whole[:1] / 100, whole, whole, [range(TAIL)])
+    assert_close(fastattn.sparse_attention(wide[-TAIL:][:1] / 100, wide, wide, last), expected)
+
     # The other kernels read and write as far, through a few columns of every row.
     far, near, out = x[:, None, :4], tail[:, None, :4], x[:, None, 4:8]
     fastattn.sequence_softmax(far, out=out, **cut)

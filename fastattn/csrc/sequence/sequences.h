@@ -1,4 +1,4 @@
-// Softmax, its gradient and the sum, down the rows of ragged sequences.
+// Softmax and its gradient, down the rows of ragged sequences.
 //
 // Each operator is a reduction of a sequence to Stats and a pass that applies them. It is written
 // twice: for one column, with the sequence along the lanes (Flat), and for a vector of columns,
@@ -73,17 +73,26 @@ struct SequenceSoftmax {
     for (int64_t i = s.begin; i < s.end; ++i) s.put(i, s.get(s.operands.out, i) * factor);
   }
 
-  static FASTATTN_INLINE void whole(const Flat<T>& s, int64_t) {
-    finish(s, normalizer<T>(reduce(s).total));
+  static void write_lse(Stats<T> stats, int64_t count, T* lse) {
+    for (int64_t k = 0; k < count; ++k) lse[k] = stats.peak[k] + log(stats.total[k]);
+  }
+
+  static FASTATTN_INLINE void whole(const Flat<T>& s, int64_t sequence) {
+    const Stats<T> stats = reduce(s);
+    finish(s, normalizer<T>(stats.total));
+    if (s.operands.lse.data) write_lse(stats, 1, row<T>(s.operands.lse, sequence));
   }
   // The exponentials are kept on the stack rather than in `out`, since loading what a partial store
   // has just written stalls the CPU.
   template <class Lanes>
-  static FASTATTN_INLINE void whole(const Columns<T, Lanes>& s, int64_t) {
+  static FASTATTN_INLINE void whole(const Columns<T, Lanes>& s, int64_t sequence) {
     Vec<T> terms[kColumnBlock];
     const auto keep = [&](int64_t i, Vec<T> e) FASTATTN_LAMBDA { terms[i - s.begin] = e; };
-    const Vec<T> factor = normalizer<T>(reduce(s, keep).total);
+    const Stats<T> stats = reduce(s, keep);
+    const Vec<T> factor = normalizer<T>(stats.total);
     for (int64_t i = s.begin; i < s.end; ++i) s.put(i, terms[i - s.begin] * factor);
+    if (s.operands.lse.data)
+      write_lse(stats, s.lanes.size, row<T>(s.operands.lse, sequence) + s.column);
   }
 };
 
@@ -119,46 +128,13 @@ struct SequenceSoftmaxBackward {
   }
 };
 
-// `out` has a row per sequence, so finish() is given that one row as its span.
-template <class T>
-struct SequenceSum {
-  static FASTATTN_INLINE Stats<T> reduce(const Flat<T>& s) {
-    const T* x = s.of(s.operands.x);
-    Vec<T> total{};
-    for_each_vector<T>(s.end - s.begin,
-                       [&](int64_t k, auto lanes) FASTATTN_LAMBDA { total += lanes.load(x + k); });
-    return {fastattn::reduce<Sum>(total), Vec<T>{}};
-  }
-  static FASTATTN_INLINE void finish(const Flat<T>& s, Vec<T> total) {
-    *s.of(s.operands.out) = total[0];
-  }
-
-  template <class Lanes>
-  static FASTATTN_INLINE Stats<T> reduce(const Columns<T, Lanes>& s) {
-    Vec<T> total{};
-    for (int64_t i = s.begin; i < s.end; ++i) total += s.get(s.operands.x, i);
-    return {total, Vec<T>{}};
-  }
-  template <class Lanes>
-  static FASTATTN_INLINE void finish(const Columns<T, Lanes>& s, Vec<T> total) {
-    s.put(s.begin, total);
-  }
-
-  template <class Span>
-  static FASTATTN_INLINE void whole(Span s, int64_t sequence) {
-    const Vec<T> total = reduce(s).total;
-    s.begin = sequence;
-    finish(s, total);
-  }
-};
-
 // Calls visit(span, first column) for the spans that cover rows begin..end.
 template <class T, class Visit>
 FASTATTN_INLINE void for_each_span(const SequenceOperands& operands, int64_t begin, int64_t end,
                                    Visit visit) {
   if (operands.columns == 1) return visit(Flat<T>{operands, begin, end}, 0);
   for_each_vector<T>(operands.columns, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-    visit(Columns<T, decltype(lanes)>{operands, begin, end, k, lanes}, k);
+    visit(Columns<T, decltype(lanes)>{operands, begin, end, operands.first_column + k, lanes}, k);
   });
 }
 

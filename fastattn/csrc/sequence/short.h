@@ -114,7 +114,8 @@ template <class T>
 void softmax_sequences(const SequenceOperands& operands, const int64_t* offsets, int64_t first,
                        int64_t end) {
   constexpr auto one_by_one = whole_sequences<T, SequenceSoftmax<T>>;
-  int64_t batched = operands.columns == 1 ? end : first;  // those that have room to spill
+  const bool has_batches = operands.columns == 1 && !operands.lse.data;
+  int64_t batched = has_batches ? end : first;  // those that have room to spill
   while (batched > first && offsets[batched] + kWidestSlot > offsets[end]) --batched;
   for (; first + kBatch / 8 <= batched; first = least(first + kBatch, batched)) {
     const int64_t last = least(first + kBatch, batched);
