@@ -56,7 +56,7 @@ def _lists(
 
 
 def sequence_sum(
-    x: _Array, *, rows: ArrayLike | None = None, weights: _Array | None = None, **split: Any
+    x: _Array, *, rows: Any = None, weights: _Array | None = None, **split: Any
 ) -> _Array:
     """The sum of weights[e] * x[rows[e]] over each sequence's edges; zeros for an empty one."""
     named, lists = _lists(rows, len(x), **split)

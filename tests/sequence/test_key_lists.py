@@ -148,7 +148,7 @@ def test_small_cases():
         zeros, zeros, v, [[0, 1, 1], [-1, -1, -1], [1, -1, 2]], return_lse=True
     )
     assert_close(y, column(3, 0, np.nan))
-    assert_close(lse, np.log([[3], [1], [2]]) + [[0], [-np.inf], [0]])
+    assert_close(lse, np.array([[np.log(3)], [-np.inf], [np.log(2)]]))
 
     large = fastattn.sparse_attention(column(1), column(1e5, 1e5 + 1), column(0, 1), [[0, 1]])
     assert_close(large, column(0.731059))
