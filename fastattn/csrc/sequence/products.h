@@ -1,7 +1,7 @@
 // The dot products of each query with the keys in its list. tiles.h gives the formula.
 //
-// The result is a flat run of (edge, head) pairs. A vector of them shares one transposing sum,
-// whatever the number of heads and wherever lists end, so short lists waste no lanes.
+// A register tile has a few heads of a few consecutive edges, wherever lists end, so short lists
+// waste no lanes. It ends in one transposing sum, which leaves a product in each lane.
 #pragma once
 
 #include "attention/logit.h"
@@ -10,75 +10,101 @@
 namespace fastattn {
 namespace {
 
-template <class T>
-struct Pair {
-  const T* query;
-  const char* key;
+constexpr int kBatchEdges = 64, kKeysAhead = 24;
+
+// The rows of some edges, padded to whole tiles. `keys` goes on to those that are to be prefetched.
+struct EdgeBatch {
+  int64_t count;
+  const char* queries[kBatchEdges + 1];
+  const char* keys[kBatchEdges + kKeysAhead];
 };
 
-// The dot products of a vector of pairs. kVectors is their rows' size in whole vectors, or 0 for
-// any.
-template <class T, int kStorage, int kVectors>
-Vec<T> dot_each_pair(const Pair<T>* pairs, int64_t dim) {
-  if constexpr (kVectors > 0) dim = kVectors * kLanes<T>;
-  Vec<T> sums[kLanes<T>] = {};
-  FASTATTN_UNROLL
-  for (int i = 0; i < kLanes<T>; ++i) {
-    for_each_vector<T>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-      const Vec<T> key = load_stored<T>(pairs[i].key, k, lanes, Storage(kStorage));
-      sums[i] = fma(lanes.load(pairs[i].query + k), key, sums[i]);
-    });
+// kHeads divides the number of heads. kVectors is the size of one in whole vectors, or 0 for any.
+template <class T, int kHeads, int kVectors>
+void dot_batch(const ListProducts& given, const EdgeBatch& batch, T* out) {
+  constexpr int kEdges = kLanes<T> / kHeads;
+  const ListProducts p = given;
+  const Storage storage = kVectors ? kNative : p.keys.storage;
+  const int64_t dim = kVectors ? kVectors * kLanes<T> : p.keys.dim;
+  for (int64_t first = 0; first < batch.count; first += kEdges) {
+    for (int64_t head = 0; head < p.heads; head += kHeads) {
+      // With kVectors, heads are adjacent and none is shared, so these offsets are constants.
+      int64_t in_query[kHeads], in_key[kHeads];
+      for (int h = 0; h < kHeads; ++h) {
+        in_query[h] = (head + h) * (kVectors ? dim * sizeof(T) : p.q_head_stride);
+        in_key[h] = kVectors ? in_query[h] : (head + h) / p.keys.group * p.keys.head_stride;
+      }
+      Vec<T> sums[kLanes<T>];
+      FASTATTN_UNROLL
+      for (int i = 0; i < kEdges; ++i) {
+        const char *query = batch.queries[first + i], *key = batch.keys[first + i];
+        const char* const later = batch.keys[first + i + kKeysAhead];
+        if (batch.queries[first + i + 1] != query)  // the end of a list
+          prefetch(query, kListsAhead * p.q.stride + in_query[0], kHeads * dim * sizeof(T));
+        FASTATTN_UNROLL
+        for (int h = 0; h < kHeads; ++h) {
+          Vec<T> sum{};
+          for_each_vector<T>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+            const int64_t at = k * stored_bytes<T>(storage);
+            // By a line's last byte, so that an unaligned row is covered to its end.
+            if (at % kLineBytes == 0) prefetch(later, in_key[h] + at + kLineBytes - 1, 1);
+            sum = fma(lanes.load(reinterpret_cast<const T*>(query + in_query[h]) + k),
+                      load_stored<T>(key + in_key[h], k, lanes, storage), sum);
+          });
+          sums[i * kHeads + h] = sum;
+        }
+      }
+      T dots[kEdges][kHeads];
+      store(dots[0], reduce_each<Sum, kLanes<T>>(sums) * T(p.scale));
+      FASTATTN_UNROLL
+      for (int i = 0; i < kEdges; ++i) {
+        if (first + i < batch.count)
+          __builtin_memcpy(out + (first + i) * p.heads + head, dots[i], sizeof(dots[i]));
+      }
+    }
   }
-  return reduce_each<Sum, kLanes<T>>(sums);
 }
 
 // Small heads are unrolled, since a loop of a few turns costs more than its body.
-template <class T>
-auto pair_dots_for(int64_t dim, Storage storage) {
-  Vec<T> (*dots)(const Pair<T>*, int64_t);
-  with_float_storage<T>(storage, [&](auto known) FASTATTN_LAMBDA {
-    constexpr int kStorage = decltype(known)::value;
-    dots = dim == kLanes<T>       ? dot_each_pair<T, kStorage, 1>
-           : dim == 2 * kLanes<T> ? dot_each_pair<T, kStorage, 2>
-           : dim == 4 * kLanes<T> ? dot_each_pair<T, kStorage, 4>
-                                  : dot_each_pair<T, kStorage, 0>;
-  });
-  return dots;
+template <class T, int kHeads = (kLanes<T> < 4 ? kLanes<T> : 4)>
+auto dot_batch_for(const ListProducts& p) -> decltype(&dot_batch<T, 1, 0>) {
+  if constexpr (kHeads > 1) {
+    if (p.heads % kHeads) return dot_batch_for<T, kHeads / 2>(p);
+  }
+  const int64_t size = p.keys.dim * sizeof(T);
+  const bool are_adjacent =
+      p.keys.group == 1 && p.keys.head_stride == size && p.q_head_stride == size;
+  if (p.keys.storage == kNative && (are_adjacent || p.heads == 1)) {
+    if (size == kVectorBytes) return dot_batch<T, kHeads, 1>;
+    if (size == 2 * kVectorBytes) return dot_batch<T, kHeads, 2>;
+    if (size == 4 * kVectorBytes) return dot_batch<T, kHeads, 4>;
+  }
+  return dot_batch<T, kHeads, 0>;
 }
 
 template <class T>
 void list_products(const ListProducts& given, int64_t list, int64_t begin, int64_t end) {
-  constexpr int kBytesAhead = 4096;
   const ListProducts p = given;
-  const auto dots = pair_dots_for<T>(p.keys.dim, p.keys.storage);
-  const int64_t head_bytes = p.keys.dim * stored_bytes<T>(p.keys.storage);
-  const int64_t edges_ahead =
-      1 + least(kBytesAhead / most(p.heads / p.keys.group * head_bytes, 1), 32);
-  Pair<T> pairs[kLanes<T>];
-  int filled = 0;
-  int64_t done = begin * p.heads;
-  const auto flush = [&](auto lanes) FASTATTN_LAMBDA {
-    Vec<T> logits = dots(pairs, p.keys.dim) * T(p.scale);
-    if (p.bias) logits = add_bias<T>(logits, lanes.load(reinterpret_cast<const T*>(p.bias) + done));
-    lanes.store(reinterpret_cast<T*>(p.out) + done, logits);
-    done += kLanes<T>, filled = 0;
-  };
-  for (int64_t edge = begin; edge < end; ++edge) {
-    while (edge >= p.offsets[list + 1]) ++list;
-    const char* query = row<char>(p.q, list);
-    const char* const key = named_row(p.k, p.keys, edge);
-    const char* const later = row_ahead(p.k, p.keys, edge + edges_ahead);
-    for (int64_t head = 0, at = 0; head < p.heads; at += p.keys.head_stride) {
-      prefetch<kL1>(later, at + head_bytes - 1, 1);
-      prefetch<kL1>(later, at, head_bytes);
-      for (int64_t member = 0; member < p.keys.group; ++member, ++head, query += p.q_head_stride) {
-        pairs[filled++] = {reinterpret_cast<const T*>(query), key + at};
-        if (filled == kLanes<T>) flush(Whole<T>{});
-      }
+  const auto dots = dot_batch_for<T>(p);
+  for (int64_t first = begin; first < end; first += kBatchEdges) {
+    EdgeBatch batch;
+    batch.count = least(kBatchEdges, end - first);
+    for (int i = 0; i <= kBatchEdges; ++i) {
+      while (least(first + i, end - 1) >= p.offsets[list + 1]) ++list;
+      batch.queries[i] = row<char>(p.q, list);
     }
+    for (int i = 0; i < kBatchEdges + kKeysAhead; ++i) {
+      batch.keys[i] = row_ahead(p.k, p.keys, first + i);
+      if (i >= kKeysAhead) prefetch(batch.keys[i], 0, 1);  // the tiles ask for the rest
+    }
+    T* const out = reinterpret_cast<T*>(p.out) + first * p.heads;
+    dots(p, batch, out);
+    if (!p.bias) continue;
+    const T* const bias = reinterpret_cast<const T*>(p.bias) + first * p.heads;
+    for_each_vector<T>(batch.count * p.heads, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+      lanes.store(out + k, add_bias<T>(lanes.load(out + k), lanes.load(bias + k)));
+    });
   }
-  for (int i = filled; filled && i < kLanes<T>; ++i) pairs[i] = pairs[0];
-  if (filled) flush(Tail<T>(filled));
 }
 
 }  // namespace

@@ -29,25 +29,43 @@ FASTATTN_INLINE Slot slot_at(const SequenceOperands& operands, int64_t column) {
 }
 
 // Keeps kVectors slots in registers while it goes down each of the sequences first..end.
-// add(sum, slot, the slot's part of a row, edge) gives the next sum.
-template <class T, int kVectors, class Add>
-__attribute__((noinline)) void sum_tile(const SequenceOperands operands, const Slot* given,
-                                        const int64_t* offsets, int64_t first, int64_t end,
-                                        Add add) {
-  constexpr int kEdgesAhead = 8 + 32 / kVectors;
+// With kPerHead, they are whole and adjacent, in the compute type, and that many share a weight.
+template <class T, int kVectors, int kPerHead>
+void sum_tile(const SequenceOperands& given, const Slot* given_slots, const int64_t* offsets,
+              int64_t first, int64_t end) {
+  constexpr int kEdgesAhead = 20 + 32 / kVectors;
+  const SequenceOperands operands = given;
+  const Storage storage = kPerHead ? kNative : operands.terms.storage;
   Slot slots[kVectors];
-  for (int v = 0; v < kVectors; ++v) slots[v] = given[v];
+  for (int v = 0; v < kVectors; ++v) {
+    const Slot& lead = given_slots[0];
+    slots[v] = kPerHead ? Slot{lead.column + v * kLanes<T>, kLanes<T>,
+                               lead.head + v / most(kPerHead, 1), lead.offset + v * kVectorBytes}
+                        : given_slots[v];
+  }
   for (int64_t i = first; i < end; ++i) {
     Vec<T> sums[kVectors] = {};
+    prefetch(row<T>(operands.out, i) + slots[0].column, kListsAhead * operands.out.stride,
+             kVectors * kVectorBytes);
     for (int64_t edge = offsets[i], stop = offsets[i + 1]; edge < stop; ++edge) {
       const char* const x = named_row(operands.x, operands.terms, edge);
       const char* const later = row_ahead(operands.x, operands.terms, edge + kEdgesAhead);
+      const T* const weights = row<T>(operands.y, edge);
       FASTATTN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        if (v * kVectorBytes % kLineBytes == 0) prefetch<kL1>(later, slots[v].offset, 1);
-        sums[v] = add(sums[v], slots[v], x + slots[v].offset, edge);
+        const Slot& slot = slots[v];
+        if (v * kVectorBytes % kLineBytes == 0) prefetch(later, slot.offset, 1);
+        if (!kPerHead && operands.hidden.data && row<char>(operands.hidden, edge)[slot.head])
+          continue;
+        const auto add = [&](auto lanes) FASTATTN_LAMBDA {
+          const Vec<T> weight = !kPerHead && operands.weights_by_column
+                                    ? lanes.load(weights + slot.column)
+                                    : splat(weights[slot.head]);
+          sums[v] = fma(weight, load_stored<T>(x + slot.offset, 0, lanes, storage), sums[v]);
+        };
+        slot.size == kLanes<T> ? add(Whole<T>{}) : add(Tail<T>(slot.size));
       }
-      prefetch<kL1>(later, slots[kVectors - 1].offset + kVectorBytes - 1, 1);
+      prefetch(later, slots[kVectors - 1].offset + kVectorBytes - 1, 1);
     }
     FASTATTN_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -57,41 +75,39 @@ __attribute__((noinline)) void sum_tile(const SequenceOperands operands, const S
   }
 }
 
-// Every column of the sequences first..end. Unless `skip_hidden`, hidden terms only have weight 0.
+// Whether sum_tile may take these slots with that kPerHead.
+template <class T>
+bool are_regular(const Slot* slots, int count, int per_head) {
+  bool regular = true;
+  for (int v = 0; v < count; ++v) {
+    regular &= slots[v].size == kLanes<T> && slots[v].head == slots[0].head + v / per_head &&
+               slots[v].offset == slots[0].offset + v * kVectorBytes;
+  }
+  return regular;
+}
+
 template <class T>
 void sum_columns(const SequenceOperands& operands, const int64_t* offsets, int64_t first,
-                 int64_t end, bool skip_hidden) {
-  const Rows weights = operands.y, hidden = skip_hidden ? operands.hidden : Rows{};
-  const Storage storage = operands.terms.storage;
-  const bool by_column = operands.weights_by_column;
-  const auto add_any = [=](Vec<T> sum, const Slot& slot, const char* x,
-                           int64_t edge) FASTATTN_LAMBDA {
-    if (hidden.data && row<char>(hidden, edge)[slot.head]) return sum;
-    const Tail<T> lanes(slot.size);
-    const T* const weight = row<T>(weights, edge);
-    return fma(by_column ? lanes.load(weight + slot.column) : splat(weight[slot.head]),
-               load_stored<T>(x, 0, lanes, storage), sum);
-  };
+                 int64_t end) {
+  const bool is_plain =
+      operands.terms.storage == kNative && !operands.weights_by_column && !operands.hidden.data;
   const int64_t last = operands.first_column + operands.columns;
   for (int64_t column = operands.first_column; column < last;) {
     Slot slots[kSumVectors];
     int count = 0;
-    bool is_plain = !by_column && !skip_hidden;
-    for (; count < kSumVectors && column < last; column += slots[count++].size) {
+    for (; count < kSumVectors && column < last; column += slots[count++].size)
       slots[count] = slot_at<T>(operands, column);
-      is_plain &= slots[count].size == kLanes<T>;
-    }
     with_constant<kSumVectors>(count, [&](auto vectors) FASTATTN_LAMBDA {
       constexpr int kVectors = decltype(vectors)::value;
-      if (!is_plain) return sum_tile<T, kVectors>(operands, slots, offsets, first, end, add_any);
-      with_float_storage<T>(storage, [&](auto known) FASTATTN_LAMBDA {
-        const auto add = [weights](Vec<T> sum, const Slot& slot, const char* x,
-                                   int64_t edge) FASTATTN_LAMBDA {
-          const Vec<T> term = load_stored<T>(x, 0, Whole<T>{}, Storage(decltype(known)::value));
-          return fma(splat(row<T>(weights, edge)[slot.head]), term, sum);
-        };
-        sum_tile<T, kVectors>(operands, slots, offsets, first, end, add);
-      });
+      const auto fits = [&](int per_head) {
+        return is_plain && are_regular<T>(slots, count, per_head);
+      };
+      const auto tile = fits(kVectors) ? sum_tile<T, kVectors, kVectors>
+                        : fits(1)      ? sum_tile<T, kVectors, 1>
+                        : fits(2)      ? sum_tile<T, kVectors, 2>
+                        : fits(4)      ? sum_tile<T, kVectors, 4>
+                                       : sum_tile<T, kVectors, 0>;
+      tile(operands, slots, offsets, first, end);
     });
   }
 }
@@ -128,7 +144,9 @@ void sum_sequences(const SequenceOperands& given, const int64_t* offsets, int64_
   if (first == end) return;
   T one = 1;
   if (!operands.y.data) operands.y = {reinterpret_cast<char*>(&one), 0};
-  sum_columns<T>(operands, offsets, first, end, false);
+  operands.hidden = {};
+  sum_columns<T>(operands, offsets, first, end);
+  operands.hidden = given.hidden;
   // A weight of 0 times a hidden NaN is NaN, so a sum that is not finite is done again without
   // them.
   for (int64_t i = first; operands.hidden.data && i < end; ++i) {
@@ -137,7 +155,7 @@ void sum_sequences(const SequenceOperands& given, const int64_t* offsets, int64_
     for_each_vector<T>(operands.columns, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
       poison.watch(lanes.load(sums + k));
     });
-    if (!poison.is_absent()) sum_columns<T>(operands, offsets, i, i + 1, true);
+    if (!poison.is_absent()) sum_columns<T>(operands, offsets, i, i + 1);
   }
 }
 
