@@ -11,8 +11,6 @@ from fastattn import _kernels
 from fastattn._core import checks
 from fastattn._core.cgroups import cpu_quotas
 
-__all__ = ["get_num_threads", "info", "set_num_threads"]
-
 # OpenMP ends the process when it cannot start a thread, so absurd counts must not reach it.
 _MAX_THREADS = 1024
 _PF_FORKNOEXEC = 0x40

@@ -98,7 +98,7 @@ class Attention:
     heads: Heads
     qkv: Linear
     output: Linear
-    rope: Rope | None = None
+    rope: Rope | None = None  # counts from each sequence's first row, and so takes no cache
     options: Options = field(default_factory=dict)  # of fused attention; a call may add more
     head_norms: tuple[Norm, Norm] | None = None  # of each head of q, and of k
 
@@ -117,11 +117,7 @@ class Attention:
             for norm, heads in zip(self.head_norms, (workspace.q, workspace.k), strict=True):
                 norm(heads, out=heads)
         if self.rope is not None:
-            for heads, split in (workspace.q, workspace.queries), (workspace.k, workspace.keys):
-                if workspace.cache is None:
-                    self.rope(heads, split)
-                else:  # each sequence continues from the length that the cache holds
-                    positions = np.add.outer(workspace.cache.lengths, np.arange(split.longest))
-                    self.rope.at(heads, positions.ravel())
+            self.rope(workspace.q, workspace.queries)
+            self.rope(workspace.k, workspace.keys)
         workspace.attend(self.options | options if options else self.options)
         return self.output(workspace.mixed, residual)

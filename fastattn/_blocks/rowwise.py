@@ -49,16 +49,8 @@ class Rope:
 
     def __call__(self, x: Array, split: _kernels.Split) -> None:
         """Rotate x, (tokens, heads, size), in place by each token's position in its sequence."""
-        _kernels.rotate_by_table(split, self._covering(split.longest), x)
-
-    def at(self, x: Array, positions: Array) -> None:
-        """The same, with a position given for each token."""
-        table = self._covering(int(positions.max(initial=0)) + 1)[positions]
-        _kernels.rotate_by_table(_kernels.Split("lengths", np.array([len(x)]), True), table, x)
-
-    def _covering(self, length: int) -> Array:
-        if len(table := self._table) < length:
-            positions = np.arange(1 << (length - 1).bit_length(), dtype=FLOAT32)
+        if len(table := self._table) < split.longest:
+            positions = np.arange(1 << (split.longest - 1).bit_length(), dtype=FLOAT32)
             angles = positions[:, None] * self._frequencies
             self._table = table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-        return table
+        _kernels.rotate_by_table(split, table, x)

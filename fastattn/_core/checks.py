@@ -58,6 +58,13 @@ def floats(name: str, value: object, gpu: bool = False) -> Array:
     return array
 
 
+def finite_floats(name: str, value: object) -> Array:
+    array = floats(name, value)
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} must be finite, got {array[~np.isfinite(array)][0]}")
+    return array
+
+
 def packed(name: str, value: object) -> Array:
     array = floats(name, value)
     if array.ndim != 3:
@@ -89,12 +96,18 @@ def is_readable(array: Array, dtype: DType) -> bool:
 
 
 def readable(array: Array, dtype: DType) -> Array:
-    """The array, copied only if it must be, and then with its broadcast axes left unexpanded."""
-    if is_readable(array, dtype):
+    """The array itself if a kernel can read it, or else a copy whose broadcast axes stay so."""
+    if (array.dtype is dtype and array.flags.carray) or is_readable(array, dtype):  # quickest first
         return array
     distinct = tuple(slice(None) if stride else slice(1) for stride in array.strides[:-1])
     copy = array[distinct].astype(dtype, order="C")
     return copy if copy.shape == array.shape else np.broadcast_to(copy, array.shape)
+
+
+def computable(*arrays: Array) -> tuple[DType, list[Array]]:
+    """The result's type, and the data operands made `readable` in its compute type."""
+    compute = compute_type(dtype := result_type(*arrays))
+    return dtype, [readable(array, compute) for array in arrays]
 
 
 def stored(array: Array, compute: DType) -> Array:
@@ -121,10 +134,10 @@ def wrong_shape(name: str, array: Array, form: str, hint: str = "") -> ValueErro
 
 
 def flag(name: str, value: object) -> bool:
-    """The truth of anything that has one."""
+    """Any value that `bool` accepts, as True or False."""
     try:
         return bool(value)
-    except (ValueError, RuntimeError):  # as an array of several raises, or a tensor
+    except (ValueError, RuntimeError):  # from an array, or a tensor, of several elements
         raise TypeError(f"{name} must be True or False, got {value!r}") from None
 
 

@@ -7,9 +7,14 @@ A declaration is a TypedDict whose fields are `Annotated[type, Option(...)]`. A 
 
 import functools
 import inspect
-import textwrap
+import typing
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, get_type_hints
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack as Unpack
+else:
+    Unpack = getattr(typing, "Unpack", type)  # Python 3.10 has none, and any generic will do
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Options: TypeAlias = dict[str, Any]  # checked values, of the options that were given
@@ -51,7 +56,7 @@ def documents(declaration: type, **defaults: object) -> Callable[[Function], Fun
         for name, option in declared(declaration).items():
             kind, default = inspect.Parameter.KEYWORD_ONLY, defaults.get(name, option.default)
             parameters.append(inspect.Parameter(name, kind, default=default))
-            doc += "\n" + textwrap.indent(f"{name}: {option.doc}", "    ")
+            doc += f"\n    {name}: {option.doc}"
         function.__signature__, function.__doc__ = signature.replace(parameters=parameters), doc
         return function
 

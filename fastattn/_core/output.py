@@ -1,4 +1,4 @@
-"""Where results go: checking `out`, and standing in for it when a kernel cannot write there."""
+"""Where results go: into `out`, or into a buffer if a kernel cannot write `out` directly."""
 
 import itertools
 from collections.abc import Sequence
@@ -91,10 +91,9 @@ def gradient_outputs(
     """An output shaped like each of `operands`. `how` is as for `Output`."""
     if out is None:
         return [Output(None, x.shape, dtype, (), name="out", **how) for x in operands]
-    check_tuple(out, len(operands))
     outputs = [
         Output(array, x.shape, dtype, inputs, name=f"out[{i}]", **how)
-        for i, (array, x) in enumerate(zip(out, operands, strict=True))
+        for i, (array, x) in enumerate(zip(each_out(out, len(operands)), operands, strict=True))
     ]
     check_disjoint(out)
     return outputs
@@ -105,12 +104,15 @@ def nothing_to_add_to(name: str) -> ValueError:
     return ValueError(f"accumulate=True needs {name} to add to, got None")
 
 
-def check_tuple(out: object, count: int) -> None:
-    """Refuse an `out` that is not `count` arrays."""
+def each_out(out: object, count: int) -> Sequence[Array | None]:
+    """An `out` of `count` arrays, checked. If it is None, a None for each."""
+    if out is None:
+        return [None] * count
     if not isinstance(out, (tuple, list)) or any(array is None for array in out):
         raise TypeError(f"out must be a tuple of {count} arrays, got {type(out).__name__}")
     if len(out) != count:
         raise ValueError(f"out must be a tuple of {count} arrays, got {len(out)}")
+    return out
 
 
 def check_disjoint(out: Sequence[Array]) -> None:

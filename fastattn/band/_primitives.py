@@ -24,13 +24,11 @@ def attention_dot_products(
     taps = checks.integer("context_dim", context_dim, 2)
     checks.expect_shape("b", b, (len(b), *a.shape[1:]), "the heads and dim of a")
     layout = _layout(taps, "a", a, "b", b)
-    alpha = checks.real("alpha", alpha)
+    alpha, shape = checks.real("alpha", alpha), (*a.shape[:-1], taps)
     if cuda.holds_any(a, b):
-        return cuda.operators.dot_products(a, b, taps, alpha, out)
-    dtype = checks.result_type(a, b)
-    compute = checks.compute_type(dtype)
-    a, b = checks.readable(a, compute), checks.readable(b, compute)
-    c = Output(out, (*a.shape[:-1], taps), dtype, (a, b))
+        return cuda.operators.primitive("dot_products", alpha, shape, out, a=a, b=b)
+    dtype, (a, b) = checks.computable(a, b)
+    c = Output(out, shape, dtype, (a, b))
     layout.dot_products(alpha, a, b, c.buffer)
     return c.finish()
 
@@ -50,14 +48,12 @@ def apply_scales_to_output(
     b, c = _operand("b", b), _operand("c", c)
     checks.expect_shape("b", b, (len(b), *c.shape[1:-1], b.shape[-1]), "the heads of c")
     layout = _layout(_taps_of(c), "c", c, "b", b)
-    alpha = checks.real("alpha", alpha)
+    alpha, shape = checks.real("alpha", alpha), (len(c), *b.shape[1:])
     accumulate = checks.flag("accumulate", accumulate)
     if cuda.holds_any(b, c):
-        return cuda.operators.scales_to_output(b, c, alpha, out, accumulate)
-    dtype = checks.result_type(b, c)
-    compute = checks.compute_type(dtype)
-    b, c = checks.readable(b, compute), checks.readable(c, compute)
-    a = Output(out, (len(c), *b.shape[1:]), dtype, (b, c), accumulate=accumulate)
+        return cuda.operators.primitive("scales_to_output", alpha, shape, out, accumulate, b=b, c=c)
+    dtype, (b, c) = checks.computable(b, c)
+    a = Output(out, shape, dtype, (b, c), accumulate=accumulate)
     layout.scales_to_output(alpha, b, c, a.buffer, accumulate)
     return a.finish()
 
@@ -84,10 +80,8 @@ def apply_scales_to_input(
     if shape[0] >= 2**62:
         raise ValueError(f"row_shift must give fewer than 2**62 rows, got {shift} for {taps} taps")
     if cuda.holds_any(a, c):
-        return cuda.operators.scales_to_input(a, c, shape, alpha, out, accumulate)
-    dtype = checks.result_type(a, c)
-    compute = checks.compute_type(dtype)
-    a, c = checks.readable(a, compute), checks.readable(c, compute)
+        return cuda.operators.primitive("scales_to_input", alpha, shape, out, accumulate, a=a, c=c)
+    dtype, (a, c) = checks.computable(a, c)
     b = Output(out, shape, dtype, (a, c), accumulate=accumulate)
     BandLayout(taps, shift).scales_to_input(alpha, a, c, b.buffer, accumulate)
     return b.finish()
@@ -113,22 +107,16 @@ def restricted_attention(
     `output_context` appends the weights to the output. `accumulate` adds to the value columns of
     `out`, and still overwrites those appended ones.
     """
-    queries, keys = _operand("queries", queries), _operand("keys", keys)
-    values = _operand("values", values)
-    layout, taps = _attention_layout(queries, keys, values)
+    (queries, keys, values), layout, taps = _attention_operands(queries, keys, values)
     scale = checks.key_scale(scale, keys.shape[-1])
     output_context = checks.flag("output_context", output_context)
     accumulate = checks.flag("accumulate", accumulate)
+    shape = (*queries.shape[:-1], values.shape[-1] + (taps if output_context else 0))
     if cuda.holds_any(queries, keys, values):
-        return cuda.operators.band_forward(
-            queries, keys, values, scale, output_context, out, accumulate
-        )
-    dtype = checks.result_type(queries, keys, values)
-    compute = checks.compute_type(dtype)
-    inputs = [checks.readable(x, compute) for x in (queries, keys, values)]
-    width = values.shape[-1] + (taps if output_context else 0)
-    output = Output(out, (*queries.shape[:-1], width), dtype, inputs, accumulate=accumulate)
-    weights = np.empty((*queries.shape[:-1], taps), compute)
+        return cuda.operators.band_forward(queries, keys, values, scale, shape, out, accumulate)
+    dtype, inputs = checks.computable(queries, keys, values)
+    output = Output(out, shape, dtype, inputs, accumulate=accumulate)
+    weights = np.empty((*shape[:-1], taps), inputs[0].dtype)
     layout.forward(scale, inputs[0], inputs[1], inputs[2], output.buffer, weights, accumulate)
     return output.finish(), narrowed(weights, dtype)
 
@@ -150,9 +138,7 @@ def restricted_attention_backward(
     what the forward call returned. `accumulate` adds to all three arrays of `out`.
     """
     grad, weights = _operand("grad", grad), _operand("weights", weights)
-    queries, keys = _operand("queries", queries), _operand("keys", keys)
-    values = _operand("values", values)
-    layout, taps = _attention_layout(queries, keys, values)
+    (queries, keys, values), layout, taps = _attention_operands(queries, keys, values)
     rows, value_dim = queries.shape[:-1], values.shape[-1]
     checks.expect_shape("weights", weights, (*rows, taps), "one per query and tap")
     if grad.shape != (*rows, value_dim + taps):
@@ -160,22 +146,12 @@ def restricted_attention_backward(
         checks.expect_shape("grad", grad, (*rows, value_dim), reason)
     scale = checks.key_scale(scale, keys.shape[-1])
     accumulate = checks.flag("accumulate", accumulate)
-    if cuda.holds_any(grad, queries, keys, values, weights):
-        return cuda.operators.band_backward(
-            scale,
-            out,
-            accumulate,
-            grad=grad,
-            queries=queries,
-            keys=keys,
-            values=values,
-            weights=weights,
-        )
-    dtype = checks.result_type(grad, queries, keys, values, weights)
-    compute = checks.compute_type(dtype)
-    inputs = [checks.readable(x, compute) for x in (grad, queries, keys, values, weights)]
+    operands = grad, queries, keys, values, weights
+    if cuda.holds_any(*operands):
+        return cuda.operators.band_backward(operands, scale, out, accumulate)
+    dtype, inputs = checks.computable(*operands)
     dq, dk, dv = gradient_outputs(out, inputs[1:4], dtype, inputs, accumulate=accumulate)
-    logit_grad = np.empty(weights.shape, compute) if accumulate else dq.buffer[..., -taps:]
+    logit_grad = np.empty(weights.shape, inputs[0].dtype) if accumulate else dq.buffer[..., -taps:]
     layout.backward(scale, inputs, logit_grad, (dq.buffer, dk.buffer, dv.buffer), accumulate)
     return dq.finish(), dk.finish(), dv.finish()
 
@@ -204,8 +180,12 @@ def _layout(taps: int, short_name: str, short: Array, long_name: str, long: Arra
     return BandLayout(taps, shift)
 
 
-def _attention_layout(queries: Array, keys: Array, values: Array) -> tuple[BandLayout, int]:
-    key_dim = keys.shape[-1]
+def _attention_operands(
+    queries: ArrayLike, keys: ArrayLike, values: ArrayLike
+) -> tuple[tuple[Array, Array, Array], BandLayout, int]:
+    """The three as arrays, the band that their shapes imply, and its number of taps."""
+    queries, keys = _operand("queries", queries), _operand("keys", keys)
+    values, key_dim = _operand("values", values), keys.shape[-1]
     checks.expect_shape("keys", keys, (len(keys), *queries.shape[1:-1], key_dim), "queries' heads")
     checks.expect_shape("values", values, (*keys.shape[:-1], values.shape[-1]), "one per key")
     taps = queries.shape[-1] - key_dim
@@ -214,4 +194,4 @@ def _attention_layout(queries: Array, keys: Array, values: Array) -> tuple[BandL
             f"queries must have the {key_dim} columns of keys and a bias for each of at least "
             f"2 taps, got {queries.shape[-1]} columns"
         )
-    return _layout(taps, "queries", queries, "keys", keys), taps
+    return (queries, keys, values), _layout(taps, "queries", queries, "keys", keys), taps

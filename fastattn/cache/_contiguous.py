@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +12,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastattn._core import checks
 from fastattn._core.checks import INT64, Array, DType
 from fastattn._core.guard import Guard, Result, changes, changing_all, reads
-from fastattn._core.output import narrowed
 from fastattn._core.pickles import PICKLE_FORMAT, check_format
-from fastattn.cache._storage import ALIGNMENT, refuse_overflow, stored_type
+from fastattn.cache._storage import ALIGNMENT, aligned_zeros, refuse_overflow, stored_type
+
+_Entry = tuple[Array, Array]  # its keys and values, each (kv_heads, length, dim)
 
 
 class _Contents(NamedTuple):
@@ -24,6 +26,9 @@ class _Contents(NamedTuple):
     values: Array
     lengths: list[int]
     longest: int
+
+    def entries(self) -> list[_Entry]:
+        return [(self.keys[b, :, :n], self.values[b, :, :n]) for b, n in enumerate(self.lengths)]
 
 
 class KVCache:
@@ -56,10 +61,8 @@ class KVCache:
         kv_heads = checks.integer("kv_heads", kv_heads, 1)
         dim = checks.integer("dim", dim, 0)
         value_dim = dim if value_dim is None else checks.integer("value_dim", value_dim, 0)
-        rows = (batch, kv_heads, checks.integer("capacity", capacity, 0))
-        self._contents = _Contents(
-            *_allocate(rows, dim, value_dim, stored_type(dtype)), [0] * batch, 0
-        )
+        capacity = checks.integer("capacity", capacity, 0)
+        self._contents = _allocate((batch, kv_heads, dim, value_dim), stored_type(dtype), capacity)
         self._guard = Guard()
 
     @property
@@ -103,14 +106,11 @@ class KVCache:
         added = [rows] * batch if lengths is None else _counts(lengths, [rows] * batch, "given")
         after = [start + count for start, count in zip(before, added, strict=True)]
         longest = max(after, default=0)
-        for name, given in ("k", keys), ("v", values):
-            parts = [given] if lengths is None else [given[b, :, :n] for b, n in enumerate(added)]
-            for part in parts:
-                refuse_overflow(name, part, all_keys.dtype)
 
-        keys, values = self._detached(keys), self._detached(values)
+        keys, values = self._rounded(keys, values, added)
         if longest > capacity:
-            memory, all_keys, all_values = self._grown(max(longest, 2 * capacity))
+            room, held = max(longest, 2 * capacity), self._contents.entries()
+            memory, all_keys, all_values, _, _ = _allocate(self._sizes, all_keys.dtype, room, held)
         if lengths is None and before.count(end) == batch > 0:
             all_keys[:, :, end:longest] = keys
             all_values[:, :, end:longest] = values
@@ -128,19 +128,20 @@ class KVCache:
         kept = _counts(lengths, before, "held")
         self._contents = _Contents(memory, keys, values, kept, max(kept, default=0))
 
-    def _detached(self, rows: Array) -> Array:
+    def _rounded(self, k: Array, v: Array, counts: list[int]) -> tuple[Array, Array]:
         """The rows in the stored type, in memory that writing to the cache cannot change."""
-        rows = narrowed(rows, self._contents.keys.dtype)
-        return rows.copy() if np.may_share_memory(rows, self._contents.memory) else rows
-
-    def _grown(self, capacity: int) -> tuple[Array, Array, Array]:
-        old = self._contents
-        batch, heads, dim, value_dim = self._sizes
-        memory, keys, values = _allocate((batch, heads, capacity), dim, value_dim, old.keys.dtype)
-        for b, length in enumerate(old.lengths):
-            keys[b, :, :length] = old.keys[b, :, :length]
-            values[b, :, :length] = old.values[b, :, :length]
-        return memory, keys, values
+        memory, dtype = self._contents.memory, self._contents.keys.dtype
+        if k.dtype == dtype == v.dtype:
+            is_shared = np.may_share_memory(k, memory) or np.may_share_memory(v, memory)
+            return (k.copy(), v.copy()) if is_shared else (k, v)
+        if min(k.itemsize, v.itemsize) > 2:  # a cast from bfloat16 does not report overflow
+            with suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
+                return k.astype(dtype), v.astype(dtype)
+        for name, rows in ("k", k), ("v", v):
+            for b, count in enumerate(counts):  # the padding after these rows may hold anything
+                refuse_overflow(name, rows[b, :, :count], dtype)
+        with np.errstate(all="ignore"):
+            return k.astype(dtype), v.astype(dtype)
 
     @property
     def _sizes(self) -> tuple[int, int, int, int]:
@@ -157,34 +158,26 @@ class KVCache:
     @reads
     def __getstate__(self) -> dict[str, Any]:
         """The rows are copied, since pickle reads them after the lock is released."""
-        _, keys, values, lengths, _ = self._contents
         return {
             "format": PICKLE_FORMAT,
             "dims": self._sizes[1:],
-            "dtype": keys.dtype.name,
-            "entries": [
-                (keys[b, :, :length].copy(), values[b, :, :length].copy())
-                for b, length in enumerate(lengths)
-            ],
+            "dtype": self._contents.keys.dtype.name,
+            "entries": [(k.copy(), v.copy()) for k, v in self._contents.entries()],
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(self, state)
-        heads, dim, value_dim = state["dims"]
-        lengths = [keys.shape[1] for keys, _ in state["entries"]]
-        longest = max(lengths, default=0)
-        memory, keys, values = _allocate(
-            (len(lengths), heads, longest), dim, value_dim, stored_type(state["dtype"])
-        )
-        for b, entry in enumerate(state["entries"]):
-            keys[b, :, : lengths[b]], values[b, :, : lengths[b]] = entry
-        self._contents, self._guard = _Contents(memory, keys, values, lengths, longest), Guard()
+        entries, dtype = state["entries"], stored_type(state["dtype"])
+        longest = max((keys.shape[1] for keys, _ in entries), default=0)
+        self._contents = _allocate((len(entries), *state["dims"]), dtype, longest, entries)
+        self._guard = Guard()
 
 
 def as_one_step(caches: Sequence[Any], step: Callable[[Sequence[Any]], Result]) -> Result:
     """Call `step`, which appends to each cache, so that all of its appends count or none does.
 
-    It gets stand-ins that share the caches' memory. A list of Nones passes through.
+    It is given stand-ins that share the caches' memory, and their contents are adopted once it
+    returns. A list of Nones is given to it as it is.
     """
     if caches[0] is None:
         return step(caches)
@@ -206,16 +199,19 @@ def as_one_step(caches: Sequence[Any], step: Callable[[Sequence[Any]], Result]) 
 
 
 def _allocate(
-    rows: tuple[int, int, int], dim: int, value_dim: int, dtype: DType
-) -> tuple[Array, Array, Array]:
-    """One block of zeros, and the aligned key and value arrays within it."""
-    column_bytes = rows[0] * rows[1] * rows[2] * dtype.itemsize
+    sizes: tuple[int, ...], dtype: DType, capacity: int, entries: Sequence[_Entry] = ()
+) -> _Contents:
+    """Room for `capacity` rows of each entry, in one block, with a copy of any `entries`."""
+    batch, heads, dim, value_dim = sizes
+    column_bytes = batch * heads * capacity * dtype.itemsize
     key_bytes = -(-column_bytes * dim // ALIGNMENT) * ALIGNMENT
-    memory = np.zeros(ALIGNMENT + key_bytes + column_bytes * value_dim, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    keys: Array = np.ndarray((*rows, dim), dtype, memory.data, start)
-    values: Array = np.ndarray((*rows, value_dim), dtype, memory.data, start + key_bytes)
-    return memory, keys, values
+    memory, lengths = aligned_zeros(key_bytes + column_bytes * value_dim), [0] * batch
+    keys: Array = np.ndarray((batch, heads, capacity, dim), dtype, memory.data)
+    values: Array = np.ndarray((batch, heads, capacity, value_dim), dtype, memory.data, key_bytes)
+    for b, (k, v) in enumerate(entries):
+        lengths[b] = length = k.shape[1]
+        keys[b, :, :length], values[b, :, :length] = k, v
+    return _Contents(memory, keys, values, lengths, max(lengths, default=0))
 
 
 def _counts(lengths: object, limits: list[int], source: str) -> list[int]:

@@ -25,13 +25,13 @@ class Growth(NamedTuple):
     """What an append does to the chain of that `number`."""
 
     number: int
-    expired: int  # pages at its start
-    copies_last: bool  # since others have it too
-    added: int  # pages, with that copy
+    expired: int  # how many of its first pages the window has left behind
+    copies_last: bool  # whether it shares its last page, and so must copy that to write to it
+    added: int  # how many pages it claims, that copy included
 
 
 class PageTable:
-    """Only a sequence that gains or loses a page costs any work on arrays."""
+    """Counts each page's owners, and hands out free pages. Most steps change neither."""
 
     def __init__(self, page_size: int, window: int | None) -> None:
         self.page_size, self.window = page_size, window
@@ -63,7 +63,7 @@ class PageTable:
         return -(-length // self.page_size)
 
     def unseen_pages(self, position: int) -> int:
-        """How many lie wholly before the window of a query there."""
+        """How many pages lie wholly before the window of a query at `position`."""
         return 0 if self.window is None else max(position - self.window, 0) // self.page_size
 
     def plan(self, chains: Sequence[Chain], counts: Sequence[int]) -> tuple[list[Growth], int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -13,7 +13,7 @@ from fastattn import _kernels
 from fastattn._core import checks, names, splits
 from fastattn._core.checks import INT64, Array
 from fastattn._core.guard import Guard, changes, reads
-from fastattn._core.options import Options, checked, documents
+from fastattn._core.options import Options, Unpack, checked, documents
 from fastattn._core.output import narrowed
 from fastattn._core.pickles import check_format
 from fastattn._core.quantize import INT8
@@ -22,9 +22,6 @@ from fastattn.cache._storage import Pages, refuse_overflow, stored_type
 from fastattn.fused import _passes
 from fastattn.fused._operands import PackedOperands
 from fastattn.fused._options import PagedForward
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 # Of a pickle. Format 1 lists each page of a sequence, and not runs of them, and has no centres.
 _FORMAT = 2
@@ -42,8 +39,8 @@ class PagedKVCache(names.ById[Chain]):
 
     Args:
         dtype: The stored type: "int8", float16, bfloat16 (with ml_dtypes), float32 or float64.
-        max_tokens: A cap on the pages in use, rounded up to a whole page.
-        window: How many earlier keys a query sees. Pages over a page before those are freed.
+        max_tokens: A cap on the tokens that the pages in use can hold, rounded up to a whole page.
+        window: How many earlier keys a query sees. A page more is kept, and older ones are freed.
     """
 
     def __init__(
@@ -225,7 +222,7 @@ class PagedKVCache(names.ById[Chain]):
         return self._by_id[name]
 
     def _rows(self, name: str, value: ArrayLike, pages: Pages) -> Array:
-        """In the type from which the kernel rounds them."""
+        """Check new rows, and convert them to the type from which the kernel rounds them."""
         rows, dtype = checks.floats(name, value), pages.rows.dtype
         _, heads, _, dim = pages.rows.shape
         if rows.shape[1:] != (heads, dim):

@@ -13,7 +13,7 @@ from fastattn._core.quantize import INT8
 
 ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 _BYTE_GROUP, _BYTE_GROUP_SIZE, _LINK_SIZE = 32, 36, 4  # as in csrc/attention/stored.h
-# By type code: what float16 rounds to infinity, and what keeps int8's differences finite.
+# By type code. float16 rounds its limit to infinity. int8 subtracts keys, which must not overflow.
 _TOO_LARGE = {"e": 65520.0, "b": 1e38}
 
 
@@ -40,15 +40,21 @@ def stored_type(dtype: Any, *, or_int8: bool = False) -> DType:
 
 def refuse_overflow(name: str, rows: Array, stored: DType) -> None:
     """A cache must not turn a finite key or value into infinity."""
-    if stored.char not in _TOO_LARGE or rows.dtype.char == "e":
+    if stored.char not in _TOO_LARGE or rows.dtype.char == "e" or not rows.size:
         return
     sizes, limit = np.abs(rows, dtype=checks.compute_type(rows.dtype)), _TOO_LARGE[stored.char]
-    is_beyond = sizes >= limit
-    if np.count_nonzero(is_beyond) and np.isfinite(sizes[is_beyond]).any():
+    largest = sizes.item(sizes.argmax())  # or any NaN; on a few rows, far quicker than `max`
+    if not largest < limit and np.isfinite(sizes[sizes >= limit]).any():
         raise ValueError(
             f"{name} must be under {limit:g} in size for a cache of {stored.name}; "
             "store bfloat16 or float32"
         )
+
+
+def aligned_zeros(size: int) -> Array:
+    """That many bytes, which start at a multiple of ALIGNMENT."""
+    block = np.zeros(size + ALIGNMENT, np.uint8)
+    return block[-block.ctypes.data % ALIGNMENT :][:size]
 
 
 class Pages:
@@ -65,9 +71,7 @@ class Pages:
         width = -(-dim // _BYTE_GROUP) * _BYTE_GROUP_SIZE if dtype == INT8 else dim
         page = heads, centres + size, width + centres * _LINK_SIZE
         self.page_bytes = math.prod(page) * dtype.itemsize
-        block = np.zeros(count * self.page_bytes + ALIGNMENT, np.uint8)
-        start = -block.ctypes.data % ALIGNMENT
-        self.memory: Array = np.ndarray((count, *page), dtype, block.data, start)
+        self.memory = aligned_zeros(count * self.page_bytes).view(dtype).reshape(count, *page)
         self.rows = self.memory[:, :, centres:, :dim]
 
     def grown(self, count: int) -> Pages:
@@ -83,5 +87,5 @@ class Pages:
         return copy
 
     def restore(self, pages: Array, saved: Array) -> None:
-        """Into pages never used. Keys saved with no centres or links get zeros, which mean none."""
+        """Fill pages that are still zero. Format 1 has no centres or links, so those stay zero."""
         self.memory[pages, :, -saved.shape[2] :, : saved.shape[3]] = saved

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -12,7 +12,7 @@ import numpy as np
 
 from fastattn._core import checks
 from fastattn._core.checks import Array, DType
-from fastattn._core.output import check_out, clashes, nothing_to_add_to
+from fastattn._core.output import check_disjoint, check_out, clashes, each_out, nothing_to_add_to
 from fastattn.cuda._devices import as_gpu_array, import_cupy, is_on_gpu
 from fastattn.cuda._source import options, source
 from fastattn.cuda._stream import on_stream_of
@@ -64,35 +64,33 @@ def gpu_call(family: str, *others: Any, **operands: GpuArray) -> Iterator[Call]:
     `others` are any further arrays that the call reads or writes, such as `out`.
     """
     device = next(x.device for x in operands.values() if isinstance(x, cupy.ndarray))
-    for name, array in operands.items():
-        expect_device(name, array, device)
     with device, on_stream_of([*operands.values(), *others], device.id):
-        call = Call(family, device, list(operands.values()))
+        call = Call(family, device, operands)
         yield call
         for out, buffer in call.copies:
             out[...] = buffer
 
 
-def expect_device(name: str, array: object, device: Any) -> None:
-    """Refuse an array that is anywhere else."""
-    if not isinstance(array, cupy.ndarray):
-        raise TypeError(f"{name} must be on GPU {device.id} like the other data, got a host array")
-    if array.device.id != device.id:
-        raise ValueError(
-            f"{name} must be on GPU {device.id} like the other data, got GPU {array.device.id}"
-        )
-
-
 class Call:
     """One call's types, its readable `inputs`, and the `results` to return."""
 
-    def __init__(self, family: str, device: Any, operands: list[GpuArray]) -> None:
+    def __init__(self, family: str, device: Any, named: dict[str, GpuArray]) -> None:
         self.family, self.device = family, device
+        operands = [self.expect_device(name, array) for name, array in named.items()]
         self.dtype = checks.result_type(*operands)
         self.compute = checks.compute_type(self.dtype)
         self.inputs = [x if self._is_usable(x) else x.astype(self.compute, "C") for x in operands]
-        self.results: list[GpuArray] = []
+        self.results: list[Array] = []
         self.copies: list[tuple[GpuArray, GpuArray]] = []
+
+    def expect_device(self, name: str, array: object) -> GpuArray:
+        """Refuse an array that is not on this call's GPU."""
+        rule = f"{name} must be on GPU {self.device.id} like the other data"
+        if not isinstance(array, cupy.ndarray):
+            raise TypeError(f"{rule}, got a host array")
+        if array.device.id != self.device.id:
+            raise ValueError(f"{rule}, got GPU {array.device.id}")
+        return array
 
     def output(
         self,
@@ -110,8 +108,7 @@ class Call:
                 raise nothing_to_add_to(name)
             out, overlaps = cupy.empty(shape, self.dtype), False
         else:
-            out = as_gpu_array(name, out) if is_on_gpu(out) else out
-            expect_device(name, out, self.device)
+            out = self.expect_device(name, as_gpu_array(name, out) if is_on_gpu(out) else out)
             check_out(name, outline(out), shape, self.dtype)
             overlaps = clashes(outline(out), [outline(x) for x in self.inputs], in_place)
         self.results.append(out)
@@ -120,6 +117,15 @@ class Call:
         buffer = out.astype(self.compute, "C") if accumulate else self.empty(shape)
         self.copies.append((out, buffer))
         return buffer
+
+    def gradients(self, out: Any, like: Sequence[GpuArray], accumulate: bool) -> list[GpuArray]:
+        """An `output` shaped like each array of `like`, as `gradient_outputs` gives on the host."""
+        buffers = [
+            self.output(array, x.shape, accumulate=accumulate, name=f"out[{i}]")
+            for i, (array, x) in enumerate(zip(each_out(out, len(like)), like, strict=True))
+        ]
+        check_disjoint([outline(x) for x in self.results])
+        return buffers
 
     def empty(self, shape: tuple[int, ...], dtype: DType | None = None) -> GpuArray:
         """Uninitialised memory, of the compute type by default."""

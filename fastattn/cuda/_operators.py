@@ -7,20 +7,12 @@ import numpy as np
 
 from fastattn._core import splits
 from fastattn._core.checks import Array
-from fastattn._core.output import check_disjoint, check_tuple
+from fastattn._core.output import each_out
 from fastattn._kernels import Split
-from fastattn.cuda._call import (
-    BLOCK,
-    WARP,
-    Call,
-    GpuArray,
-    expect_device,
-    gpu_call,
-    outline,
-    struct,
-    view,
-)
+from fastattn.cuda._call import BLOCK, WARP, Call, GpuArray, gpu_call, struct, view
 from fastattn.cuda._devices import as_gpu_array, is_on_gpu
+
+Shape = tuple[int, ...]
 
 # Each kernel of sequence.cu that takes whole sequences: its name, team, and longest sequence.
 _SPAN = 16 * BLOCK
@@ -29,78 +21,50 @@ _NULL = 0  # for None, older CuPy gives the driver no argument at all rather tha
 
 
 def on_host(name: str, cuts: Any) -> Any:
-    """Lengths or offsets, fetched if need be: they are validated, and plan the launches."""
+    """Lengths or offsets in host memory, where they are checked and the launches are planned."""
     return as_gpu_array(name, cuts).get() if is_on_gpu(cuts) else cuts
 
 
-def dot_products(a: GpuArray, b: GpuArray, taps: int, alpha: float, out: Any) -> Array:
-    with gpu_call("band", out, a=a, b=b) as call:
-        c = call.output(out, (*a.shape[:-1], taps))
-        a, b = call.inputs
-        _band(call, "dot_products", c, c, b, alpha, view(a), view(b), a.shape[-1], view(c))
-    return _first(call)
-
-
-def scales_to_output(b: GpuArray, c: GpuArray, alpha: float, out: Any, accumulate: bool) -> Array:
-    with gpu_call("band", out, b=b, c=c) as call:
-        a = call.output(out, (len(c), *b.shape[1:]), accumulate=accumulate)
-        b, c = call.inputs
-        arguments = alpha, view(b), view(c), b.shape[-1], view(a), np.bool_(accumulate)
-        _band(call, "scales_to_output", a, c, b, *arguments)
-    return _first(call)
-
-
-def scales_to_input(
-    a: GpuArray, c: GpuArray, shape: tuple[int, ...], alpha: float, out: Any, accumulate: bool
+def primitive(
+    name: str, alpha: float, shape: Shape, out: Any, *accumulate: bool, **given: GpuArray
 ) -> Array:
-    with gpu_call("band", out, a=a, c=c) as call:
-        b = call.output(out, shape, accumulate=accumulate)
-        a, c = call.inputs
-        _gather(call, alpha, a, c, b, accumulate)
-    return _first(call)
+    """Each of the band's primitives is given two of a, b and c, and computes the third."""
+    with gpu_call("band", out, **given) as call:
+        result, (x, y) = call.output(out, shape, accumulate=any(accumulate)), call.inputs
+        arguments = alpha, view(x), view(y), x.shape[-1], view(result), *map(np.bool_, accumulate)
+        _band(call, name, result, given.get("c", result), given.get("b", result), *arguments)
+    return call.results[0]
 
 
 def band_forward(
-    queries: GpuArray,
-    keys: GpuArray,
-    values: GpuArray,
-    scale: float,
-    context: bool,
-    out: Any,
-    accumulate: bool,
+    q: GpuArray, k: GpuArray, v: GpuArray, scale: float, shape: Shape, out: Any, accumulate: bool
 ) -> tuple[Array, Array]:
-    rows, key_dim, value_dim = queries.shape[:-1], keys.shape[-1], values.shape[-1]
-    taps = queries.shape[-1] - key_dim
-    with gpu_call("band", out, queries=queries, keys=keys, values=values) as call:
-        y = call.output(out, (*rows, value_dim + (taps if context else 0)), accumulate=accumulate)
-        weights = call.output(None, (*rows, taps))
-        arguments = scale, *map(view, call.inputs), key_dim, value_dim, view(y), view(weights)
-        _band(
-            call, "forward", y, weights, keys, *arguments, np.bool_(context), np.bool_(accumulate)
-        )
+    dims = k.shape[-1], v.shape[-1]
+    with gpu_call("band", out, queries=q, keys=k, values=v) as call:
+        y = call.output(out, shape, accumulate=accumulate)
+        weights = call.output(None, (*shape[:-1], q.shape[-1] - k.shape[-1]))
+        flags = np.bool_(shape[-1] > v.shape[-1]), np.bool_(accumulate)  # the first: has context
+        arguments = scale, *map(view, call.inputs), *dims, view(y), view(weights), *flags
+        _band(call, "forward", y, weights, k, *arguments)
     return call.results[0], call.results[1]
 
 
 def band_backward(
-    scale: float, out: Any, accumulate: bool, **operands: GpuArray
+    operands: tuple[GpuArray, ...], scale: float, out: Any, accumulate: bool
 ) -> tuple[Array, Array, Array]:
-    if out is not None:
-        check_tuple(out, 3)
-    with gpu_call("band", *(out or ()), **operands) as call:
+    named = dict(zip(("grad", "queries", "keys", "values", "weights"), operands, strict=True))
+    with gpu_call("band", *each_out(out, 3), **named) as call:
         grad, queries, keys, values, weights = call.inputs
-        dq, dk, dv = (
-            call.output(out and out[i], x.shape, accumulate=accumulate, name=f"out[{i}]")
-            for i, x in enumerate((queries, keys, values))
-        )
-        check_disjoint([outline(x) for x in call.results])
+        dq, dk, dv = call.gradients(out, (queries, keys, values), accumulate)
         logit_grad = call.empty(weights.shape)
         dims = keys.shape[-1], values.shape[-1]
         inputs = map(view, (grad, keys, values, weights))
         flags = np.bool_(grad.shape[-1] > values.shape[-1]), np.bool_(accumulate)
         arguments = scale, *inputs, *dims, view(logit_grad), view(dq), *flags
         _band(call, "backward", dq, weights, keys, *arguments)
-        _gather(call, scale, queries, logit_grad, dk, accumulate)
-        _gather(call, 1.0, grad, weights, dv, accumulate)
+        for alpha, a, c, b in (scale, queries, logit_grad, dk), (1.0, grad, weights, dv):
+            scaled = alpha, view(a), view(c), b.shape[-1], view(b), np.bool_(accumulate)
+            _band(call, "scales_to_input", b, c, b, *scaled)
     return call.results[0], call.results[1], call.results[2]
 
 
@@ -131,7 +95,7 @@ def sequence(kernel: str, split: Split, out: Any, **operands: GpuArray) -> Array
             launch(f"{kernel}_summarise", BLOCK, spans, summaries, *views)
             launch("merge", BLOCK, runs, summaries)
             launch(f"{kernel}_finish", BLOCK, spans, summaries, *views)
-    return _first(call)
+    return call.results[0]
 
 
 def padding_mask(
@@ -149,19 +113,14 @@ def padding_mask(
         if ids is None:
             begin = call.upload(np.minimum(splits.lengths_of(sources), width).astype(np.int32))
         else:
-            expect_device("source_ids", ids, call.device)
+            call.expect_device("source_ids", ids)
             ids = ids.astype(np.int64 if ids.dtype.kind in "biu" else np.float64, "C", copy=False)
             begin = call.empty((sources.count,), np.dtype(np.int32))
             name = f"find_pads_{ids.dtype.name}"
             call.launch(name, sources.count, WARP, ids, sources.count, width, pad_id, begin)
         arguments = rows, width, group_rows, begin, sources.count, value, view(masked)
         call.launch("mask", rows, WARP, view(call.inputs[0]), *arguments)
-    return _first(call), begin
-
-
-def _first(call: Call) -> Array:
-    result: Array = call.results[0]
-    return result
+    return call.results[0], begin
 
 
 def _band(
@@ -171,13 +130,6 @@ def _band(
     rows, heads, taps = len(scales), math.prod(scales.shape[1:-1]), scales.shape[-1]
     band = struct(rows, heads, taps, (len(tapped) - rows) // (taps - 1))
     call.launch(name, len(result) * heads, WARP, band, *arguments)
-
-
-def _gather(
-    call: Call, alpha: float, a: GpuArray, c: GpuArray, b: GpuArray, accumulate: bool
-) -> None:
-    arguments = alpha, view(a), view(c), b.shape[-1], view(b), np.bool_(accumulate)
-    _band(call, "scales_to_input", b, c, b, *arguments)
 
 
 def _cut(bounds: Array) -> tuple[Array, Array]:

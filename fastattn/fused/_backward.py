@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from numpy.typing import ArrayLike
 
 from fastattn._core import checks
 from fastattn._core.checks import Array
-from fastattn._core.options import checked, documents
+from fastattn._core.options import Unpack, checked, documents
 from fastattn.fused import _passes
 from fastattn.fused._operands import dense_operands, ragged_operands
 from fastattn.fused._options import DenseOptions, RaggedOptions
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 @documents(DenseOptions)

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, overload
+from typing import Literal, overload
 
 from numpy.typing import ArrayLike
 
 from fastattn._core.checks import Array
-from fastattn._core.options import checked, documents
+from fastattn._core.options import Unpack, checked, documents
 from fastattn.fused import _passes
 from fastattn.fused._operands import dense_operand, dense_operands, paged_operands, ragged_operands
 from fastattn.fused._options import DenseForward, DenseOptions, PagedForward, RaggedForward
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 @overload

@@ -1,7 +1,5 @@
 """q, k and v, checked and laid out as the kernels take them."""
 
-from __future__ import annotations
-
 from itertools import combinations
 
 import numpy as np
@@ -34,7 +32,7 @@ class Operands:
             and v.flags.carray
             and not other_data
         ):
-            self.dtype = self.compute = FLOAT32  # a small call notices each microsecond
+            self.dtype = self.compute = FLOAT32  # nothing to convert, which saves a microsecond
             self.q, self.k, self.v = q, k, v
         else:
             self.dtype = checks.result_type(q, k, v, *other_data)
@@ -55,7 +53,7 @@ class Operands:
 
     def readable(self, array: Array) -> Array:
         """The array as the kernels can read it: in the compute type or, for float32, in 16 bits."""
-        is_bytes = array.dtype.char == "b"  # a cache's own
+        is_bytes = array.dtype.char == "b"  # int8, which only a cache supplies
         return array if is_bytes else checks.stored(array, self.compute)
 
     def by_head(self, array: Array) -> Array:
@@ -84,8 +82,8 @@ class Operands:
 class PackedOperands(Operands):
     """Arrays are (tokens, heads, dim), and two splits divide the tokens of q and of k.
 
-    With `pages`, which are the arguments of `AttentionProblem.set_pages` and must be private, keys
-    and values are (pages, heads, page size, dim).
+    With `pages`, keys and values are (pages, heads, page size, dim). They are the two arguments of
+    `AttentionProblem.set_pages`, and must be copies that no other thread can change.
     """
 
     head_axis = 1

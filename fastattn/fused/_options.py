@@ -17,12 +17,12 @@ class DenseOptions(DenseScoreOptions, DenseVisibilityOptions):
 
 class PackedOptions(ScoreOptions, VisibilityOptions, total=False):
     lengths: Annotated[ArrayLike | None, Option("How many queries each sequence has.")]
-    offsets: Annotated[ArrayLike | None, Option("Or where each starts, and the last ends.")]
+    offsets: Annotated[ArrayLike | None, Option("Or each one's first row, and then the total.")]
 
 
 class RaggedOptions(PackedOptions, total=False):
-    kv_lengths: Annotated[ArrayLike | None, Option("Divides the keys, if not like the queries.")]
-    kv_offsets: Annotated[ArrayLike | None, Option("Likewise.")]
+    kv_lengths: Annotated[ArrayLike | None, Option("How many keys each has, if not as many.")]
+    kv_offsets: Annotated[ArrayLike | None, Option("The same as offsets, for the keys.")]
 
 
 class _Forward(TypedDict, total=False):

@@ -1,7 +1,5 @@
 """The three passes of the kernel, through which every entry point and layer goes."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -30,12 +28,12 @@ def forward(operands: Operands, options: Options, return_lse: bool) -> Array | t
 
 
 def forward_into(operands: Operands, options: Options, own: Array) -> None:
-    """For a caller that has allocated the output itself, which leaves nothing in it to check."""
+    """`forward` into an array that the caller has allocated, and that therefore needs no check."""
     _kernels.attention_forward(_problem(operands, options)[0], operands.by_head(own), None)
 
 
 def weights(operands: Operands, options: Options, out: Array | None) -> Array:
-    """The operands are dense, and their values have no columns."""
+    """The attention weights of dense operands. No values are read, so v may have a dim of 0."""
     problem, inputs = _problem(operands, options)
     output = Output(out, operands.scores_shape, operands.dtype, inputs)
     _kernels.attention_weights(problem, output.buffer)

@@ -40,8 +40,7 @@ def rope(
     rates = _geometric(theta, x.shape[2]) if frequencies is None else _checked(frequencies, x)
     if interleaved := checks.flag("interleaved", interleaved):
         rates = np.multiply.outer(rates, (-1, 1)).ravel()
-    dtype = checks.result_type(x)
-    x = checks.readable(x, checks.compute_type(dtype))
+    dtype, (x,) = checks.computable(x)
     result = Output(out, x.shape, dtype, [x, positions], in_place=True)
     _kernels.rotate(x, positions, rates, interleaved, result.buffer)
     return result.finish()
@@ -56,9 +55,7 @@ def _geometric(theta: float, dim: int) -> Array:
 
 
 def _checked(frequencies: ArrayLike, x: Array) -> Array:
-    rates = checks.floats("frequencies", frequencies).astype(FLOAT64)
+    rates = checks.finite_floats("frequencies", frequencies).astype(FLOAT64)
     if rates.ndim != 1 or 2 * len(rates) > x.shape[2]:
         raise checks.wrong_shape("frequencies", rates, f"a vector of at most {x.shape[2] // 2}")
-    if not np.isfinite(rates).all():
-        raise ValueError(f"frequencies must be finite, got {rates[~np.isfinite(rates)][0]}")
     return rates

@@ -4,7 +4,6 @@ import math
 import secrets
 from typing import Annotated, TypedDict
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from fastattn._core import checks
@@ -24,13 +23,6 @@ def _softcap(name: str, value: float) -> float:
     return min(max(cap, _SOFTCAP_RANGE[0]), _SOFTCAP_RANGE[1])
 
 
-def _slopes(name: str, value: ArrayLike) -> Array:
-    slopes = checks.floats(name, value)
-    if not np.isfinite(slopes).all():
-        raise ValueError(f"{name} must be finite, got {slopes[~np.isfinite(slopes)][0]}")
-    return slopes
-
-
 def _bias(name: str, value: ArrayLike) -> Array:
     bias = checks.as_array(name, value)
     if not checks.is_float(bias.dtype):
@@ -47,7 +39,7 @@ class ScoreOptions(TypedDict, total=False):
     ]
     alibi_slopes: Annotated[
         ArrayLike | None,
-        Option("(heads,), or a row for each entry. Adds -slope * abs(key - query).", _slopes),
+        Option("(heads,) or (batch, heads). Adds -slope * abs(key - query).", checks.finite_floats),
     ]
     relative_bias: Annotated[
         ArrayLike | None,
@@ -61,9 +53,9 @@ class ScoreOptions(TypedDict, total=False):
         Option("(heads,). One more logit in each softmax and `lse`, with no value.", checks.floats),
     ]
     dropout: Annotated[
-        float, Option("The rate at which weights are zeroed. The rest grow.", checks.rate, 0.0)
+        float, Option("Zero weights at this rate p; divide the rest by 1 - p.", checks.rate, 0.0)
     ]
-    seed: Annotated[int | None, Option("Chooses those weights. By default a new one.", checks.seed)]
+    seed: Annotated[int | None, Option("For dropout. By default a new one is drawn.", checks.seed)]
 
 
 class DenseScoreOptions(ScoreOptions, total=False):
@@ -96,6 +88,7 @@ def bind(
 
 
 def _in_place(bias: Array, operands: Operands, inputs: list[Array]) -> Array:
+    """An array that may be large, and so is read where it lies if it can be."""
     inputs.append(operands.readable(narrowed_but_finite(bias, operands.compute)))
     return inputs[-1]
 

@@ -14,7 +14,7 @@ from fastattn.fused._operands import Operands
 Window: TypeAlias = tuple[int | None, int | None] | None
 Chunk: TypeAlias = int | tuple[int, int | None] | None
 
-_POSITIONAL = frozenset(["chunk", "alibi_slopes", "relative_bias"])  # compute with positions
+_POSITIONAL = frozenset(["chunk", "alibi_slopes", "relative_bias"])  # use positions as numbers
 _AT_START = np.zeros(1, np.int64)
 _FARTHEST = 2**60  # keeps the arithmetic on positions from overflowing
 

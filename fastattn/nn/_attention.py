@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, TypedDict
+from typing import Annotated, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastattn._blocks import Attention, Heads, Workspace
 from fastattn._core import checks, splits
 from fastattn._core.checks import FLOAT32, INT64, Array
-from fastattn._core.options import Option, Options, checked, documents
+from fastattn._core.options import Option, Options, Unpack, checked, documents
 from fastattn._kernels import Split
 from fastattn.cache import KVCache
 from fastattn.cache._contiguous import as_one_step
@@ -20,9 +20,6 @@ from fastattn.fused._options import DenseOptions
 from fastattn.fused._visibility import Window
 from fastattn.nn._module import Module, Named, Shapes, Source
 from fastattn.nn._rowwise import Linear, Projection, activations, as_rows
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 Present = tuple[Array, Array]
 Caches = Sequence[KVCache | None]
@@ -32,14 +29,14 @@ _HIDING_BIAS = np.float32(-10000)  # MindSpore's
 
 class CallOptions(TypedDict, total=False):
     lengths: Annotated[ArrayLike | None, Option("Of each sequence, if the input is packed.")]
-    offsets: Annotated[ArrayLike | None, Option("Or where each starts, and the last ends.")]
+    offsets: Annotated[ArrayLike | None, Option("Or each one's first row, and then the total.")]
     causal: Annotated[bool, Option("Hide later keys from each query.", default=False)]
     window: Annotated[Window, Option("How many keys a query sees to its (left, right).")]
 
 
 class AttentionOptions(CallOptions, total=False):
-    kv_lengths: Annotated[ArrayLike | None, Option("Divides `to_tensor`, if not like the queries.")]
-    kv_offsets: Annotated[ArrayLike | None, Option("Likewise.")]
+    kv_lengths: Annotated[ArrayLike | None, Option("The lengths of a packed `to_tensor`.")]
+    kv_offsets: Annotated[ArrayLike | None, Option("Or its offsets.")]
 
 
 class Tokens:
@@ -97,7 +94,7 @@ class Scope:
         given: Options = {"causal": causal, "window": window, "q_offset": 0}
         if cache is not None:
             cached = cache.lengths
-            if len({each.lengths.tobytes() for each in caches if each is not None}) > 1:
+            if any(each and each.lengths.tobytes() != cached.tobytes() for each in caches[1:]):
                 raise ValueError(f"cache must hold the same lengths for every layer, got {caches}")
             given |= {"q_offset": cached, "kv_lengths": cached + keys.shape[1]}
         if mask[1] is not None:
@@ -124,7 +121,7 @@ def _mask_or_bias(name: str, value: ArrayLike, scores: tuple[int, ...]) -> Optio
 
 
 class InputProjections(Linear):
-    """The maps to queries, keys and values, which are named apart and held as one."""
+    """The maps to queries, keys and values: three in a state dict, but packed and run as one."""
 
     def __init__(self, heads: Heads) -> None:
         super().__init__(heads.width, heads.channels)
@@ -228,7 +225,7 @@ class MultiHeadAttention(Module):
                 raise ValueError(
                     f"cache must have (batch, heads, dim, value_dim) {sizes}, got {cache._sizes}"
                 )
-            if cache.keys.itemsize > 4:
+            if cache._contents.keys.itemsize > 4:
                 raise TypeError("cache must be float32 or narrower, as the layer is, got float64")
         if len(set(map(id, caches))) < len(caches):
             raise ValueError("cache must have a separate KVCache for each attention")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -13,23 +13,20 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastattn._blocks import Norm
 from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array
-from fastattn._core.options import Option, Options, checked, documents
+from fastattn._core.options import Option, Options, Unpack, checked, documents
 from fastattn.cache import KVCache
 from fastattn.cache._contiguous import as_one_step
 from fastattn.nn._attention import Caches, CallOptions, MultiHeadAttention, Present, Scope, Tokens
 from fastattn.nn._module import Module, Named, Source, differs_from_torch
 from fastattn.nn._rowwise import FeedForward, LayerNorm, checked_eps
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
 DecoderCache = tuple[KVCache, KVCache]  # of the self-attention and the cross attention
 Presents = tuple[Present, ...]
 
 
 class DecoderOptions(CallOptions, total=False):
-    memory_lengths: Annotated[ArrayLike | None, Option("Divides a packed `encoder_output`.")]
-    memory_offsets: Annotated[ArrayLike | None, Option("Likewise.")]
+    memory_lengths: Annotated[ArrayLike | None, Option("The lengths of a packed `encoder_output`.")]
+    memory_offsets: Annotated[ArrayLike | None, Option("Or its offsets.")]
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -80,7 +77,7 @@ class Layer(NormSettings):
         self._norms = [LayerNorm(size, eps=eps) for _ in self._NAMES]
 
     def _forward(self, x: Array, scopes: Sequence[Scope], caches: Caches) -> tuple[Array, Present]:
-        """Each attention has a scope and a cache. The present is that of the last."""
+        """Given a scope and a cache for each attention, also return the last one's (k, v)."""
         for i, norm in enumerate(self._norms):
             normed = norm._block(x) if self._norm_first else x
             skip = x if self._skips_norm else normed

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastattn._core import checks
 from fastattn._core.checks import Array
-from fastattn._core.options import Option, checked, documents
+from fastattn._core.options import Option, Unpack, checked, documents
 from fastattn.cache import KVCache
 from fastattn.nn._attention import CallOptions
 from fastattn.nn._layers import (
@@ -25,17 +25,14 @@ from fastattn.nn._layers import (
 from fastattn.nn._module import Module, Source, differs_from_torch
 from fastattn.nn._rowwise import OptionalNorm
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
 Block = TypeVar("Block", TransformerEncoderLayer, TransformerDecoderLayer)
 Cache = TypeVar("Cache")
 Part = TypeVar("Part", bound=NormSettings)
 
 
 class TransformerOptions(CallOptions, total=False):
-    decoder_lengths: Annotated[ArrayLike | None, Option("Divides packed `decoder_inputs`.")]
-    decoder_offsets: Annotated[ArrayLike | None, Option("Likewise.")]
+    decoder_lengths: Annotated[ArrayLike | None, Option("The lengths of packed `decoder_inputs`.")]
+    decoder_offsets: Annotated[ArrayLike | None, Option("Or their offsets.")]
 
 
 def _part_of(whole: NormSettings, kind: type[Part], *first: int) -> Part:

@@ -125,6 +125,14 @@ def test_a_finite_number_is_never_stored_as_infinity(dtype):
     assert len(paged) == 0
 
 
+def test_values_of_another_type_than_the_keys_are_checked_too():
+    cache, k = KVCache(1, 1, 1, dtype="float16"), np.ones((1, 1, 1, 1), np.float16)
+    with pytest.raises(ValueError, match="v must be under 65520"):
+        cache.append(k, np.full(k.shape, 1e5))
+    cache.append(k, np.full(k.shape, 65519.0))
+    assert cache.values.ravel().tolist() == [65504]
+
+
 @pytest.mark.parametrize(
     ("name", "value", "error"),
     [

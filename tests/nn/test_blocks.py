@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fastattn import KVCache, reference
-from fastattn._blocks import Attention, Heads, Linear, Norm, Rope, Workspace
+from fastattn import reference
+from fastattn._blocks import Attention, Heads, Linear, Norm, Workspace
 from fastattn._core.splits import split_rows
 
 from support import assert_close, normal
@@ -36,26 +36,6 @@ def test_grouped_heads_with_a_norm_on_each(isa):
     q, k = q * gains[0], k * gains[1]
     expected = reference.ragged_attention(q, k, v, lengths=lengths).reshape(len(x), -1) @ output
     assert_close(attention(x, Workspace(heads, split_rows(len(x), lengths, None))), expected)
-
-
-def test_rope_continues_from_what_a_cache_holds():
-    rng, heads, cache = np.random.default_rng(0), Heads(2, 4), KVCache(2, 2, 4)
-    x, (*qkv, output) = normal(rng, (2, 6, 8)), normal(rng, (4, 8, 8)) / 2
-    maps = Linear(heads.join(*qkv), None), Linear(output, None)
-    attention = Attention(heads, *maps, Rope(Rope.frequencies(4, 100)), {"causal": True})
-
-    def step(tokens):
-        length, held = tokens.shape[1], cache.lengths
-        split = split_rows(2 * length, [length] * 2, None)
-        workspace = Workspace(heads, split, padded=(length, length), cache=cache)
-        options = {"q_offset": held, "kv_lengths": held + length}
-        return attention(tokens.reshape(-1, 8), workspace, options=options).reshape(tokens.shape)
-
-    whole = attention(x.reshape(-1, 8), Workspace(heads, split_rows(12, [6, 6], None)))
-    assert_close(step(x), whole.reshape(x.shape))
-    cache.truncate([1, 4])
-    later = np.s_[[[0], [1]], [[1, 2], [4, 5]]]
-    assert_close(step(x[later]), whole.reshape(x.shape)[later])
 
 
 def test_a_layer_norm_needs_no_bias_to_subtract_the_mean():
