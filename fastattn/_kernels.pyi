@@ -41,6 +41,7 @@ class BandLayout:
         origin: int = 0,
         lengths: Split | None = None,
         zero_frame: Array | None = None,
+        packed_outputs: Split | None = None,
     ) -> None: ...
     def advance(
         self,

@@ -88,16 +88,17 @@ class RestrictedAttention:
     ) -> Array:
         """Attend over x, which is (time, width) or (time, batch, width).
 
-        With `lengths`, each entry has its own end, and its output past that is zeros.
+        With `lengths`, each entry has its own end, and its output past that is zeros. Or they
+        divide a (time, width) x into utterances, whose outputs are packed in the same order.
         """
         x = self._frames("x", x)
         first, count = self._outputs(len(x), edges)
-        split, dtype = _batch_lengths(lengths, x), checks.result_type(x)
+        (split, packed), dtype = self._utterances(x, count, lengths), checks.result_type(x)
         compute = checks.compute_type(dtype)
-        allocate = np.empty if split is None else np.zeros
-        y = allocate((count, *x.shape[1:-1], self.output_dim), compute)
+        allocate = np.zeros if split is not None and packed is None else np.empty
+        y = allocate(self._output_shape(x, count, packed), compute)
         queries, keys, values = self._unpack(checks.readable(x, compute), first, count)
-        layout = self._layout(first, edges, split, compute)
+        layout = self._layout(first, edges, split, compute, packed=packed)
         layout.forward(self.scale, queries, keys, values, self._heads(y), None, False)
         return narrowed(y, dtype)
 
@@ -112,14 +113,14 @@ class RestrictedAttention:
         """Return the gradient for x, given the gradient of the output."""
         x, grad = self._frames("x", x), checks.floats("grad", grad)
         first, count = self._outputs(len(x), edges)
-        checks.expect_shape("grad", grad, (count, *x.shape[1:-1], self.output_dim), "the output's")
-        split = _batch_lengths(lengths, x)
+        split, packed = self._utterances(x, count, lengths)
+        checks.expect_shape("grad", grad, self._output_shape(x, count, packed), "the output's")
         dtype = checks.result_type(grad, x)
         compute = checks.compute_type(dtype)
         grad, x = self._heads(checks.readable(grad, compute)), checks.readable(x, compute)
         dx = np.zeros(x.shape, compute)
-        if count:
-            layout = self._layout(first, edges, split, compute)
+        if len(grad):
+            layout = self._layout(first, edges, split, compute, packed=packed)
             queries, keys, values = self._unpack(x, first, count)
             weights = np.empty((*queries.shape[:-1], self._taps), compute)
             layout.forward(self.scale, queries, keys, None, None, weights, False)
@@ -163,6 +164,22 @@ class RestrictedAttention:
             return self.left * self.dilation, max(time - self._span, 0)
         return 0, time
 
+    def _utterances(
+        self, x: Array, outputs: int, lengths: ArrayLike | None
+    ) -> tuple[Split | None, Split | None]:
+        """How `lengths` divides x and, if the utterances lie end to end, the output."""
+        if lengths is None:
+            return None, None
+        if x.ndim == 3 or splits.split_by("lengths", lengths, are_lengths=True).count == 1:
+            entries = x.shape[1] if x.ndim == 3 else 1
+            return splits.entry_lengths("lengths", lengths, entries, len(x)), None
+        split = splits.split_rows(len(x), lengths, None)
+        counts = np.maximum(splits.lengths_of(split) - (len(x) - outputs), 0)
+        return split, splits.split_by("lengths", counts, are_lengths=True)
+
+    def _output_shape(self, x: Array, outputs: int, packed: Split | None) -> tuple[int, ...]:
+        return (outputs if packed is None else packed.rows, *x.shape[1:-1], self.output_dim)
+
     def _heads(self, frames: Array) -> Array:
         return frames.reshape(
             *frames.shape[:-1], self.num_heads, frames.shape[-1] // self.num_heads
@@ -178,11 +195,17 @@ class RestrictedAttention:
         return heads[..., queries:], heads[..., :values], heads[..., values:queries]
 
     def _layout(
-        self, first: int, edges: Edges, lengths: Split | None, dtype: DType, frames: int = 1
+        self,
+        first: int,
+        edges: Edges,
+        lengths: Split | None,
+        dtype: DType,
+        frames: int = 1,
+        packed: Split | None = None,
     ) -> BandLayout:
         zero_frame = np.zeros(frames * self.input_dim, dtype) if edges == "zeros" else None
         origin = first - self.left * self.dilation
-        return BandLayout(self._taps, self.dilation, origin, lengths, zero_frame)
+        return BandLayout(self._taps, self.dilation, origin, lengths, zero_frame, packed)
 
     def _advance(self, pushes: list[Push], frames: Array, y: Array, edges: Edges) -> None:
         """The streams' kernel call. A row may hold several frames, which count as more heads."""
@@ -192,9 +215,3 @@ class RestrictedAttention:
         output = y.reshape(len(y), heads, self.output_dim // self.num_heads)
         layout = self._layout(0, edges, None, frames.dtype, entries)
         layout.advance(self.scale, pushes, frames, *self._columns(row), output)
-
-
-def _batch_lengths(lengths: ArrayLike | None, x: Array) -> Split | None:
-    if lengths is None:
-        return None
-    return splits.entry_lengths("lengths", lengths, x.shape[1] if x.ndim == 3 else 1, len(x))

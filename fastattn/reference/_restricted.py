@@ -62,10 +62,21 @@ def _entries(x: _Array, lengths: ArrayLike | None) -> list[tuple[Any, int]]:
     return [(b if x.ndim == 3 else ..., int(n)) for b, n in enumerate(np.ravel(lengths))]
 
 
+def _is_packed(x: _Array, lengths: Any) -> bool:
+    return x.ndim == 2 and np.size(lengths) > 1
+
+
+def _utterances(x: _Array, lengths: Any) -> list[_Array]:
+    return np.split(x, np.cumsum(lengths, dtype=int)[:-1])
+
+
 def restricted_attention_layer(
     layer: _Layer, x: _Array, *, edges: str = "repeat", lengths: ArrayLike | None = None
 ) -> _Array:
     """What `layer(x)` gives: extend each entry by the edge rule, then attend."""
+    if _is_packed(x, lengths):
+        alone = _utterances(x, lengths)
+        return np.concatenate([restricted_attention_layer(layer, u, edges=edges) for u in alone])
     y = np.zeros((_output_rows(layer, len(x), edges), *x.shape[1:-1], layer.output_dim), x.dtype)
     for b, length in _entries(x, lengths):
         if rows := _output_rows(layer, length, edges):
@@ -86,6 +97,13 @@ def restricted_attention_layer_backward(
     lengths: ArrayLike | None = None,
 ) -> _Array:
     """What `layer.backward(grad, x)` gives. A repeated frame collects its copies' gradients."""
+    if _is_packed(x, lengths):
+        alone = _utterances(x, lengths)
+        grads = _utterances(grad, [_output_rows(layer, len(u), edges) for u in alone])
+        pairs = zip(grads, alone, strict=True)
+        return np.concatenate(
+            [restricted_attention_layer_backward(layer, *pair, edges=edges) for pair in pairs]
+        )
     dx = np.zeros(x.shape, np.result_type(grad, x))
     before, _ = _margins(layer, edges)
     for b, length in _entries(x, lengths):

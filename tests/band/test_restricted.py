@@ -146,14 +146,51 @@ def test_each_entry_has_the_same_bits_as_alone_and_ignores_its_padding(edges):
         assert not dx[length:, b].any()
 
 
-@pytest.mark.parametrize("shape", [(300,), (40, 7)])
-def test_same_bits_for_any_thread_count(shape):
-    x = frames(*shape, layer=SWBD)
-    lengths = [40, 3, 0, 39, 17, 40, 25] if len(shape) == 2 else None
+@given(st.data(), layers(), st.lists(sizes(0, 150), max_size=6), st.sampled_from(EDGES))
+def test_packed_utterances_match_the_reference_and_have_the_same_bits_as_alone(
+    data, layer, lengths, edges
+):
+    arrays, options = Arrays(data), {"edges": edges, "lengths": lengths}
+    x = arrays.input(sum(lengths), layer.input_dim)
+    y = layer(x, **options)
+    grad = arrays.input(*y.shape)
+    dx = layer.backward(grad, x, **options)
+    assert_close(y, reference.restricted_attention_layer(layer, *widen(x), **options))
+    assert_close(
+        dx, reference.restricted_attention_layer_backward(layer, *widen(grad, x), **options)
+    )
+    for length in lengths:
+        alone = layer(x[:length], edges=edges)
+        assert_same_bits(y[: len(alone)], alone)
+        assert_same_bits(dx[:length], layer.backward(grad[: len(alone)], x[:length], edges=edges))
+        x, dx, y, grad = x[length:], dx[length:], y[len(alone) :], grad[len(alone) :]
+
+
+@pytest.mark.parametrize("edges", EDGES)
+def test_nan_stays_in_its_packed_utterance(edges):
+    x, options = frames(30), {"edges": edges, "lengths": [10, 11, 9]}
+    x[10:21] = np.nan
+    dx = LAYER.backward(LAYER(x, **options), x, **options)
+    assert np.isnan(dx).any(axis=1).tolist() == [False] * 10 + [True] * 11 + [False] * 9
+
+
+@pytest.mark.parametrize("lengths", [[], [9], [3, 4], [4, 5], [9, -1]], ids=str)
+def test_packed_lengths_must_sum_to_the_frames(lengths):
+    with pytest.raises(ValueError, match="lengths"):
+        LAYER(frames(8), lengths=lengths)
+
+
+@pytest.mark.parametrize("edges", EDGES)
+@pytest.mark.parametrize(
+    ("shape", "lengths"),
+    [((300,), None), ((40, 7), [40, 3, 0, 39, 17, 40, 25]), ((300,), [3, 0, 200, *[8] * 12, 1])],
+)
+def test_same_bits_for_any_thread_count(shape, lengths, edges):
+    x, options = frames(*shape, layer=SWBD), {"edges": edges, "lengths": lengths}
 
     def both():
-        y = SWBD(x, lengths=lengths)
-        return y, SWBD.backward(y, x, lengths=lengths)
+        y = SWBD(x, **options)
+        return y, SWBD.backward(y, x, **options)
 
     assert_same_bits_on_any_team(both)
 

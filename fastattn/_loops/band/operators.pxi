@@ -27,25 +27,35 @@ cdef int walk(Band* band, Step step, Times whose) except -1:
 
 @cython.final
 cdef class BandLayout:
-    """Which input times each output reads. Its methods are the operators."""
+    """Which input times each output reads. Its methods are the operators.
+
+    `lengths` are those of a padded batch's entries. With `packed_outputs`, which divides the
+    output, the entries lie end to end, and `lengths` divides every other array.
+    """
 
     cdef Band band
     cdef object owners
 
     def __cinit__(
-        self, int64_t taps, int64_t dilation, int64_t origin=0, Split lengths=None, zero_frame=None
+        self, int64_t taps, int64_t dilation, int64_t origin=0, Split lengths=None, zero_frame=None,
+        Split packed_outputs=None,
     ):
         self.band.taps, self.band.dilation, self.band.origin = taps, dilation, origin
         self.band.offsets = lengths.offsets if lengths is not None else NULL
         self.band.zero_frame = view(zero_frame).data
-        self.owners = lengths, zero_frame
+        self.owners = lengths, zero_frame, packed_outputs
+        if packed_outputs is not None:
+            self.band.packed_outputs, self.band.entries = packed_outputs.offsets, lengths.count
+            self.band.inputs, self.band.outputs = lengths.longest, packed_outputs.longest
 
     cdef Band job(self, dtype, Array per_input, Array per_output, double scale, bint accumulate):
         cdef const Tiles* tiles = tiles_for(dtype)
         cdef Band band = self.band
         band.tiles, band.itemsize = &tiles.band, tiles.itemsize
-        band.inputs, band.outputs = per_input.shape[0], per_output.shape[0]
-        band.entries, band.heads = per_output.shape[1], per_output.shape[2]
+        if not band.packed_outputs:
+            band.inputs, band.outputs = per_input.shape[0], per_output.shape[0]
+            band.entries = per_output.shape[1]
+        band.heads = per_output.shape[2]
         band.scale, band.accumulate = scale, accumulate
         return band
 

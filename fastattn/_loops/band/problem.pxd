@@ -45,6 +45,7 @@ cdef struct Band:
     int64_t entries
     int64_t heads
     const int64_t* offsets  # whose differences are the entries' input lengths; null if all full
+    const int64_t* packed_outputs  # if the entries lie end to end: where each starts in `output`
     const Stream* streams  # one for each entry, or null. Their rows are packed, with no entry axis
     char* zero_frame  # read by taps outside the input; null to repeat the nearest frame
     double scale
@@ -66,6 +67,21 @@ cdef struct Band:
     int64_t head_block
     int64_t stretch  # the steps of a task
     double work
+
+
+cdef inline Band packed_entry(const Band* band, int64_t entry) noexcept nogil:
+    """The band with its arrays moved on to an entry's first row. They have no entry axis."""
+    cdef Band moved = band[0]
+    cdef Array* arrays[8]
+    cdef int i
+    arrays[:] = [
+        &moved.queries, &moved.keys, &moved.values, &moved.weights, &moved.logit_grad,
+        &moved.query_grad, &moved.key_grad, &moved.value_grad,
+    ]
+    for i in range(8):
+        arrays[i].data = address(arrays[i], band.offsets[entry], 0, 0)
+    moved.output.data = address(&band.output, band.packed_outputs[entry], 0, 0)
+    return moved
 
 
 cdef inline int64_t chain_stride(const Band* band, const Array* array) noexcept nogil:

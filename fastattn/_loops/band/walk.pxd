@@ -5,7 +5,7 @@
 from libc.stdint cimport int64_t
 
 from fastattn._loops.band.lookahead cimport expect_patch
-from fastattn._loops.band.problem cimport BOTH, INPUTS, Band, Place, Step, Times
+from fastattn._loops.band.problem cimport BOTH, INPUTS, Band, Place, Step, Times, packed_entry
 from fastattn._loops.band.tiles cimport Patch, kBandSteps
 from fastattn._loops.core.integers cimport ceil_div
 from fastattn._loops.core.lookahead cimport Lookahead, fetch_rest, forget
@@ -40,6 +40,10 @@ cdef inline void band_task(const void* job, int64_t task, char* scratch) noexcep
     cdef int64_t left = min(ceil_div(end - at.time, band.dilation), band.stretch)
     if left <= 0:
         return
+    cdef Band moved
+    if band.packed_outputs:
+        moved = packed_entry(band, at.entry)
+        band = &moved
     at.patch = Patch(
         min(left, kBandSteps), min(band.head_block, band.heads - at.head), band.taps, &ahead
     )
@@ -85,6 +89,8 @@ cdef inline int64_t plan_walk(Band* band, Step step, Times whose) noexcept:
     band.head_block = ceil_div(band.heads, blocks)
     band.chains = min(band.dilation, times)
     band.work = step_work(band) * (band.output.shape[0] if band.streams else times * band.entries)
+    if band.packed_outputs:
+        band.work = step_work(band) * band.offsets[band.entries]
     cdef int64_t walks = band.chains * band.entries * ceil_div(band.heads, band.head_block)
     cdef int64_t patches = ceil_div(steps * walks, kBandSteps * tasks_wanted(band.work))
     band.stretch = steps if whose == BOTH else min(patches * kBandSteps, STEPS_PER_TASK)
