@@ -15,9 +15,10 @@ from fastattn.integrations._operator import Arguments, Operator
 _OPEN = 2**63 - 1  # stands for "no limit" in `window` and `chunk`: a schema's list has no None
 _SMALL = 2**15  # elements, up to which copying a result costs less than the checks on `out=`
 _SPLITS = "lengths", "offsets", "kv_lengths", "kv_offsets"
-_INTEGERS = *_SPLITS, "index", "page_table", "q_offset"
+_INTEGERS = *_SPLITS, "index", "rows", "page_table", "q_offset"
 _CHECKS = {name: option.check for name, option in declared(DenseForward).items()}
 _CHECKS |= dict.fromkeys(_INTEGERS, checks.integers) | {"output_context": checks.flag}
+_CHECKS["count"] = lambda name, value: checks.integer(name, value, 0)
 
 
 def call(operator: Operator, arguments: Arguments, *, like: Tensor | None = None) -> Tensor:
@@ -43,11 +44,7 @@ def call(operator: Operator, arguments: Arguments, *, like: Tensor | None = None
 
     wanted = [name for name, x in arguments.items() if _tensors.needs_grad(x)]
     operator.expect_gradients(wanted, arguments)
-    given = {
-        name: _converted(name, x, operator.arguments[name], is_saved=bool(wanted))
-        for name, x in arguments.items()
-        if x is not None
-    }
+    given = schema_types(operator, arguments, is_saved=bool(wanted))
     dtype = operator.data_type(given)
     if _is_transformed(given[operator.data[0]]):
         from fastattn.integrations._transforms import under_transform  # it loads the compiler
@@ -57,6 +54,15 @@ def call(operator: Operator, arguments: Arguments, *, like: Tensor | None = None
         return output if like is None else torch.zeros_like(like, dtype=dtype) + output
     output = operator(given)[0]
     return output.to(dtype) if like is None else torch.empty_like(like, dtype=dtype).copy_(output)
+
+
+def schema_types(operator: Operator, arguments: Arguments, is_saved: bool = False) -> Arguments:
+    """The arguments that are not None, each as the type that the operator's schema gives it."""
+    return {
+        name: _converted(name, x, operator.arguments[name], is_saved)
+        for name, x in arguments.items()
+        if x is not None
+    }
 
 
 def draw_seed() -> Tensor:

@@ -54,7 +54,7 @@ class Operator:
         return as_tuple(self.op(**{x: arguments[x] for x in self.arguments if x in arguments}))
 
     def data_type(self, arguments: Arguments) -> torch.dtype:
-        return _tensors.result_type([arguments[name].dtype for name in self.data])
+        return _tensors.result_type([arguments[x].dtype for x in self.data if x in arguments])
 
     def expect_gradients(self, wanted: list[str], arguments: Arguments) -> None:
         """Refuse a call that cannot give a gradient to each of the arguments in `wanted`."""
@@ -102,7 +102,8 @@ class Operator:
         self.expect_gradients([x for x, y in self._named(needed).items() if y is True], ctx.options)
         saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
         grads = run(self.gradient, ctx.options | saved | {"grad": grad})
-        return *grads, *[None] * (len(needed) - len(grads))
+        wanted = (x if is_needed else None for x, is_needed in zip(grads, needed, strict=False))
+        return *wanted, *[None] * (len(needed) - len(grads))
 
     def _backward_once(self, ctx: Any, grad: Tensor, *_: Any) -> Any:
         if torch.is_grad_enabled():

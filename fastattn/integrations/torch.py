@@ -12,9 +12,10 @@ from typing_extensions import Unpack
 from fastattn._core import checks
 from fastattn._core.options import Function, documents
 from fastattn.fused._options import DenseForward, PagedForward, RaggedForward
-from fastattn.integrations import _ops, _tensors
-from fastattn.integrations._dispatch import call
+from fastattn.integrations import _list_ops, _ops, _tensors
+from fastattn.integrations._dispatch import call, schema_types
 from fastattn.integrations._operator import Arguments
+from fastattn.ragged._sparse import SparseOptions
 
 __all__ = [
     "paged_attention",
@@ -22,11 +23,14 @@ __all__ = [
     "restricted_attention",
     "scaled_dot_product_attention",
     "sequence_softmax",
+    "sequence_sum",
+    "sparse_attention",
 ]
 
 # `attn_mask`, `is_causal`, `dropout_p` and PyTorch's generator replace the options left out here.
 _DENSE = _ops.keywords(DenseForward, "mask", "bias", "kv_lengths", "causal", "dropout", "seed")
 _RAGGED, _PAGED = _ops.keywords(RaggedForward), _ops.keywords(PagedForward)
+_SPARSE = _ops.keywords(SparseOptions)
 
 
 def _documents(keywords: dict[str, Any]) -> Callable[[Function], Function]:
@@ -146,6 +150,42 @@ def sequence_softmax(
     _tensors.expect_tensors({"x": x})
     split = {"lengths": lengths, "offsets": offsets, "index": index}
     return call(_ops.SEQUENCE_SOFTMAX, {"x": x, **split})
+
+
+@_documents(_SPARSE)
+def sparse_attention(
+    q: Tensor, k: Tensor, v: Tensor, rows: ArrayLike, **options: Unpack[SparseOptions]
+) -> Tensor:
+    """`fastattn.sparse_attention`, with gradients for q, k, v and `bias`."""
+    q, k, v = _tensors.autocast(q=q, k=k, v=v)
+    operands = {"q": q, "k": k, "v": v, "rows": rows}
+    return call(_list_ops.SPARSE_ATTENTION, {**operands, **_known(options, _SPARSE)})
+
+
+def sequence_sum(
+    x: Tensor,
+    *,
+    rows: ArrayLike | None = None,
+    weights: Tensor | None = None,
+    lengths: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
+    index: ArrayLike | None = None,
+    count: int | None = None,
+) -> Tensor:
+    """`fastattn.sequence_sum`, with gradients for x and `weights`.
+
+    Under a compiler, a tracer or a `torch.func` transform, `index` needs `count`.
+    """
+    data = {"x": x} if weights is None else {"x": x, "weights": weights}
+    _tensors.expect_tensors(data)
+    edges = {"rows": rows, "lengths": lengths, "offsets": offsets, "index": index, "count": count}
+    given = schema_types(_list_ops.SEQUENCE_SUM, edges)  # whose shapes give the result's
+    if index is not None and count is None:
+        if _tensors.is_traced():
+            raise ValueError("count must be given with index when tracing, since it is a shape")
+        owners = checks.integers("index", _tensors.as_array("index", given["index"]))
+        given["count"] = int(owners.max(initial=-1)) + 1
+    return call(_list_ops.SEQUENCE_SUM, {**data, **given})
 
 
 def _pytorch_fuses(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
