@@ -22,6 +22,7 @@ from fuzz_cases import (
     real,
     shaped,
     up_to,
+    vector,
 )
 
 
@@ -84,6 +85,8 @@ RAGGED = {"q": data(6, 2, 4), "k": data(7, 2, 4), "v": data(7, 2, 3), "scale": 0
 RAGGED |= {"lengths": [2, 0, 4], "kv_offsets": [0, 3, 4, 7], "window": (2, 0)}
 HEADS = {"queries": data(2, 3, 4), "keys": data(2, 5, 4), "values": data(2, 5, 6), "num_heads": 2}
 CUT = {"lengths": [2, 0, 4]}
+EDGES = {"rows": [6, 0, 0, 3, 5, 1], **CUT}
+SPARSE = {"q": data(3, 2, 4), "k": data(7, 2, 4), "v": data(7, 2, 3), "bias": data(6, 2), **EDGES}
 RESTRICTED = fastattn.RestrictedAttention(2, 3, 4, 2, 1)
 FRAMES = {"x": data(6, 2, 28), "lengths": [6, 4], "edges": "zeros"}
 TOKENS, MEMORY, MASK = data(2, 3, 8), data(2, 5, 8), data(2, 3, 3) > -1
@@ -126,6 +129,11 @@ RULES = {
     "decoder_masks": layer_mask(2, 3, 3),
     "memory_mask": layer_mask(2, 3, 5),
 }
+LISTS = {
+    "rows": vector(lambda x: min(x) >= 0 and max(x) < 7, 6),
+    "lengths": lengths(6, count=3),
+    "bias": shaped("[16] [12]"),
+}
 PADDABLE = ANY_REALS + "g"
 
 
@@ -159,6 +167,11 @@ SUBJECTS = [
     operator("sequence_softmax", 1, x=data(6, 3), **CUT).allowing(x=shaped("6 ...")),
     operator("sequence_softmax_backward", 1, grad=data(6, 3), y=data(6, 3), offsets=[0, 2, 6]),
     operator("sequence_sum", 1, x=data(6, 3), **CUT).allowing(x=shaped("6 ...")),
+    operator("sequence_sum", 1, x=data(7, 2, 3), weights=data(6, 2), **EDGES)
+    .allowing(x=shaped("[7-9] 2 ..."), weights=either(shaped("6"), shaped("6 2")),
+              rows=LISTS["rows"]),
+    operator("sparse_attention", 1, scale=0.5, **SPARSE).allowing(v=shaped("7 2 *"), **LISTS),
+    gradient("sparse_attention", **SPARSE).allowing(**LISTS),
     operator("sequence_pad", x=data(6, 3), max_length=5, **CUT)
     .allowing(x=shaped("6 ...", PADDABLE), max_length=either(one_of(-1), integer(4))),
     operator("sequence_unpad", padded=data(3, 4, 2), **CUT)
@@ -187,6 +200,9 @@ SUBJECTS = [
             partial(reference.restricted_attention_layer_backward, RESTRICTED),
             {"grad": data(6, 2, 16), **FRAMES})
     .allowing(lengths=last_level(up_to(6, 2))),
+    Subject("packed", RESTRICTED, partial(reference.restricted_attention_layer, RESTRICTED),
+            {"x": data(6, 28), **CUT})
+    .allowing(lengths=either(lengths(6), up_to(6, 1))),
     Subject("push", lambda frames: RESTRICTED.stream().push(frames), None, {"frames": data(6, 28)})
     .allowing(frames=either(shaped("* 28"), shaped("* * 28"))),
     Subject("append", append, None,

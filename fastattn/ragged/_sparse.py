@@ -128,7 +128,9 @@ def sparse_attention_backward(
         _sum_over_groups(by_key, grad, by_key.arrange(weights), hidden, dv.buffer)
         dbias = None
         if "bias" in given:
-            dbias = narrowed(_unbroadcast(p.lists.restore(dlogits), given["bias"].shape), p.dtype)
+            bias = given["bias"]  # whose sum over every query could overflow 16 bits
+            dtype = p.dtype if checks.result_type(bias) == p.dtype else p.compute
+            dbias = narrowed(_unbroadcast(p.lists.restore(dlogits), bias.shape), dtype)
     return dq.finish(), dk.finish(), dv.finish(), dbias
 
 
