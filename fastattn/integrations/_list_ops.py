@@ -29,8 +29,8 @@ def _fake_optional_gradient(given: Arguments, name: str) -> Results:
 
 def _attention_backward(grad: Array, out: tuple[Array, Array, Array, Array], **given: Any) -> None:
     # Only the shapes of the forward results are read, so autograd need not keep those results.
-    results = {"output": grad, "lse": np.empty(grad.shape[:2], grad.dtype)}
-    _fill(out[3], fastattn.sparse_attention_backward(grad, **given, **results, out=out[:3])[3])
+    given |= {"output": grad, "lse": np.empty(grad.shape[:2], grad.dtype)}
+    _fill(out[3], fastattn.sparse_attention_backward(grad, **given, out=out[:3])[3])
 
 
 def _fake_attention(given: Arguments) -> Results:
