@@ -11,9 +11,13 @@ from numpy.typing import ArrayLike
 
 from fastattn._core import checks
 from fastattn._core.checks import Array, DType
+from fastattn._core.options import checked
 from fastattn._core.output import narrowed
 from fastattn.fused._backward import attention_backward
 from fastattn.fused._forward import attention
+from fastattn.fused._operands import Operands
+from fastattn.fused._options import DenseOptions
+from fastattn.fused._passes import forward_into
 
 Pair: TypeAlias = tuple[Array, Array]
 Projections: TypeAlias = tuple[Pair, ...]
@@ -48,7 +52,7 @@ def multi_head_attention(
         inputs = _project(inputs, _checked_projections(projections, inputs, dtype))
     output = np.empty(_output_shape(inputs), checks.result_type(*inputs))
     q, k, v, out = (_by_head(x, heads) for x in (*inputs, output))
-    attention(q, k, v, dropout=dropout, seed=seed, out=out)
+    forward_into(Operands(q, k, v), checked({"dropout": dropout, "seed": seed}, DenseOptions), out)
     return narrowed(output, dtype)
 
 
