@@ -36,7 +36,7 @@ def search(
 
 def main() -> None:
     queries = sys.argv[1:] or ["How do I re-raise an exception?"]
-    embedder, reranker = Embedder.from_pretrained(EMBEDDER), Reranker.from_pretrained(RERANKER)
+    embedder, reranker = Embedder(EMBEDDER), Reranker(RERANKER)
     for query, hits in zip(queries, search(embedder, reranker, paragraphs(), queries), strict=True):
         print(query, *(f"{score:6.2f}  {text[:90]}" for score, text in hits), sep="\n")
 

@@ -5,12 +5,12 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import fastattn
 from fastattn._cli import reading, writing
@@ -43,27 +43,32 @@ def _info(_: argparse.Namespace) -> None:
     print(json.dumps({"version": version, **fastattn.info()}), flush=True)
 
 
-def _embed(args: argparse.Namespace, model: Any, texts: Iterable[str], output: BinaryIO) -> None:
-    encode = partial(model.encode, prompt=args.prompt, prompt_name=args.prompt_name)
-    writing.write_rows(map(encode, reading.batches(texts)), output, args.output)
+def _embed(args: argparse.Namespace, model: Any, texts: list[str]) -> Any:
+    return model.encode(texts, prompt=args.prompt, prompt_name=args.prompt_name)
 
 
-def _rerank(args: argparse.Namespace, model: Any, texts: Iterable[str], output: BinaryIO) -> None:
-    if args.top:
-        hits = model.rank(args.query, texts, top_k=args.top, return_documents=True)
-        writing.write_hits(hits, output)
-    else:
-        pairs = ([(args.query, text) for text in batch] for batch in reading.batches(texts))
-        writing.write_rows(map(model.predict, pairs), output, args.output)
+def _rerank(args: argparse.Namespace, model: Any, texts: list[str]) -> Any:
+    return model.predict([(args.query, text) for text in texts])
+
+
+def _classify(_: argparse.Namespace, model: Any, texts: list[str]) -> Any:
+    return model.predict(texts)
 
 
 def _run_model(args: argparse.Namespace) -> None:
     """Open the files, and only then fetch the model, which may take minutes."""
-    from fastattn.models import Embedder, Reranker  # an extra, which `info` does without
+    from fastattn import models  # an extra, which `info` does without
 
-    kind, run = {"embed": (Embedder, _embed), "rerank": (Reranker, _rerank)}[args.command]
-    if args.command == "rerank" and args.top and writing.is_npy(args.output):
-        raise ValueError("--top writes JSON Lines, so --output cannot be a .npy file")
+    kind: Any
+    kind, compute = {
+        "embed": (models.Embedder, _embed),
+        "rerank": (models.Reranker, _rerank),
+        "classify": (models.Classifier, _classify),
+    }[args.command]
+    top = vars(args).get("top")
+    if writing.is_npy(args.output) and (top or args.id_field is not None):
+        flag = "--top" if top else "--id-field"
+        raise ValueError(f"{flag} writes JSON Lines, so --output cannot be a .npy file")
     writing.refuse_input_as_output(args.input, args.output)
     with ExitStack() as stack:
         source = stack.enter_context(args.input.open("rb")) if args.input else sys.stdin.buffer
@@ -71,28 +76,38 @@ def _run_model(args: argparse.Namespace) -> None:
         if args.threads:
             fastattn.set_num_threads(args.threads)
         options = {name: vars(args)[name] for name in ("revision", "quantize", "max_length")}
-        model: Any = kind.from_pretrained(args.model, **options)
-        texts = reading.read_texts(source, args.input, args.format, args.field, args.encoding)
+        model = kind.from_pretrained(args.model, **options)
+        texts = reading.read_texts(
+            source, args.input, args.format, args.encoding, args.field or (), args.id_field
+        )
         if not args.force:
-            row_shape = (model.get_embedding_dimension(),) if args.command == "embed" else ()
-            texts = writing.protect_output(args.output, row_shape, texts)
+            width = model.get_embedding_dimension() if args.command == "embed" else 0
+            texts = writing.protect_output(args.output, args.command, width, texts)
         if sys.stderr and sys.stderr.isatty() and not (source.isatty() or output.isatty()):
             from tqdm import tqdm
 
             texts = iter(stack.enter_context(tqdm(texts, unit=" texts", delay=2, leave=False)))
-        run(args, model, texts, output)
+        run, batches = partial(compute, args, model), reading.batches(texts)
+        if top:
+            writing.write_hits(model.rank(args.query, texts, top, return_documents=True), output)
+        elif writing.is_npy(args.output):
+            writing.write_array(map(run, batches), output, args.command)
+        else:
+            for batch in batches:
+                writing.write_lines(batch, run(batch), output, getattr(model, "labels", ()))
 
 
 def _parser() -> argparse.ArgumentParser:
     # No abbreviated flags: a later flag would make them ambiguous.
-    about = "Embed and rerank text on a CPU."
+    about = "Embed, rerank and classify text on a CPU."
     parser = argparse.ArgumentParser("fastattn", description=about, allow_abbrev=False)
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     command = partial(subparsers.add_parser, allow_abbrev=False)
     command("info", help="print the version, instruction set and thread count as JSON")
     embed = command("embed", help="write one embedding for each line or record")
     rerank = command("rerank", help="score each line or record against a query")
-    for add in embed.add_argument, rerank.add_argument:
+    classify = command("classify", help="give each line or record a label")
+    for add in embed.add_argument, rerank.add_argument, classify.add_argument:
         add("model", metavar="MODEL", help="a Hugging Face name, or a folder")
         add("--revision", metavar="REV", help="the model's branch, tag or commit")
         add("--quantize", choices=["int16", "int8"], help="permit integer arithmetic of this width")
@@ -101,7 +116,8 @@ def _parser() -> argparse.ArgumentParser:
         add("-i", "--input", type=_file, metavar="FILE", help="lines or records (default: stdin)")
         add("-o", "--output", type=_file, metavar="FILE", help=".npy or .jsonl (default: stdout)")
         add("--format", choices=reading.FORMATS, help="of the input (default: by name or start)")
-        add("--field", metavar="NAME", help="the field of a record that holds its text (text)")
+        add("--field", action="append", metavar="NAME", help="holds the text; repeat to join some")
+        add("--id-field", metavar="NAME", help="copy this field of each record to the output")
         add("--encoding", default="utf-8-sig", help="of the input (UTF-8)")
         add("--force", action="store_true", help="replace the output file, whatever it holds")
     prompt = embed.add_mutually_exclusive_group()

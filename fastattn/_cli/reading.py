@@ -28,13 +28,24 @@ _DECODER = json.JSONDecoder(object_pairs_hook=tuple)  # pairs, unlike a dict, ke
 Record = tuple[str, Sequence[str], Sequence[Any]]  # where it stands ("line 3"), names, and values
 
 
+class TextWithId(str):
+    """A record's text, which takes the record's id through batching and ranking."""
+
+    id: str | int
+
+
 def read_texts(
-    source: BinaryIO, path: Path | None, kind: str | None, field: str | None, encoding: str
+    source: BinaryIO,
+    path: Path | None,
+    kind: str | None,
+    encoding: str,
+    fields: Sequence[str] = (),
+    id_field: str | None = None,
 ) -> Iterator[str]:
     """Yield the text of each line or record. `kind` is one of FORMATS, or None to find it out."""
     name = path.name.lower() if path else ""
     is_packed, suffix = name.endswith(".gz"), Path(name.removesuffix(".gz")).suffix[1:]
-    advice = ""
+    advice, needs_records = "", bool(fields) or id_field is not None
     try:
         if not kind and suffix in UNREAD_SUFFIXES.split():
             raise ValueError(f".{suffix} files are not read; give JSON, CSV, TSV or lines")
@@ -42,12 +53,14 @@ def read_texts(
         head = next(batches(lines))  # no more than the first results wait for in any case
         lines = chain(head, lines)
         advice = "" if kind else ". If each whole line is a text, pass --format lines"
-        kind = kind or _FORMAT_BY_SUFFIX.get(suffix) or _format_of(head, field, suffix)
-        if kind == "lines" and field is not None:
-            raise ValueError("--field needs records; pass --format jsonl, csv or tsv")
-        field = "text" if field is None else field
-        records = _table(head, lines, field, kind) if kind in ("csv", "tsv") else _json(head, lines)
-        for text in _lines(head, lines) if kind == "lines" else (_text(*x, field) for x in records):
+        kind = kind or _FORMAT_BY_SUFFIX.get(suffix) or _format_of(head, needs_records, suffix)
+        if kind == "lines" and needs_records:
+            flag = "--field" if fields else "--id-field"
+            raise ValueError(f"{flag} needs records; pass --format jsonl, csv or tsv")
+        fields, is_table = fields or ["text"], kind in ("csv", "tsv")
+        records = _table(head, lines, fields[-1], kind) if is_table else _json(head, lines)
+        texts = (_text(record, fields, id_field) for record in records)
+        for text in _lines(head, lines) if kind == "lines" else texts:
             yield text
             advice = ""  # the format was right
     except (ValueError, csv.Error, EOFError, gzip.BadGzipFile) as error:
@@ -81,12 +94,12 @@ def _decoded(source: Any, encoding: str) -> Iterator[str]:
             raise ValueError(f"line {number} is not valid {error.encoding}; {advice}") from None
 
 
-def _format_of(head: list[str], field: str | None, suffix: str) -> str:
+def _format_of(head: list[str], needs_records: bool, suffix: str) -> str:
     """JSON objects are unmistakable. Other records are not, so they are refused, never guessed."""
     filled = [line.strip() for line in head if line.strip()][:_HEAD_ROWS]
     if _JSON_START.match("\n".join(filled)) or _most(line[:2] == '{"' for line in filled):
         return "json"
-    if field is not None:
+    if needs_records:
         return "csv"
     may_be_data = bool(filled) and suffix not in ("txt", "text", "md", "markdown", "rst")
     for rows in (_head_rows(head, separator) for separator in _SEPARATORS):
@@ -223,15 +236,29 @@ def _check_row(where: str, row: list[str], header: list[str], separator: str) ->
         raise ValueError(f"{where} has a quote that runs over rows; if meant, use CSV or JSON")
 
 
-def _text(where: str, names: Sequence[str], values: Sequence[Any], field: str) -> str:
+def _text(record: Record, fields: Sequence[str], id_field: str | None) -> str:
+    where, names, _ = record
+    parts = [_value(record, field, "--field") for field in fields]
+    for field, part in zip(fields, parts, strict=True):
+        if not isinstance(part, str):
+            raise ValueError(f"{where} has no string in {field!r} ({_listed(names)})")
+        if re.search("[\ud800-\udfff]", part):  # JSON can spell one, but no tokenizer takes it
+            raise ValueError(f"{where} has half of a surrogate pair in {field!r}")
+    text = " ".join(filter(None, parts))
+    if id_field is not None:
+        text = TextWithId(text)
+        text.id = _value(record, id_field, "--id-field")
+        if type(text.id) not in (str, int) or text.id == "":
+            raise ValueError(f"{where} has no id in {id_field!r}; give a string or a whole number")
+    return text
+
+
+def _value(record: Record, field: str, flag: str) -> Any:
+    where, names, values = record
     if len(places := _places(names, field)) != 1:
         problem = f"has {'more than one' if places else 'no'} field {field!r} ({_listed(names)})"
-        raise ValueError(f"{where} {problem}; name one with --field")
-    if not isinstance(text := values[places[0]], str):
-        raise ValueError(f"{where} has no string in {field!r} ({_listed(names)})")
-    if re.search("[\ud800-\udfff]", text):  # JSON can spell one, but the tokenizer cannot take it
-        raise ValueError(f"{where} has half of a surrogate pair in {field!r}")
-    return text
+        raise ValueError(f"{where} {problem}; name one with {flag}")
+    return values[places[0]]
 
 
 def _places(names: Sequence[str], field: str) -> list[int]:

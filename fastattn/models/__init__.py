@@ -16,11 +16,12 @@ if not _version("tokenizers").startswith("0."):  # 1.0 has another interface
         "pip install 'tokenizers<1'"
     )
 
+from fastattn.models._classifier import Classifier
 from fastattn.models._embedder import Embedder
 from fastattn.models._encoder import Encoder
 from fastattn.models._reranker import Reranker
 
-__all__ = ["Embedder", "Encoder", "Reranker"]
+__all__ = ["Classifier", "Embedder", "Encoder", "Reranker"]
 
 # Pickles name a class by its module, so they get the public one, which will not move.
 for _name in __all__:

@@ -60,7 +60,7 @@ class Checkpoint:
 
         if not isinstance(location, str) or not _HUB_NAME.fullmatch(self.name):
             raise FileNotFoundError(f"{self.name!r} is neither a folder nor a Hugging Face name")
-        if "/" not in self.name and not _OWNERLESS.fullmatch(self.name):
+        if default_owner and "/" not in self.name and not _OWNERLESS.fullmatch(self.name):
             self.name = f"{default_owner}/{self.name}"
         self._in_cache, self._offline = True, local_files_only or constants.HF_HUB_OFFLINE
         cache = Path(cache_dir or constants.HF_HUB_CACHE).expanduser()

@@ -10,13 +10,14 @@ from numpy.typing import ArrayLike
 
 from fastattn._core.checks import Array, flag
 from fastattn._core.options import Option, Options, checked, documents
-from fastattn.models import _pooling
+from fastattn.models import _similarity
 from fastattn.models._architectures.base import Architecture
+from fastattn.models._arguments import Running, delivered, only, positive
 from fastattn.models._loader import Loader
 from fastattn.models._model import Model
-from fastattn.models._pooling import ACTIVATIONS, MEASURES, normalized, pool, without_prefix
+from fastattn.models._pooling import ACTIVATIONS, normalized, pool, without_prefix
 from fastattn.models._settings import embedder_settings
-from fastattn.models._text import Batch, Running, checked_text, gathered, numbered, positive
+from fastattn.models._text import Batch, checked_text, gathered, numbered
 from fastattn.models._truncation import encoded
 from fastattn.models._values import NAMED_TEXTS, TEXT, Json, Values, supported
 
@@ -24,6 +25,11 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _ROLES = ("query", "document")  # prompts that are empty unless the checkpoint gives them
+_POOLED = "sentence_embedding"
+
+
+def _pooled_only(name: str, value: object) -> None:
+    supported(name, value, [_POOLED])
 
 
 class _Encoding(Running, total=False):
@@ -32,6 +38,8 @@ class _Encoding(Running, total=False):
     normalize: Annotated[bool | None, Option("Scale to unit length, before truncating.", flag)]
     truncate_dim: Annotated[int | None, Option("Keep only this many leading features.", positive)]
     normalize_embeddings: Annotated[bool, Option("Scale to unit length at the end.", flag, False)]
+    precision: Annotated[str, only("float32", "embeddings are not rounded")]
+    output_value: Annotated[str, Option("Must be the default.", _pooled_only, _POOLED)]
 
 
 def _setting(key: str, check: Callable[[Any], object], doc: str) -> Any:
@@ -48,6 +56,12 @@ def _checked_prompts(prompts: Any) -> Any:
     if not NAMED_TEXTS.fits(prompts):
         raise TypeError(f"prompts must be a dict of str, got {prompts!r:.80}")
     return prompts
+
+
+def _like(a: object, b: object, scores: Array) -> Array:
+    """Tensors give a tensor, so that what follows `convert_to_tensor` finds one."""
+    has_tensor = any(type(x).__module__ == "torch" for x in (a, b))
+    return delivered(scores, {"convert_to_tensor": has_tensor})
 
 
 class Embedder(Model):
@@ -69,7 +83,7 @@ class Embedder(Model):
     )
     similarity_fn_name = _setting(
         "similarity",
-        lambda name: supported("similarity_fn_name", name or "cosine", MEASURES),
+        lambda name: supported("similarity_fn_name", name or "cosine", _similarity.MEASURES),
         "The measure that `similarity` uses.",
     )
 
@@ -94,7 +108,11 @@ class Embedder(Model):
 
     def similarity(self, a: ArrayLike, b: ArrayLike) -> Array:
         """(rows of a, rows of b), by the checkpoint's measure: cosine unless it names another."""
-        return _pooling.similarity(self.similarity_fn_name, a, b)
+        return _like(a, b, _similarity.all_pairs(self.similarity_fn_name, a, b))
+
+    def similarity_pairwise(self, a: ArrayLike, b: ArrayLike) -> Array:
+        """(rows,): the same measure, of each row of `a` with that row of `b`."""
+        return _like(a, b, _similarity.pairwise(self.similarity_fn_name, a, b))
 
     def get_embedding_dimension(self) -> int:
         """The width of what `encode` gives by default."""
@@ -124,7 +142,7 @@ class Embedder(Model):
             for index, text in numbered("texts", given, "a str, or a sequence or stream of them")
         )
         rows = gathered(embed, self._batches("texts", items, given, options), width)
-        return rows.reshape(width) if isinstance(texts, str) else rows
+        return delivered(rows.reshape(width) if isinstance(texts, str) else rows, options)
 
     def _build(self, description: Json, architecture: Architecture, load: Loader) -> None:
         super()._build(description, architecture, load)

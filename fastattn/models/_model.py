@@ -1,4 +1,4 @@
-"""What the three public classes share: loading, and a pickle."""
+"""What the public classes share: loading, and a pickle."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from tokenizers import Tokenizer
 
 from fastattn._core import checks
-from fastattn._core.options import Options
+from fastattn._core.options import Options, checked, documents
 from fastattn._core.pickles import check_format
-from fastattn._core.quantize import Quantize, checked_quantize
 from fastattn.models._architectures import architecture_of
 from fastattn.models._architectures.base import Architecture
+from fastattn.models._arguments import Loading
 from fastattn.models._checkpoint import Checkpoint, Location
 from fastattn.models._loader import Loader, Tensor
 from fastattn.models._text import Batch, batches, with_progress
@@ -21,15 +21,13 @@ from fastattn.models._values import Json, Values
 from fastattn.models._weights import Weights
 
 if TYPE_CHECKING:
-    from typing_extensions import Self
+    from typing_extensions import Self, Unpack
 
 _FORMAT = 2
 _SETTINGS_SINCE_FORMAT_1: Json = {"dense": [], "truncate_dim": None, "similarity": "cosine"}
+_EMBEDDER_SETTINGS = ("prompts", "default_prompt_name", "truncate_dim", "similarity_fn_name")
 # Setting these changes a model of sentence-transformers. A class here honours one or refuses it.
-_UPSTREAM_SETTINGS = (
-    *("prompts", "default_prompt_name", "truncate_dim", "similarity_fn_name", "activation_fn"),
-    *("tokenizer", "processor"),
-)
+_UPSTREAM_SETTINGS = (*_EMBEDDER_SETTINGS, "activation_fn", "processor")
 
 
 class Model:
@@ -38,33 +36,27 @@ class Model:
     _texts_per_item: ClassVar[int]  # 0 if the model takes token ids
     _default_owner: ClassVar[str] = "sentence-transformers"  # of a short name on the hub
     _tokenizer: Tokenizer
+    _users_tokenizer: Tokenizer | None = None
 
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        raise TypeError(f"use {type(self).__name__}.from_pretrained(name_or_folder)")
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        name_or_folder: Location,
-        *,
-        quantize: Quantize = None,
-        revision: str | None = None,
-        local_files_only: bool = False,
-        max_length: int | None = None,
-        token: str | bool | None = None,
-        cache_dir: Location | None = None,
-        subfolder: str | None = None,
-    ) -> Self:
-        """Load a local folder, or a Hugging Face model, from the cache if it is there.
-
-        `quantize`, "int16" or "int8", permits integer products in the layers' linear maps and
-        attention. `max_length` is the most tokens in a sequence, by default the checkpoint's.
-        The other arguments are those of `huggingface_hub.hf_hub_download`.
-        """
-        quantize = checked_quantize(quantize)
-        offline = checks.flag("local_files_only", local_files_only)
+    @documents(Loading)
+    def __init__(self, model_name_or_path: Location, **options: Unpack[Loading]) -> None:
+        """Load a local folder, or a Hugging Face model, from the cache if it is there."""
+        given, cls = checked(options, Loading), type(self)
+        quantize, max_length = given.get("quantize"), given.get("max_length")
+        overrides = {name: given[name] for name in _EMBEDDER_SETTINGS if name in given}
+        for name in overrides:
+            if not hasattr(cls, name):
+                raise TypeError(f"{cls.__name__} does not implement {name}")
+        if "cache_dir" in given and "cache_folder" in given:
+            raise ValueError("at most one of cache_dir and cache_folder may be given, got both")
         checkpoint = Checkpoint(
-            name_or_folder, cls._default_owner, revision, subfolder, cache_dir, token, offline
+            model_name_or_path,
+            cls._default_owner,
+            given.get("revision"),
+            given.get("subfolder"),
+            given.get("cache_dir", given.get("cache_folder")),
+            given.get("token"),
+            given.get("local_files_only", False),
         )
         config = checkpoint.values("config.json")
         architecture = architecture_of(config)
@@ -72,7 +64,6 @@ class Model:
         if max_length is not None:
             max_length = checks.integer("max_length", max_length, 1, architecture.longest)
 
-        self = cls.__new__(cls)
         settings, text = self._read_settings(checkpoint, config, architecture)
         if cls._texts_per_item:
             self._tokenizer, max_length = load_tokenizer(
@@ -93,7 +84,26 @@ class Model:
                 f"config.json of {checkpoint.name} leaves {len(weights.unused)} of the encoder's "
                 f"tensors unused, such as {min(weights.unused)}; correct it, or remove them"
             )
-        return self
+        for name, value in overrides.items():
+            is_added = name == "prompts" and isinstance(value, dict)
+            setattr(self, name, settings["prompts"] | value if is_added else value)
+
+    @classmethod
+    @documents(Loading)
+    def from_pretrained(cls, name_or_folder: Location, **options: Unpack[Loading]) -> Self:
+        """The constructor, by its name in transformers."""
+        return cls(name_or_folder, **options)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Your own copy, which neither truncates nor pads. Changing it changes no result."""
+        if not self._texts_per_item:
+            raise AttributeError(f"{type(self).__name__} takes token ids, and has no tokenizer")
+        if self._users_tokenizer is None:
+            copy = Tokenizer.from_str(self._tokenizer.to_str())
+            copy.no_truncation()
+            self._users_tokenizer = copy
+        return self._users_tokenizer
 
     @property
     def max_length(self) -> int:

@@ -1,4 +1,4 @@
-"""Tokens to one row a sequence, and how alike such rows are.
+"""Tokens to one row a sequence, and the functions that are applied to such rows.
 
 No sum in pooling depends on the other sequences in the batch.
 """
@@ -6,17 +6,12 @@ No sum in pooling depends on the other sequences in the batch.
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from fastattn import _kernels
-from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array
 from fastattn._kernels import Split
-from fastattn.models._values import supported
 
 MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
-_ORDERS = {"euclidean": 2, "manhattan": 1}
-MEASURES = ("cosine", "dot", "dot_product", *_ORDERS)
 # Of a Dense module's output or a reranker's logits, by their names in torch.nn.
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "Identity": np.ascontiguousarray,
@@ -76,25 +71,7 @@ def normalized(x: Array) -> Array:
     return unit
 
 
-def similarity(name: str, a: ArrayLike, b: ArrayLike) -> Array:
-    supported("similarity_fn_name", name, MEASURES)
-    a, b = _rows("a", a), _rows("b", b)
-    checks.expect_shape("b", b, (len(b), a.shape[1]), "with the width of a")
-    scores = np.empty((len(a), len(b)), FLOAT32)
-    if name in _ORDERS:
-        for row, vector in zip(scores, a, strict=True):
-            row[:] = -np.linalg.norm(b - vector, _ORDERS[name], axis=1)
-        return scores
-    if name == "cosine":
-        a, b = normalized(a), normalized(b)
-    np.matmul(a, b.T, out=scores)
-    return scores
-
-
-def _rows(name: str, value: ArrayLike) -> Array:
-    rows = checks.as_array(name, value)
-    if rows.dtype.kind not in "iu":
-        rows = checks.floats(name, rows)
-    if rows.ndim not in (1, 2):
-        raise checks.wrong_shape(name, rows, "(width,) or (embeddings, width)")
-    return np.atleast_2d(rows).astype(FLOAT32, copy=False)
+def softmax(x: Array) -> Array:
+    weights: Array = np.exp(x - x.max(axis=1, keepdims=True))
+    weights /= weights.sum(axis=1, keepdims=True)
+    return weights

@@ -8,19 +8,16 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, TypedDict, TypeGuard
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
 import numpy as np
 
-from fastattn._core.checks import FLOAT32, Array, flag, integer
+from fastattn._core.checks import FLOAT32, flag, integer
 from fastattn._core.options import checked, documents
-from fastattn.models._architectures.base import Architecture
-from fastattn.models._loader import Loader
-from fastattn.models._model import Model
-from fastattn.models._pooling import ACTIVATIONS
-from fastattn.models._settings import reranker_settings
-from fastattn.models._text import Batch, Running, checked_text, gathered, numbered
-from fastattn.models._values import Json
+from fastattn.models._arguments import NO_ACTIVATION, Running, delivered, only
+from fastattn.models._classifier import Scorer
+from fastattn.models._settings import is_classifier, reranker_settings
+from fastattn.models._text import Batch, checked_pair, checked_text, is_sequence, numbered
 
 if TYPE_CHECKING:
     from typing_extensions import NotRequired, Unpack
@@ -32,48 +29,54 @@ class _Hit(TypedDict):
     text: NotRequired[str]
 
 
-class Reranker(Model):
+class _Predicting(Running, total=False):
+    activation_fn: Annotated[None, NO_ACTIVATION]
+    apply_softmax: Annotated[bool, only(False, "Classifier gives probabilities")]
+
+
+class Reranker(Scorer):
     """A cross-encoder, which reads a query and a passage together."""
 
-    _texts_per_item = 2
     _default_owner = "cross-encoder"
     _read_settings = staticmethod(reranker_settings)
 
-    @documents(Running)
+    @documents(_Predicting)
     def predict(
         self,
         pairs: Sequence[str] | Iterable[Sequence[str]],
         *,
         logits: bool = False,
-        **options: Unpack[Running],
+        **options: Unpack[_Predicting],
     ) -> Any:
         """A float32 score for each (query, passage), or a scalar for one pair.
 
         A checkpoint with several labels adds an axis for them. A pair of more than `max_length`
         tokens loses them from its longer text. `logits` leaves out the checkpoint's activation.
         """
-        activate = ACTIVATIONS["Identity"] if flag("logits", logits) else self._activate
-        is_one = _is_sequence(pairs) and len(pairs) == 2 and isinstance(pairs[0], str)
+        running = checked(options, _Predicting)
+        is_one = is_sequence(pairs) and len(pairs) == 2 and isinstance(pairs[0], str)
+        if is_one and is_classifier(self._description["config"], self._settings["labels"]):
+            raise ValueError(
+                "pairs holds two texts, and this checkpoint is a classifier: use Classifier to "
+                "score each, or pass [(first, second)] to score them as one pair"
+            )
         given = [pairs] if is_one else pairs
         items = (
             _checked_pair(f"pairs[{index}]", pair)
             for index, pair in numbered("pairs", given, "a pair, or a sequence or stream of them")
         )
-        work = self._batches("pairs", items, given, checked(options, Running))
-        labels = self._settings["labels"]
-        rows = gathered(lambda batch: activate(self._logits(batch)), work, labels)
-        scores = rows.reshape(-1) if labels == 1 else rows
-        return scores[0] if is_one else scores
+        rows = self._scores("pairs", items, given, logits, running)
+        scores = rows.reshape(-1) if self._settings["labels"] == 1 else rows
+        return delivered(scores[0] if is_one else scores, running)
 
+    @documents(_Predicting)
     def rank(
         self,
         query: str,
         documents: Iterable[str],
-        *,
         top_k: int | None = None,
         return_documents: bool = False,
-        show_progress_bar: bool | None = None,
-        batch_size: int = 32,
+        **options: Unpack[_Predicting],
     ) -> list[_Hit]:
         """The best documents first, each as {"corpus_id", "score"} and perhaps its "text".
 
@@ -100,8 +103,10 @@ class Reranker(Model):
                         raise ValueError(f"the model gave NaN for documents[{index}]")
                     yield logit, index, text
 
-        options = {"show_progress_bar": show_progress_bar, "batch_size": batch_size}
-        work = self._batches("documents", pairs(), documents, checked(options, Running))
+        running = checked(options, _Predicting)
+        if running.get("convert_to_tensor"):
+            raise ValueError("convert_to_tensor must be False: the score of a hit is a float")
+        work = self._batches("documents", pairs(), documents, running)
         best = heapq.nlargest(count, scored(work), key=itemgetter(0))
         scores = self._activate(np.array([logit for logit, _, _ in best], FLOAT32)).tolist()
         return [
@@ -111,22 +116,9 @@ class Reranker(Model):
             for (_, index, text), score in zip(best, scores, strict=True)
         ]
 
-    def _logits(self, batch: Batch) -> Array:
-        return np.ascontiguousarray(self._classifier(self._network(*batch), batch))
-
-    def _build(self, description: Json, architecture: Architecture, load: Loader) -> None:
-        self._classifier = architecture.classifier(load, description["settings"]["labels"])
-        self._activate = ACTIVATIONS[description["settings"]["activation"]]
-        super()._build(description, architecture, load)
-
 
 def _checked_pair(name: str, pair: object) -> tuple[str, str]:
-    if not _is_sequence(pair):
-        raise TypeError(f"{name} must be a (query, passage) pair, got {type(pair).__name__}")
-    if len(pair) != 2:
-        raise ValueError(f"{name} must be a (query, passage) pair, got {len(pair)} items")
-    return checked_text(f"{name}[0]", pair[0]), checked_text(f"{name}[1]", pair[1])
-
-
-def _is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
-    return isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    if not is_sequence(pair):
+        hint = "; Classifier takes single texts" if isinstance(pair, str) else ""
+        raise TypeError(f"{name} must be a (query, passage) pair, got {type(pair).__name__}{hint}")
+    return checked_pair(name, pair)

@@ -6,7 +6,17 @@ from fastattn.models._architectures.base import Architecture
 from fastattn.models._checkpoint import Checkpoint
 from fastattn.models._pooling import ACTIVATIONS, MODES
 from fastattn.models._tokenizer import BERT_CLASSES, tokenizer_class
-from fastattn.models._values import COLLECTION, FLAG, SIZE, TEXT, TEXTS, Json, Values, supported
+from fastattn.models._values import (
+    COLLECTION,
+    FLAG,
+    SIZE,
+    TEXT,
+    TEXTS,
+    Json,
+    Kind,
+    Values,
+    supported,
+)
 
 _POOLING_FLAGS = (  # the older way to choose among MODES, in their order
     *("pooling_mode_cls_token", "pooling_mode_max_tokens", "pooling_mode_mean_tokens"),
@@ -52,6 +62,14 @@ _TASKS = {
     "SentenceTransformer": ("feature-extraction", "last_hidden_state", "token_embeddings"),
     "CrossEncoder": ("sequence-classification", "logits", "scores"),
 }
+# A classifier's activation, by its `problem_type`.
+_PROBLEM_TYPES = {
+    None: "Softmax",
+    "single_label_classification": "Softmax",
+    "multi_label_classification": "Sigmoid",
+    "regression": "Identity",
+}
+_LABEL = Kind("a string or a number", lambda x: isinstance(x, str | int | float))
 
 
 def embedder_settings(
@@ -129,17 +147,10 @@ def _pooling_modes(pooling: Values) -> list[str]:
 def reranker_settings(
     checkpoint: Checkpoint, config: Values, architecture: Architecture
 ) -> tuple[Json, Values]:
-    for name in config.optional("architectures", TEXTS) or []:
-        if not name.endswith("ForSequenceClassification"):
-            raise ValueError(
-                f"{config.place('architectures')} has {name}, "
-                "but a Reranker needs a ...ForSequenceClassification checkpoint"
-            )
+    labels = _label_count(config)
     _, settings = _modules(checkpoint, "CrossEncoder")
     settings.refuse("truncate_dim")
     settings.choice("default_prompt_name", [None])
-    names = config.optional("id2label", COLLECTION)
-    labels = len(names) if names else config.read("num_labels", SIZE, 2)
     activation = (
         _activation(settings, "activation_fn")
         or _activation(config.section("sentence_transformers"), "activation_fn")
@@ -148,6 +159,38 @@ def reranker_settings(
     )
     typed = architecture.token_types > 1 and _gives_token_types(checkpoint, config)
     return {"labels": labels, "activation": activation, "typed": typed}, settings
+
+
+def classifier_settings(
+    checkpoint: Checkpoint, config: Values, architecture: Architecture
+) -> tuple[Json, Values]:
+    """As transformers' pipeline has them. It reads no file of sentence-transformers."""
+    labels, named = _label_count(config), config.section("id2label")
+    names = [named.read(str(i), _LABEL) if named else f"LABEL_{i}" for i in range(labels)]
+    activation = _PROBLEM_TYPES[config.choice("problem_type", _PROBLEM_TYPES)]
+    return {
+        "labels": labels,
+        "label_names": list(map(str, names)),
+        "activation": "Sigmoid" if activation == "Softmax" and labels == 1 else activation,
+        "typed": architecture.token_types > 1 and _gives_token_types(checkpoint, config),
+    }, Values("", {})
+
+
+def is_classifier(config: Json, labels: int) -> bool:
+    """A reranker has one label, which it does not name, and states no kind of problem."""
+    is_named = config.get("id2label") not in (None, {}, {"0": "LABEL_0"})
+    return labels > 1 or is_named or bool(config.get("problem_type"))
+
+
+def _label_count(config: Values) -> int:
+    for name in config.optional("architectures", TEXTS) or []:
+        if not name.endswith("ForSequenceClassification"):
+            raise ValueError(
+                f"{config.place('architectures')} has {name}, "
+                "but scoring needs a ...ForSequenceClassification checkpoint"
+            )
+    names = config.optional("id2label", COLLECTION)
+    return len(names) if names else int(config.read("num_labels", SIZE, 2))
 
 
 def _activation(values: Values, key: str) -> str | None:

@@ -1,14 +1,13 @@
 """Text to batches of token ids, and the batches' results to one array."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Annotated, Any, NamedTuple, TypedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from fastattn._core.checks import FLOAT32, Array, flag, integer
-from fastattn._core.options import Option
+from fastattn._core.checks import FLOAT32, Array
 from fastattn._kernels import Split
 from fastattn.models._truncation import encoded
 
@@ -22,24 +21,6 @@ class Batch(NamedTuple):
     split: Split
 
 
-def positive(name: str, value: object) -> int:
-    return integer(name, value, 1)
-
-
-def _numpy_only(name: str, value: object) -> None:
-    if not flag(name, value):
-        raise ValueError(f"{name} must be True: results are always NumPy arrays")
-
-
-class Running(TypedDict, total=False):
-    """The keywords of a call on texts that change no result."""
-
-    progress: Annotated[bool, Option("Show a bar on standard error.", flag, False)]
-    show_progress_bar: Annotated[bool | None, Option("The same.", flag)]
-    batch_size: Annotated[int, Option("Has no effect: tokens fill a batch.", positive, 32)]
-    convert_to_numpy: Annotated[bool, Option("Must be True.", _numpy_only, True)]
-
-
 def checked_text(name: str, text: object) -> str:
     if not isinstance(text, str):
         raise TypeError(f"{name} must be a str, got {type(text).__name__}")
@@ -51,6 +32,16 @@ def checked_text(name: str, text: object) -> str:
                 f"{name} must be valid Unicode, got a lone surrogate at character {error.start}"
             ) from None
     return text
+
+
+def checked_pair(name: str, pair: Sequence[object]) -> tuple[str, str]:
+    if len(pair) != 2:
+        raise ValueError(f"{name} must be a pair of texts, got {len(pair)} items")
+    return checked_text(f"{name}[0]", pair[0]), checked_text(f"{name}[1]", pair[1])
+
+
+def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
+    return isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def numbered(name: str, items: Any, expected: str) -> Iterator[tuple[int, Any]]:

@@ -1,6 +1,16 @@
 """Loading a checkpoint's tokenizer."""
 
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
+from pathlib import Path
+
+from tokenizers import (
+    AddedToken,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 
 from fastattn.models._architectures.base import Architecture
 from fastattn.models._checkpoint import Checkpoint
@@ -21,6 +31,14 @@ _BERT_OPTIONS = {
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_SPECIAL_KEYS = ("cls_token", "sep_token", "unk_token", "pad_token", "mask_token")
+_BERT_SPECIALS = ("[CLS]", "[SEP]", "[UNK]", "[PAD]", "[MASK]")
+_MPNET_SPECIALS = ("<s>", "</s>", "[UNK]", "<pad>", "<mask>")
+_CLASS_BY_MODEL_TYPE = {"bert": "Bert", "distilbert": "DistilBert", "mpnet": "MPNet"}
+_REMEDY = (
+    "; to write a complete tokenizer.json, load the tokenizer with transformers' AutoTokenizer, "
+    "and call save_pretrained on a copy of the checkpoint"
+)
 
 
 def load_tokenizer(
@@ -31,13 +49,10 @@ def load_tokenizer(
     pairs: bool,
 ) -> tuple[Tokenizer, int]:
     """The tokenizer and its length limit. Nothing changes it later, so threads can share it."""
-    path = checkpoint.require("tokenizer.json")
-    try:
-        tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # tokenizers raises no narrower class
-        checkpoint.values("tokenizer.json").choice("version", ["1.0"], "1.0")
-        raise checkpoint.damaged(path, error) from error
+    path = checkpoint.find("tokenizer.json")
     config = checkpoint.values("tokenizer_config.json", optional=True)
+    name = tokenizer_class(config, checkpoint.values("config.json"))
+    tokenizer = _from_json(checkpoint, path) if path else _from_vocabulary(checkpoint, config, name)
     config.refuse("split_special_tokens", "fast_tokenizer_files", "fix_mistral_regex")
     if max_length is None:
         kind = number(shortest_length(tokenizer, pairs))
@@ -59,7 +74,6 @@ def load_tokenizer(
     side = config.choice("truncation_side", ["right", "left"], saved_side)
     tokenizer.enable_truncation(max_length, direction=side)
 
-    name = tokenizer_class(config, checkpoint.values("config.json"))
     rebuilt = _rebuild_as_class(tokenizer, name, config)
     if rebuilt and tokenizer.num_special_tokens_to_add(False) != 2:
         raise ValueError(f"{path}: post_processor must add the two special tokens that {name} does")
@@ -70,6 +84,47 @@ def load_tokenizer(
         rest = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
     return tokenizer, max_length
+
+
+def _from_json(checkpoint: Checkpoint, path: Path) -> Tokenizer:
+    try:
+        return Tokenizer.from_file(str(path))
+    except Exception as error:  # tokenizers raises no narrower class
+        checkpoint.values("tokenizer.json").choice("version", ["1.0"], "1.0")
+        raise checkpoint.damaged(path, error) from error
+
+
+def _from_vocabulary(checkpoint: Checkpoint, config: Values, name: str | None) -> Tokenizer:
+    """BERT's tokenizer, from a vocab.txt whose line n holds token n."""
+    name = name or _CLASS_BY_MODEL_TYPE.get(checkpoint.values("config.json")["model_type"])
+    if name not in _WORDPIECE_CLASSES or not (path := checkpoint.find("vocab.txt")):
+        raise FileNotFoundError(f"{checkpoint.name} has no tokenizer.json{_REMEDY}")
+    try:
+        lines = path.read_text("utf-8-sig").removesuffix("\n").split("\n")
+    except UnicodeDecodeError as error:
+        raise checkpoint.damaged(path, error) from error
+    ids = {token: i for i, token in enumerate(lines)}
+
+    defaults = _MPNET_SPECIALS if name == "MPNet" else _BERT_SPECIALS
+    stated = Values(str(path), dict(zip(_SPECIAL_KEYS, defaults, strict=True)))
+    stated.override(config)
+    if "added_tokens_decoder" not in config:
+        stated.override(checkpoint.values("special_tokens_map.json", rare=True))
+    specials = _special_tokens(stated)
+    for place, token in specials.items():
+        if not isinstance(token, str) or token not in ids:
+            raise ValueError(f"{place} {token!r} is not in vocab.txt{_REMEDY}")
+    first, last, unknown = (
+        str(specials.get(stated.place(key)) or stated.read(key, TEXT)) for key in _SPECIAL_KEYS[:3]
+    )
+
+    tokenizer = Tokenizer(models.WordPiece(ids, unk_token=unknown))
+    _rebuild_as_class(tokenizer, name, config)
+    tokenizer.decoder = decoders.WordPiece()
+    frame = processors.RobertaProcessing if name == "MPNet" else processors.BertProcessing
+    tokenizer.post_processor = frame((last, ids[last]), (first, ids[first]))
+    tokenizer.add_special_tokens(list(specials.values()))
+    return tokenizer
 
 
 def shortest_length(tokenizer: Tokenizer, pairs: bool) -> int:
@@ -146,7 +201,7 @@ def _match_added_tokens(
                 supported(place, named[place], [used])
     for place, content in named.items():
         if not isinstance(content, str) or content not in added:
-            raise ValueError(f"{place} must be among tokenizer.json's added tokens")
+            raise ValueError(f"{place} must be among tokenizer.json's added tokens{_REMEDY}")
     if rebuilt and "added_tokens_decoder" in config:  # transformers would drop the others
         for content in sorted(added.keys() - named.values()):
             if not added[content].special:

@@ -17,7 +17,7 @@ import pytest
 
 import fastattn
 from fastattn._cli import main, reading, writing
-from fastattn.models import Embedder, Reranker
+from fastattn.models import Classifier, Embedder, Reranker
 
 from checkpoints import HIDDEN, tiny_embedder, tiny_reranker
 
@@ -188,10 +188,69 @@ def test_rerank_keeps_labels_and_embeddings(run, embedder, reranker):
         assert Path(name).read_bytes() == before
 
 
+def test_classify(run, tmp_path):
+    folder = str(tiny_reranker(tmp_path / "model", labels=3))
+    expected = Classifier(folder).predict(TEXTS)
+    for row, scores in zip(run("classify", folder)[1], expected, strict=True):
+        assert (row["label"], np.float32(row["score"])) == (f"LABEL_{scores.argmax()}", max(scores))
+        assert [np.float32(row["scores"][f"LABEL_{i}"]) for i in range(3)] == list(scores)
+    assert run("classify", folder, "-o", "out.npy") == (0, [], "")
+    np.testing.assert_array_equal(np.load("out.npy"), expected, strict=True)
+
+
+IDS = ["007", 'é "x"\\', 2**70, -3, "e", "f"]
+BEIR = "".join(
+    f"{json.dumps({'_id': key, 'title': 'On' * (n % 2), 'text': text})}\n"
+    for n, (key, text) in enumerate(zip(IDS, TEXTS, strict=True))
+).encode()
+BEIR_FLAGS = "--id-field", "_id", "--field", "title", "--field", "text"
+
+
+@pytest.fixture
+def commands(embedder, reranker):
+    rerank = ["rerank", reranker, "cat"]
+    return [["embed", embedder], ["classify", reranker], rerank, [*rerank, "--top=9"]]
+
+
+def test_ids_are_carried_and_fields_are_joined(run, commands):
+    joined = "".join(f"{'On ' * (n % 2)}{text}\n" for n, text in enumerate(TEXTS))
+    for words, key in zip(commands, ["embedding", None, "score", None], strict=True):
+        rows = run(*words, stdin=joined.replace("On \n", "On\n").encode())[1]
+        ids = [IDS[row["line"] - 1] for row in rows] if "--top=9" in words else IDS
+        expected = [{"id": x} | ({key: y} if key else y) for x, y in zip(ids, rows, strict=True)]
+        assert run(*words, *BEIR_FLAGS, stdin=BEIR) == (0, expected, "")
+    assert run(*commands[0], "--id-field", "n", stdin=b"n;text\n007;a\n")[1][0]["id"] == "007"
+
+
+@pytest.mark.parametrize(
+    ("flags", "stdin", "message"),
+    [
+        (["-o", "out.npy"], BEIR, "--id-field writes JSON Lines"),
+        (["--format", "lines"], BEIR, "--id-field needs records"),
+        ([], b'{"text": "a"}', "no field '_id'"),
+        *(([], b'{"_id": %s, "text": "a"}' % x, "no id in") for x in (b"null", b'""', b"true")),
+    ],
+)
+def test_no_id_is_lost(run, embedder, flags, stdin, message):
+    status, rows, error = run("embed", embedder, "--id-field", "_id", *flags, stdin=stdin)
+    assert (status, rows, message in error, Path("out.npy").exists()) == (1, [], True, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"), [("out.jsonl", ()), ("out.jsonl", BEIR_FLAGS), ("out.npy", ())]
+)
+def test_a_command_replaces_only_its_own_output(run, commands, name, flags):
+    commands = commands[:3] if name == "out.npy" else commands
+    for first in commands:
+        for second in commands:
+            assert run(*first, *flags, "-o", name, "--force", stdin=BEIR)[0] == 0
+            assert run(*second, *flags, "-o", name, stdin=BEIR)[0] == (first[0] != second[0])
+
+
 def test_an_array_is_known_by_its_mark_or_by_its_width(run, embedder):
     rows = np.arange(21, dtype=np.float32).reshape(3, 7)
     with Path("marked.npy").open("wb") as file:
-        writing.write_rows([rows[:1], rows[1:]], file, Path("marked.npy"))
+        writing.write_array([rows[:1], rows[1:]], file, "embed")
     for mode in None, "r":
         np.testing.assert_array_equal(np.load("marked.npy", mmap_mode=mode), rows)
     np.save("unmarked.npy", np.ones((2, HIDDEN), np.float32))

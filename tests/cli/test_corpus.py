@@ -30,7 +30,8 @@ class Pipe(io.BytesIO):
 def read(name, data, kind=None, field=None, encoding="utf-8-sig"):
     """A name of None is standard input."""
     source = Pipe(data.encode() if isinstance(data, str) else data)
-    return list(reading.read_texts(source, name and Path(name), kind, field, encoding))
+    fields = [] if field is None else [field]
+    return list(reading.read_texts(source, name and Path(name), kind, encoding, fields))
 
 
 def table(separator, ending="\n"):
@@ -255,5 +256,5 @@ def test_what_is_held_whole_is_refused_at_the_limit(monkeypatch, kind, start, mo
     source = io.BytesIO((start + more * 100_000).encode())
     monkeypatch.setattr(source, "close", lambda: None)
     with pytest.raises(ValueError, match=r"5,000 characters|limit \(5000\)"):
-        list(reading.read_texts(source, None, kind, None, "utf-8"))
+        list(reading.read_texts(source, None, kind, "utf-8"))
     assert source.tell() < 50_000

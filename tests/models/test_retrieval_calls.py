@@ -155,7 +155,7 @@ def test_an_attribute_that_would_do_nothing_is_refused(tmp_path, name):
 def test_nothing_is_silently_ignored(folder):
     model = Embedder.from_pretrained(folder)
     wrong = {"convert_to_numpy": False, "batch_size": 0, "truncate_dim": 0, "precision": "int8"}
-    for name, value in (wrong | {"convert_to_tensor": True}).items():
+    for name, value in (wrong | {"output_value": None, "device": "cuda", "pool": 2}).items():
         with pytest.raises((TypeError, ValueError), match=name):
             model.encode_query("a", **{name: value})
     encoder = Encoder.from_pretrained(folder)

@@ -22,7 +22,11 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
 
 def architecture_of(config: Values) -> Architecture:
     """Read config.json, refusing whatever would change the result and is not implemented."""
-    architecture = ARCHITECTURES[config.choice("model_type", ARCHITECTURES)]
+    try:
+        architecture = ARCHITECTURES[config.choice("model_type", ARCHITECTURES)]
+    except ValueError as error:
+        remedy = "load it with PyTorch and pass it to fastattn.integrations.torch.accelerate"
+        raise ValueError(f"{error}. For any other, {remedy}") from None
     config.refuse("add_cross_attention", "pruned_heads", *architecture.refused)
     config.choice("quantization_config", [None])
     return architecture(config)

@@ -22,7 +22,7 @@ Layer: TypeAlias = Callable[[Array, Workspace], Array]
 # Token ids and their types to hidden states. No id is negative, and no sequence over `longest`.
 Network: TypeAlias = Callable[[Array, Array | None, Split], Array]
 # A batch's hidden states to each sequence's logits.
-Classifier: TypeAlias = Callable[[Array, Batch], Array]
+Head: TypeAlias = Callable[[Array, Batch], Array]
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -152,7 +152,7 @@ class Architecture(ABC):
         return forward
 
     @abstractmethod
-    def classifier(self, load: Loader, labels: int) -> Classifier: ...
+    def classifier(self, load: Loader, labels: int) -> Head: ...
 
 
 def read_activation(config: Values, key: str, default: str = "gelu") -> str:

@@ -8,7 +8,7 @@ from fastattn._blocks import Rope, Workspace
 from fastattn._core.checks import Array
 from fastattn._kernels import Split
 from fastattn.models._architectures import base
-from fastattn.models._architectures.base import Architecture, Classifier, Layer, Network
+from fastattn.models._architectures.base import Architecture, Head, Layer, Network
 from fastattn.models._loader import Loader
 from fastattn.models._pooling import bounds, pool, sequence_starts
 from fastattn.models._values import EPS, FACTOR, LAYERS, POSITIONS, SIZE, THETA, Values, whole
@@ -72,7 +72,7 @@ class Bert(Architecture):
 
         return forward
 
-    def classifier(self, load: Loader, labels: int) -> Classifier:
+    def classifier(self, load: Loader, labels: int) -> Head:
         head = load.linear("head", self.hidden, self.hidden)
         classifier = load.linear("classifier", self.hidden, labels)
         return lambda x, batch: classifier(np.tanh(head(pool("cls", x, batch.split))))
@@ -109,7 +109,7 @@ class DistilBert(Bert):
         config.choice("num_attention_heads", [self.heads.count], self.heads.count)
         config.choice("num_hidden_layers", [len(self.layers)], len(self.layers))
 
-    def classifier(self, load: Loader, labels: int) -> Classifier:
+    def classifier(self, load: Loader, labels: int) -> Head:
         head = load.linear("head", self.hidden, self.hidden, "relu")
         classifier = load.linear("classifier", self.hidden, labels)
         return lambda x, batch: classifier(head(pool("cls", x, batch.split)))

@@ -7,7 +7,7 @@ from fastattn._blocks import Heads, Norm, Workspace
 from fastattn._core.checks import Array
 from fastattn._core.options import Options
 from fastattn.models._architectures import base
-from fastattn.models._architectures.base import FULL, SLIDING, Architecture, Classifier, Layer
+from fastattn.models._architectures.base import FULL, SLIDING, Architecture, Head, Layer
 from fastattn.models._loader import Loader
 from fastattn.models._pooling import last_rows
 from fastattn.models._values import EPS, FLAG, LAYERS, POSITIONS, SIZE, THETA, Values, number, whole
@@ -71,7 +71,7 @@ class Llama(Architecture):
     def norm(self, load: Loader, part: str, size: int | None = None) -> Norm:
         return Norm("rms", self.norm_offset + load.table(part, size or self.hidden), eps=self.eps)
 
-    def classifier(self, load: Loader, labels: int) -> Classifier:
+    def classifier(self, load: Loader, labels: int) -> Head:
         """Scores the last token that is not padding. A tokenizer may end a text with that one."""
         score = load.linear("classifier", self.hidden, labels, bias=False)
         return lambda x, batch: score(x[last_rows(batch.ids != self.padding_id, batch.split)])

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from fastattn._blocks import Rope
 from fastattn.models._architectures import base
-from fastattn.models._architectures.base import FULL, SLIDING, Architecture, Classifier
+from fastattn.models._architectures.base import FULL, SLIDING, Architecture, Head
 from fastattn.models._loader import Loader
 from fastattn.models._pooling import pool
 from fastattn.models._values import EPS, LAYERS, POSITIONS, THETA, WINDOW, Values, number
@@ -45,7 +45,7 @@ class ModernBert(Architecture):
         super().check_overrides(config)
         config.section("rope_parameters").refuse("rope_theta")  # read only by the kind of layer
 
-    def classifier(self, load: Loader, labels: int) -> Classifier:
+    def classifier(self, load: Loader, labels: int) -> Head:
         hidden = self.hidden
         head = load.linear("head", hidden, hidden, self.head_activation, bias=self.head_bias)
         norm = self.norm(load, "head_norm")

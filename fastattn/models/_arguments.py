@@ -1,0 +1,80 @@
+"""The keywords of the constructors, and those that all calls on texts share.
+
+Many are sentence-transformers'. One that fastattn does not implement is accepted with the value
+that asks for what it does anyway.
+"""
+
+from typing import Annotated, Any, TypedDict, cast
+
+from fastattn._core.checks import Array, flag, integer
+from fastattn._core.options import Option, Options
+from fastattn._core.quantize import Quantize, checked_quantize
+from fastattn.models._checkpoint import Location
+
+
+def positive(name: str, value: object) -> int:
+    return integer(name, value, 1)
+
+
+def only(allowed: object, reason: str) -> Option:
+    """An option with one value. None and an empty dict ask for nothing, so they pass too."""
+
+    def check(name: str, value: object) -> None:
+        if str(value) not in (str(allowed), "None", "{}"):  # as text, for torch.device("cpu")
+            raise ValueError(f"{name} must be {allowed!r}, got {value!r:.80}: {reason}")
+
+    return Option(f"Must be {allowed!r}: {reason}.", check, allowed)
+
+
+_CPU = only("cpu", "models run on the CPU")
+_NO_KEYWORDS = only(None, "the checkpoint's files give these settings")
+NO_ACTIVATION = only(None, "apply your own to predict(..., logits=True)")
+
+
+class Loading(TypedDict, total=False):
+    quantize: Annotated[
+        Quantize,
+        Option('"int16" or "int8" permits integer products.', lambda _, x: checked_quantize(x)),
+    ]
+    max_length: Annotated[int | None, Option("The most tokens in a sequence.", positive)]
+    revision: Annotated[str | None, Option("A branch, tag or commit.")]
+    subfolder: Annotated[str | None, Option("Where the model's files are in the checkpoint.")]
+    token: Annotated[str | bool | None, Option("For a gated or private model.")]
+    cache_dir: Annotated[Location | None, Option("The Hugging Face cache.")]
+    cache_folder: Annotated[Location | None, Option("The same.")]
+    local_files_only: Annotated[bool, Option("Never download.", flag, False)]
+    prompts: Annotated[dict[str, str] | None, Option("An Embedder's, added to the checkpoint's.")]
+    default_prompt_name: Annotated[str | None, Option("An Embedder's attribute of that name.")]
+    truncate_dim: Annotated[int | None, Option("Likewise.")]
+    similarity_fn_name: Annotated[str | None, Option("Likewise.")]
+    device: Annotated[object, _CPU]
+    backend: Annotated[str, only("torch", "the safetensors weights are read, never an export")]
+    trust_remote_code: Annotated[bool, only(False, "a checkpoint's code is never run")]
+    model_kwargs: Annotated[dict[str, Any] | None, _NO_KEYWORDS]
+    config_kwargs: Annotated[dict[str, Any] | None, _NO_KEYWORDS]
+    processor_kwargs: Annotated[dict[str, Any] | None, _NO_KEYWORDS]
+    tokenizer_kwargs: Annotated[dict[str, Any] | None, _NO_KEYWORDS]
+    num_labels: Annotated[None, only(None, "the head is the checkpoint's")]
+    activation_fn: Annotated[None, NO_ACTIVATION]
+
+
+class Running(TypedDict, total=False):
+    """The keywords of a call on texts that change no number."""
+
+    progress: Annotated[bool, Option("Show a bar on standard error.", flag, False)]
+    show_progress_bar: Annotated[bool | None, Option("The same.", flag)]
+    batch_size: Annotated[int, Option("Has no effect: tokens fill a batch.", positive, 32)]
+    device: Annotated[object, _CPU]
+    convert_to_numpy: Annotated[bool, only(True, "for a tensor, pass convert_to_tensor")]
+    convert_to_tensor: Annotated[bool, Option("Give a PyTorch tensor.", flag, False)]
+
+
+def delivered(result: Array, options: Options) -> Array:
+    """The result, as a tensor if `convert_to_tensor` asks for one."""
+    if not options.get("convert_to_tensor"):
+        return result
+    try:
+        import torch
+    except ImportError as error:
+        raise ImportError("convert_to_tensor needs PyTorch; without it you get NumPy") from error
+    return cast(Array, torch.as_tensor(result))
