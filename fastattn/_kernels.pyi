@@ -172,6 +172,17 @@ class PackedMatrix:
         out: Array,
         first: int,
     ) -> None: ...
+    def apply_at(
+        self,
+        x: int,
+        rows: int,
+        depth: int,
+        bias: int,
+        activation: int,
+        out: int,
+        columns: int,
+        first: int,
+    ) -> None: ...
 
 def temporary(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array: ...
 def new_rows(rows: int, columns: int) -> Array: ...

@@ -32,7 +32,7 @@ class Linear:
         gated: bool = False,
         quantize: Quantize = None,
     ) -> None:
-        self._shape = channels, depth = weight.shape
+        self.shape = channels, depth = weight.shape
         self._width = channels // (1 + gated)
         self._activation = _kernels.ACTIVATIONS[activation]
         self._bias = None if bias is None else bias.astype(FLOAT32)
@@ -60,18 +60,28 @@ class Linear:
         self._matrix.apply(x, self._bias, self._activation, residual, out, first)
         return out
 
+    def at(
+        self, x: int, rows: int, bias: int, activation: str, out: int, first: int, end: int
+    ) -> None:
+        """Columns `first` to `end`, for a caller that holds the bias and the activation itself.
+
+        `x`, `bias` and `out` are addresses of contiguous float32 data. No bias is address 0.
+        """
+        code = _kernels.ACTIVATIONS[activation]
+        self._matrix.apply_at(x, rows, self.shape[1], bias, code, out, end - first, first)
+
     def parameters(self) -> list[Array]:
         """Copies of the weight and, if there is one, the bias. They make the same map again."""
         return [self._weight()] if self._bias is None else [self._weight(), self._bias.copy()]
 
     def _weight(self) -> Array:
         if self._scales is None:
-            weight = np.empty(self._shape, FLOAT32)
+            weight = np.empty(self.shape, FLOAT32)
             self._matrix.unpack(weight)
             return weight
-        levels = _levels_for(self._shape, self._type)
+        levels = _levels_for(self.shape, self._type)
         self._matrix.unpack(levels)
-        restored: Array = levels[:, : self._shape[1]] * self._scales[:, None]
+        restored: Array = levels[:, : self.shape[1]] * self._scales[:, None]
         return restored
 
 

@@ -22,6 +22,8 @@ _NAMES: dict[Quantize, str] = {
     "int16": "fastattn_int16",
     "int8": "fastattn_int8",
 }
+# int16 moves a logit by about |q| |k| scale / 80,000: by 0.001 for heads of 64 such features.
+_LARGE_BIAS = 3
 _checked_name = PreTrainedModel.get_correct_attn_implementation
 
 
@@ -33,13 +35,45 @@ def register(*, quantize: Quantize = None) -> None:
     "fastattn_float", "fastattn_int16" and "fastattn_int8" choose for one model.
     """
     checked_quantize(quantize)
-    for arithmetic, name in (None, "fastattn"), *_NAMES.items():
-        AttentionInterface.register(name, partial(_attention, arithmetic))
-        AttentionMaskInterface.register(name, _masks.make_mask)
+    _add_backend("fastattn", None)
     # A model passes the name that it asks for through this method, and keeps the answer.
     PreTrainedModel.get_correct_attn_implementation = (
         partialmethod(_name_with, quantize) if quantize else _checked_name
     )
+
+
+def adopt(model: torch.nn.Module, quantize: Quantize) -> None:
+    """Give our attention to each part of `model` that lets it be chosen, for `accelerate`."""
+    parts = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
+    closed = {id(part.config) for part in parts if not _takes_backend(part)}
+    for part in parts:
+        if id(part.config) not in closed:
+            # int8 attention would add more to a model's error than all its int8 linear maps do.
+            name = _NAMES["int16" if quantize and not _has_large_keys(part) else None]
+            part.config._attn_implementation_internal = name
+            part._adopted_by = adopt  # so that unpickling imports this module, and its backends
+
+
+def _takes_backend(model: PreTrainedModel) -> bool:
+    """Whether the model's attention is a backend's, and computes what ours would."""
+    name = model.config._attn_implementation
+    if name == "sdpa" and getattr(model.config, "attn_logit_softcapping", None):
+        return False  # "sdpa" ignores the cap, which we would apply
+    is_standard = model._supports_sdpa or model._supports_attention_backend
+    is_known = name in ("eager", "sdpa", "fastattn", *_NAMES.values())
+    return bool(is_known and is_standard and model._can_set_attn_implementation())
+
+
+def _has_large_keys(model: PreTrainedModel) -> bool:
+    """Whether a bias or a gain makes queries or keys so long that int16 would blur the logits."""
+    layers = (x for x in model.modules() if "Attention" in type(x).__name__)
+    vectors = (x for layer in layers for x in layer.parameters() if x.ndim == 1)
+    return any(x.float().square().mean().sqrt() > _LARGE_BIAS for x in vectors)
+
+
+def _add_backend(name: str, quantize: Quantize) -> None:
+    AttentionInterface.register(name, partial(_attention, quantize))
+    AttentionMaskInterface.register(name, _masks.make_mask)
 
 
 def _name_with(model: PreTrainedModel, quantize: Quantize, /, *args: Any, **kwargs: Any) -> str:
@@ -118,3 +152,7 @@ def _attention(
 
 def _sequence_ids(offsets: Tensor, x: Tensor) -> Tensor:
     return torch.searchsorted(offsets, torch.arange(x.shape[2]), right=True)
+
+
+for _quantize, _name in _NAMES.items():
+    _add_backend(_name, _quantize)

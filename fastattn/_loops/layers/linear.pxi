@@ -131,11 +131,26 @@ cdef class PackedMatrix:
 
         Unless gated, `out` may take only some columns, from a `first` that begins a strip.
         """
+        cdef const float* biases = <const float*>view(bias).data
+        self.multiply(view(x), biases, activation, view(residual), view(out), first)
+
+    def apply_at(
+        self, size_t x, int64_t rows, int64_t depth, size_t bias, Activation activation,
+        size_t out, int64_t columns, int64_t first
+    ):
+        """`apply`, on the addresses of contiguous float32 arrays. `bias` is 0 if there is none."""
+        cdef Array x_view = Array(<char*>x, [rows, 1, 1], [4 * depth, 0, 0], depth, 4)
+        cdef Array out_view = Array(<char*>out, [rows, 1, 1], [4 * columns, 0, 0], columns, 4)
+        self.multiply(x_view, <const float*>bias, activation, view(None), out_view, first)
+
+    cdef multiply(
+        self, Array x_view, const float* bias, Activation activation, Array residual_view,
+        Array out_view, int64_t first
+    ):
         cdef LinearJob job = self.job
-        cdef Array x_view = view(x), residual_view = view(residual), out_view = view(out)
         job.operands.x, job.operands.out = rows_from(&x_view, 0), rows_from(&out_view, 0)
         job.operands.residual = rows_from(&residual_view, 0)
-        job.operands.bias, job.operands.activation = <const float*>view(bias).data, activation
+        job.operands.bias, job.operands.activation = bias, activation
         job.rows = x_view.shape[0]
         if not job.rows:
             return
