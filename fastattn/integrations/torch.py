@@ -13,11 +13,13 @@ from fastattn._core import checks
 from fastattn._core.options import Function, documents
 from fastattn.fused._options import DenseForward, PagedForward, RaggedForward
 from fastattn.integrations import _list_ops, _ops, _tensors
+from fastattn.integrations._accelerate import accelerate
 from fastattn.integrations._dispatch import call, schema_types
 from fastattn.integrations._operator import Arguments
 from fastattn.ragged._sparse import SparseOptions
 
 __all__ = [
+    "accelerate",
     "paged_attention",
     "ragged_attention",
     "restricted_attention",
