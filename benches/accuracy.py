@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benches.embedders import MODEL, corpus
+from benches.embedders import MODEL, corpus, fetch
 from benches.peers import load
 from benches.spec import Array
 
@@ -10,17 +10,32 @@ CHECKPOINTS = (
     MODEL,
     "intfloat/e5-small-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "sentence-transformers/all-mpnet-base-v2",
     "distilbert/distilbert-base-uncased",
     "FacebookAI/roberta-base",
     "FacebookAI/xlm-roberta-base",
     "answerdotai/ModernBERT-base",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+)
+# Scripts that most of the checkpoints saw little of, and spell letter by letter.
+FOREIGN = (
+    "Кошки спят пятнадцать часов в сутки, а собаки лают.",  # noqa: RUF001
+    "я не знаю что сказать " * 9,
+    "Größe, naïve café, 你好世界, مرحبا",
 )
 
 
 def embeddings(name: str, quantize: str | None) -> Array:
-    model = load("fastattn.models").Embedder.from_pretrained(name, quantize=quantize)
-    texts = [*corpus("sentences")[:48], " ".join(corpus("paragraphs")[:8])]
-    return np.asarray(model.encode(texts, normalize=True), np.float64)
+    models = load("fastattn.models")
+    texts = [*corpus("sentences")[:48], " ".join(corpus("paragraphs")[:8]), *FOREIGN]
+    if "Instruct" not in name:
+        rows = models.Embedder(name, quantize=quantize).encode(texts)
+    else:  # Embedder refuses a chat template, so take each text's last token here
+        tokenizer = load("tokenizers").Tokenizer.from_file(fetch(name, "tokenizer.json"))
+        encoder, sequences = models.Encoder(name, quantize=quantize), map(tokenizer.encode, texts)
+        rows = [encoder(tokens.ids, lengths=[len(tokens)])[-1] for tokens in sequences]
+    rows = np.asarray(rows, np.float64)
+    return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True))
 
 
 def main() -> None:

@@ -23,6 +23,8 @@ MODULES = (
     "layers",
     "pipeline",
     "models",
+    "text",
+    "accelerate",
     "integers",
     "service",
     "gpu",

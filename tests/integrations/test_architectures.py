@@ -8,9 +8,15 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from tokenizers import Tokenizer, models, normalizers
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    pipeline,
+)
 
-from fastattn.models import Embedder, Encoder, Reranker
+from fastattn.models import Classifier, Embedder, Encoder, Reranker
 
 from checkpoints import VOCABULARY, edit, tokenizer_for
 
@@ -67,6 +73,10 @@ def test_hidden_states_and_logits(tmp_path, name):
     sequences = [torch.tensor([reranker._tokenizer.encode(*pair).ids]) for pair in pairs]
     expected = torch.cat([model(ids).logits for ids in sequences])
     assert_allclose(reranker.predict(pairs), expected, atol=1e-4 * expected.abs().max())
+
+    results = pipeline("text-classification", str(tmp_path), device="cpu")(TEXTS, top_k=None)
+    expected = [[x["score"] for x in sorted(hits, key=lambda x: x["label"])] for hits in results]
+    assert_allclose(Classifier(tmp_path).predict(TEXTS), expected, atol=1e-4)
 
 
 @every_model
