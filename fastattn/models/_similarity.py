@@ -91,7 +91,14 @@ def _prepared(name: str, rows: Array) -> Array:
 
 
 def _float32(rows: Array) -> Array:
-    return np.ascontiguousarray(rows, FLOAT32)
+    if rows.dtype != np.float16 or not rows.size:
+        return np.ascontiguousarray(rows, FLOAT32)
+    # Sums of one row each, since the kernel widens several times faster than NumPy does.
+    wide = np.empty(rows.shape, FLOAT32)
+    split = _kernels.Split("lengths", np.ones(len(rows), np.int64), True)
+    narrow = checks.stored(rows, FLOAT32)[:, None]
+    _kernels.sequence_sum(split, narrow, None, None, False, None, wide)
+    return wide
 
 
 def _rows(name: str, value: ArrayLike) -> Array:
