@@ -12,6 +12,7 @@ from fastattn._core.quantize import INT8, INT16, Quantize, arithmetic_for
 WIDEST_STRIP = 64  # of packed columns, on any target
 
 _DEEPEST_INT8 = 2**31 // 127**2  # whose dot products still fit int32
+_OUTLIER = 80  # times its row's mean magnitude, as kOutlier in csrc/layers/int8.h
 _INT16_SPAN = 512  # kInt16Span, in csrc/core/rows.h
 _LARGEST_NORM = 32767  # of a span, after rounding
 _SMALLEST_INT16 = 128  # side of a weight whose product repays rounding x, as measured with AVX2
@@ -115,7 +116,13 @@ def _as_int8(weight: Array) -> tuple[Array, Array]:
     scales = np.maximum(weight.max(axis=1), -weight.min(axis=1)) / np.float32(127)
     scales = (np.maximum(scales, np.float32(2**-126)).view(np.uint32) & 0xFFFFFF00).view(FLOAT32)
     levels = _levels_for(weight.shape, INT8)
-    np.rint(weight / scales[:, None], out=levels[:, : weight.shape[1]], casting="unsafe")
+    steps = weight / scales[:, None]
+    # One huge weight rounds the rest of its row to zero, and their sum is lost. There the running
+    # sums are rounded instead, so that each weight takes on the error of those before it.
+    coarse = np.abs(steps).mean(axis=1) < 127 / _OUTLIER
+    sums = np.rint(steps[coarse].cumsum(axis=1, dtype=np.float64))
+    steps[coarse] = np.diff(sums, axis=1, prepend=0).clip(-127, 127)
+    np.rint(steps, out=levels[:, : weight.shape[1]], casting="unsafe")
     return levels, scales
 
 

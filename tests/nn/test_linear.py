@@ -291,6 +291,12 @@ def test_int8_keeps_the_rest_of_a_row_that_has_an_outlier(rng, activation, depth
     assert_same_bits_on_any_team(lambda: layer(x))
 
 
+def test_int8_keeps_the_sum_of_weights_beside_a_huge_one(int8_isa):
+    weight, x = np.full((140, 1001), 0.01, np.float32), np.ones((1, 1001), np.float32)
+    weight[:, 7] = 10
+    np.testing.assert_allclose(loaded(weight, quantize="int8")(x), 20, atol=0.05)
+
+
 @pytest.mark.parametrize("depth", [1, 2, 512, 513, 70_000])
 def test_int16_sums_of_parallel_rows_do_not_overflow(rng, depth):
     signs = rng.choice(np.float32([-1, 1]), (1, depth))
