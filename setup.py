@@ -147,7 +147,8 @@ class BuildKernels(build_ext):
             return make(temp / f"{name}.o", command, [source, *headers], compiler_version, temp)
 
         def compile_target(name: str) -> Path:
-            command = [*without(WRAPPING_FLAGS, compiler), *targets[name], f"-DTARGET={name}"]
+            names = [f"-DBUILD={name}", f"-DTARGET={name.partition('_')[0]}"]
+            command = [*without(WRAPPING_FLAGS, compiler), *targets[name], *names]
             return compile_object(name, CSRC / "target.cpp", command)
 
         def compile_kernels() -> Path:

@@ -106,14 +106,16 @@ def device(request):
         yield from use_isa(request.param)
 
 
+def is_redundant(item):
+    """A GPU has no thread count to vary, and avxvnni has the float tiles of avx2."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if any(params.get(name) == "avxvnni" for name in ("isa", "device")):
+        return not (params.get("quantize") or item.name.startswith(("test_int8", "test_int16")))
+    return "thread_count" in item.name and any(f"[{gpu}" in item.name for gpu in devices.GPUS)
+
+
 def pytest_collection_modifyitems(config, items):
-    """A GPU has no thread count to vary."""
-    items[:] = [
-        item
-        for item in items
-        if "thread_count" not in item.name
-        or not any(f"[{gpu}" in item.name for gpu in devices.GPUS)
-    ]
+    items[:] = [item for item in items if not is_redundant(item)]
 
 
 @pytest.fixture

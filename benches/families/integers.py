@@ -20,7 +20,8 @@ from benches.families.attention import (
     with_torch,
 )
 from benches.peers import load, missing
-from benches.spec import Benchmark, Call, Case, Peer, Row, Target
+from benches.spec import Array, Benchmark, Call, Case, Peer, Row, Target
+from fastattn import _kernels
 
 Width = Literal["int16", "int8"]
 
@@ -39,6 +40,21 @@ def attention(shape: Shape, causal: bool, quantize: Width) -> Case:
         exact=lambda: fastattn.attention(*(x.astype(np.float64) for x in operands), causal=causal),
         plain=with_fastattn(problem),
     )
+
+
+def vnni_over_avx2(shape: Shape) -> Case:
+    call = partial(with_fastattn(dense(shape, causal=False)), quantize="int8")
+
+    def on(isa: str) -> Array:
+        before = fastattn.info()["isa"]
+        _kernels.select_isa(isa)
+        try:
+            return np.asarray(call())
+        finally:
+            _kernels.select_isa(before)
+
+    avx2 = partial(on, "avx2")
+    return Case(partial(on, "avxvnni"), exact=avx2, plain=avx2)
 
 
 def minilm(kind: str) -> Case:
@@ -86,6 +102,10 @@ ROWS: list[Benchmark] = [
     for name, (shape, *ratios) in SHAPES.items()
     for width, ratio in zip(WIDTHS, ratios, strict=True)
 ]
+if "avxvnni" in fastattn.info()["available_isas"]:
+    bert = SHAPES["bert"][0]
+    about = f"{bert}, int8, on avxvnni against avx2"
+    ROWS.append(Row("bert-avxvnni", about, partial(vnni_over_avx2, bert), Target(gain=1.6)))
 if not missing(embedders.OURS.packages):
     ROWS += [
         Row(

@@ -24,11 +24,19 @@ inline bool has_avx512() {
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
+inline bool has_avx_vnni() {
+  unsigned last, eax, ebx, ecx, edx;
+  return has_avx2() && __get_cpuid_count(7, 0, &last, &ebx, &ecx, &edx) && last >= 1 &&
+         __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 4);
+}
+
+inline bool has_evex_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+
 inline bool has_vnni() {
 #if defined(FASTATTN_EMULATE_VNNI)
   return true;
 #endif
-  return __builtin_cpu_supports("avx512vnni");
+  return has_evex_vnni();
 }
 #elif defined(__aarch64__)
 inline bool has_dot_products() {
@@ -59,9 +67,11 @@ inline const Candidate* candidates() {
   return all;
 }
 
-// Null for an integer arithmetic that would be no faster than float32 on this CPU.
+// Null for an integer arithmetic that would be no faster than float32 on this CPU. A target with no
+// float tiles has those of the one before it.
 inline const Tiles* find_tiles(const Candidate* chosen, Arithmetic arithmetic) {
   const bool is_float = arithmetic == kFloat32 || arithmetic == kFloat64;
+  while (is_float && !chosen->target->tiles[arithmetic].itemsize) --chosen;
   const Tiles* tiles = &chosen->target->tiles[arithmetic];
   return tiles->itemsize && (is_float || chosen->runs_integers) ? tiles : nullptr;
 }

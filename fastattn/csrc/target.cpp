@@ -1,4 +1,5 @@
-// Every tile, for one target. Compiled once for each, with TARGET set to its name in targets.def.
+// Every tile, for one target. Compiled once for each line of targets.def, with BUILD set to the
+// line's name, and TARGET to that name without its suffix.
 
 #define QUOTED(text) #text
 // clang-format off
@@ -8,6 +9,9 @@
 // The target's vector operations are included first, since the tiles are written in them.
 #include "target.h"
 
+#include "simd/peak.h"
+
+#if !defined(FASTATTN_ONLY_INTEGERS)
 #include "attention/backward.h"
 #include "attention/decode.h"
 #include "attention/single_block.h"
@@ -21,8 +25,7 @@
 #include "sequence/products.h"
 #include "sequence/short.h"
 #include "sequence/sums.h"
-#include "simd/peak.h"
-
+#endif
 #if defined(FASTATTN_HAS_INT16)
 #include "attention/integers.h"
 #include "layers/int16.h"
@@ -34,6 +37,7 @@
 namespace fastattn {
 namespace {
 
+#if !defined(FASTATTN_ONLY_INTEGERS)
 template <class T, class Op>
 constexpr SequenceTiles sequence_tiles(
     decltype(SequenceTiles::whole) whole = whole_sequences<T, Op>) {
@@ -73,19 +77,23 @@ constexpr Tiles float_tiles(LinearTiles linear = {}, decltype(layer_norm)* norm 
       {norm, find_angles<T>, rotate<T>},
   };
 }
+#endif
 
 constexpr Target make_target() {
   Target target{};
+#if !defined(FASTATTN_ONLY_INTEGERS)
   target.tiles[kFloat32] = float_tiles<float>({kStripWidth, linear_strip<FloatWords>}, layer_norm);
   target.tiles[kFloat64] = float_tiles<double>();
+#endif
 #if defined(FASTATTN_HAS_INT16)
   target.tiles[kInt16].itemsize = sizeof(float);
-  target.tiles[kInt16].linear = {kStripWidth, linear_strip<Int16Words>, quantize_int16};
+  target.tiles[kInt16].linear = {kStripWidth, linear_strip<Int16Words>, quantize_int16,
+                                 sizeof(Int16Words::Factor)};
   target.tiles[kInt16].attention.panel = integer_panel<Int16Levels>();
 #endif
 #if defined(FASTATTN_HAS_INT8)
   target.tiles[kInt8].itemsize = sizeof(float);
-  target.tiles[kInt8].linear = {kStripWidth, linear_strip<Int8Words>, quantize_int8};
+  target.tiles[kInt8].linear = {kStripWidth, linear_strip<Int8Words>, quantize_int8, sizeof(Quad)};
   target.tiles[kInt8].attention = target.tiles[kInt16].attention;
 #endif
 #if defined(FASTATTN_HAS_UINT8)
@@ -99,6 +107,6 @@ constexpr Target make_target() {
 
 #define JOINED(name, suffix) name##suffix
 #define TABLE_OF(name) JOINED(name, _target)
-const Target TABLE_OF(TARGET) = make_target();
+const Target TABLE_OF(BUILD) = make_target();
 
 }  // namespace fastattn

@@ -62,7 +62,7 @@ def test_integers_are_used_where_the_target_has_them(isa, quantize):
     got = error(*gaussian(), quantize)
     assert (got > 1e-5) == computes_in("int16")
     assert (got > BOUNDS["int16"]) == (
-        quantize == "int8" and isa == "avx512" and computes_in("int8")
+        quantize == "int8" and isa in ("avxvnni", "avx512") and computes_in("int8")
     )
 
 

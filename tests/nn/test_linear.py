@@ -253,6 +253,16 @@ def test_int8_is_exact_where_16_bit_sums_would_saturate(rng, depth):
     assert_same_bits(loaded(weight, quantize="int8")(x), (x @ weight.T).astype("f"))
 
 
+@pytest.mark.parametrize("depth", [1, 6, 29, 56, 60, 64, 1031])
+def test_int8_sums_are_those_of_the_levels(rng, depth):
+    if not computes_in("int8"):
+        pytest.skip("needs AVX2, or AVX-512 with VNNI")
+    weight, x = (rng.integers(-127, 128, (rows, depth + 2)).astype("f") for rows in (35, 23))
+    weight[:, 0], x[:, :2] = 127, (127, -127)  # so that each row's levels are its values
+    x += 300  # less its offset, which the padding of the last word must not count
+    assert_same_bits(loaded(weight, quantize="int8")(x), (x.astype("d") @ weight.T).astype("f"))
+
+
 @pytest.mark.parametrize("quantize", BOUNDS)
 def test_constant_and_non_finite_rows(rng, quantize):
     layer = random_linear(rng, 37, 20, quantize=quantize)

@@ -2,16 +2,20 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fastattn
+import fastattn.nn
 
 from fresh_process import run_python
+from support import assert_same_bits, normal
 
 
 def test_info():
@@ -20,6 +24,38 @@ def test_info():
     assert info["isa"] in info["available_isas"]
     assert info["threads"] == fastattn.get_num_threads()
     assert isinstance(info["openmp"], bool)
+
+
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs Linux on x86-64"
+)
+def test_the_targets_are_those_of_the_flags_that_linux_lists():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    avx512 = {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= flags
+    runs = {
+        "baseline": True,
+        "avx2": {"avx2", "fma", "f16c"} <= flags,
+        "avxvnni": "avx_vnni" in flags or (avx512 and "avx512_vnni" in flags),
+        "avx512": avx512,
+    }
+    assert fastattn.info()["available_isas"] == [name for name in runs if runs[name]]
+
+
+@pytest.mark.skipif("avxvnni" not in fastattn.info()["available_isas"], reason="needs AVX-VNNI")
+def test_avxvnni_has_the_bits_of_avx2_except_in_int8_attention():
+    x = normal(np.random.default_rng(0), (300, 130))
+    x[::7, 5] = 300  # an outlier
+    before, results = fastattn.info()["isa"], []
+    try:
+        for name in ("avx2", "avxvnni"):
+            fastattn._kernels.select_isa(name)
+            assert fastattn.info()["isa"] == name
+            maps = [fastattn.nn.Linear.from_weights(x, quantize=q) for q in (None, "int16", "int8")]
+            attended = [fastattn.attention(*[x[None]] * 3, quantize=q) for q in (None, "int16")]
+            results.append((*(linear(x) for linear in maps), *attended))
+    finally:
+        fastattn._kernels.select_isa(before)
+    assert_same_bits(*results)
 
 
 def test_import_applies_the_environment():
@@ -49,17 +85,28 @@ def test_unavailable_target_is_a_clear_error(name):
     assert ", ".join(available) in message
 
 
-@pytest.mark.skipif(
-    platform.machine() != "x86_64", reason="only x86-64 compiles targets with their own flags"
-)
-@pytest.mark.parametrize("target", ["avx2", "avx512"])
-def test_vector_code_cannot_reach_a_baseline_caller(target):
-    # Linking hides which symbols were weak, so read the object files.
+def inspected(build, tool, *options):
+    """What a tool says of an object file. Linking would hide whose code is whose."""
+    if platform.machine() != "x86_64":
+        pytest.skip("only x86-64 compiles targets with their own flags")
     root = Path(fastattn.__file__).parents[1]
-    objects = list(root.glob(f"build/temp.*{sys.implementation.cache_tag}/{target}.o"))
-    if not objects or not shutil.which("nm"):
-        pytest.skip("needs nm and the object files that `make build` leaves")
-    listing = subprocess.check_output(["nm", "-C", "--defined-only", objects[0]], text=True)
+    objects = list(root.glob(f"build/temp.*{sys.implementation.cache_tag}/{build}.o"))
+    if not objects or not shutil.which(tool):
+        pytest.skip(f"needs {tool} and the object files that `make build` leaves")
+    return subprocess.check_output([tool, *options, objects[0]], text=True)
+
+
+def test_the_two_builds_of_avxvnni_differ_in_their_encoding_alone():
+    vex, evex = (inspected(name, "objdump", "-dw") for name in ("avxvnni", "avxvnni_evex"))
+    assert not re.search(r":\t62 ", vex)  # the first byte of every EVEX instruction
+    products = re.findall(r":\tc4 .*(vpdp.*)", vex)
+    assert {text.split()[0] for text in products} == {"vpdpbusd", "vpdpwssd"}
+    assert products == re.findall(r":\t62 .*(vpdp.*)", evex)
+
+
+@pytest.mark.parametrize("build", ["avx2", "avxvnni", "avxvnni_evex", "avx512"])
+def test_vector_code_cannot_reach_a_baseline_caller(build):
+    listing = inspected(build, "nm", "-C", "--defined-only")
     symbols = [line.split(maxsplit=2)[1:] for line in listing.splitlines()]
     assert symbols
     assert [name for kind, name in symbols if kind == "W"] == []

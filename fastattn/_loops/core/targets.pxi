@@ -11,6 +11,11 @@ from fastattn._loops.target cimport Candidate, Tiles, candidates, find_tiles
 cdef const Candidate* chosen
 
 
+cdef str name_of(const Candidate* candidate):
+    """Every build of a target has the same."""
+    return candidate.name.decode().partition("_")[0]
+
+
 def available_isas():
     """The targets that this CPU can run, from slowest to fastest."""
     return list(runnable_targets())
@@ -23,7 +28,7 @@ cdef dict runnable_targets():
     places = {}
     while registry[i].name:
         if registry[i].runs_floats:
-            places[registry[i].name.decode()] = i
+            places[name_of(registry + i)] = i
         i += 1
     return places
 
@@ -36,7 +41,7 @@ def select_isa(str name):
 
 
 def current_isa():
-    return chosen.name.decode()
+    return name_of(chosen)
 
 
 cdef const Tiles* tiles_for(dtype) except NULL:

@@ -76,7 +76,7 @@ cdef void gather_fine_rows(LinearOperands* operands, int64_t rows) noexcept nogi
 cdef object quantize(LinearJob* job, Array x, bint has_fine_rows):
     """Point the job at x as integers, and return the memory that holds them."""
     cdef LinearOperands* operands = &job.operands
-    cdef int64_t rows = job.rows, pitch = aligned(4 * operands.depth)
+    cdef int64_t rows = job.rows, pitch = aligned(job.tiles.factor_bytes * (operands.depth + 1))
     cdef int64_t word_bytes = (1 + has_fine_rows) * rows * pitch
     memory = temporary_bytes(word_bytes + rows * 2 * sizeof(float) + (rows + 1) * sizeof(int64_t))
     job.unquantized, operands.x = x, Rows(view(memory).data, pitch)

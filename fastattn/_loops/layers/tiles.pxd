@@ -38,7 +38,7 @@ cdef extern from "layers/tiles.h" namespace "fastattn" nogil:
         int64_t* fine_before
 
     cppclass LinearTiles:
-        int64_t strip_width
+        int64_t strip_width, factor_bytes
         void strip(LinearOperands, int64_t, int64_t, int64_t, char*) const
         void quantize(LinearOperands, int64_t, Rows, int64_t, int64_t) const
 

@@ -10,13 +10,14 @@ namespace {
 // Each pass is one span, whose sum fits int32, and the passes are added as floats.
 struct Int16Words {
   using Word = int32_t;
+  using Factor = int32_t;
   using Sum = float;
   static constexpr int kRows = kFloatLinearRows;
 
   FASTATTN_INLINE explicit Int16Words(const Strip&) {}
 
   static FASTATTN_INLINE int64_t pass(int64_t) { return kInt16Span / 2; }
-  static FASTATTN_INLINE I32 add(I32 x, I32 w, I32 sum) { return dot_pairs(x, w, sum); }
+  static FASTATTN_INLINE I32 add(Factor x, I32 w, I32 sum) { return dot_pairs(splat(x), w, sum); }
 
   template <class Lanes>
   FASTATTN_INLINE F32 value(const LinearOperands& op, F32 sum, int64_t row, int64_t channel,

@@ -22,6 +22,7 @@ struct Strip {
 // How an arithmetic multiplies words, and turns their sums into floats. See also int16.h, int8.h.
 struct FloatWords {
   using Word = float;
+  using Factor = float;  // a word of x, as it is stored
   using Sum = float;
   static constexpr int kRows = kFloatLinearRows;
 
@@ -30,7 +31,7 @@ struct FloatWords {
   static FASTATTN_INLINE int64_t pass(int64_t depth) {
     return ceil_div(depth, ceil_div(depth, kDeepestPass));
   }
-  static FASTATTN_INLINE F32 add(F32 x, F32 w, F32 sum) { return fma(x, w, sum); }
+  static FASTATTN_INLINE F32 add(Factor x, F32 w, F32 sum) { return fma(splat(x), w, sum); }
 
   // A sum as a float. The integers are the row, the first channel, and its index within the strip.
   template <class Lanes>
@@ -43,8 +44,8 @@ struct FloatWords {
 // sums (+)= x w, for a register tile of kRows rows. Meanwhile it prefetches from `ahead`, moving
 // on by `pace` bytes for each vector that it reads.
 template <class Words, int kRows, class Word = typename Words::Word,
-          class Sum = typename Words::Sum>
-__attribute__((noinline)) void linear_tile(const Word* x, int64_t x_pitch, const Word* w,
+          class Factor = typename Words::Factor, class Sum = typename Words::Sum>
+__attribute__((noinline)) void linear_tile(const Factor* x, int64_t x_pitch, const Word* w,
                                            int64_t depth, bool accumulate, Sum* sums,
                                            uintptr_t ahead, int64_t pace) {
   Vec<Word> tile[kRows][kStripVectors] = {};
@@ -58,10 +59,9 @@ __attribute__((noinline)) void linear_tile(const Word* x, int64_t x_pitch, const
     if (kRows > 2) prefetch(reinterpret_cast<void*>(ahead), 0, sizeof(weights));
     FASTATTN_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      const Vec<Word> factor = splat(x[i * x_pitch + k]);
       FASTATTN_UNROLL
       for (int v = 0; v < kStripVectors; ++v)
-        tile[i][v] = Words::add(factor, weights[v], tile[i][v]);
+        tile[i][v] = Words::add(x[i * x_pitch + k], weights[v], tile[i][v]);
     }
   }
   FASTATTN_UNROLL
@@ -108,6 +108,7 @@ template <class Words>
 void linear_strip(const LinearOperands& op, int64_t strip, int64_t begin, int64_t end,
                   char* scratch) {
   using Word = typename Words::Word;
+  using Factor = typename Words::Factor;
   using Sum = typename Words::Sum;
   const Words words({op, strip, begin, end, scratch + (end - begin) * sizeof(Sum[kStripWidth])});
   const int64_t tiles = ceil_div(end - begin, Words::kRows);
@@ -130,8 +131,8 @@ void linear_strip(const LinearOperands& op, int64_t strip, int64_t begin, int64_
         if (op.residual.data) prefetch(row<char>(op.residual, r), strip * out_bytes, out_bytes);
       }
       with_constant<Words::kRows>(rows, [&](auto height) FASTATTN_LAMBDA {
-        linear_tile<Words, decltype(height)::value>(row<Word>(op.x, i) + k, pitch<Word>(op.x), w,
-                                                    depth, k > 0, sums, ahead, pace);
+        linear_tile<Words, decltype(height)::value>(row<Factor>(op.x, i) + k, pitch<Factor>(op.x),
+                                                    w, depth, k > 0, sums, ahead, pace);
       });
       if (is_last) finish_rows(op, words, strip, i, rows, sums);
       if (tile * pace < kVectorBytes - pace) ahead += depth * kStripVectors * pace;

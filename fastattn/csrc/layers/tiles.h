@@ -55,10 +55,11 @@ struct LinearTiles {
   int64_t strip_width;
   // Rows begin..end of one strip. `scratch` has 2 * strip_width words for each.
   void (*strip)(const LinearOperands&, int64_t strip, int64_t begin, int64_t end, char* scratch);
-  // Rounds rows begin..end into the operands' `x`, whose rows have room for a whole vector more.
-  // int8 leaves row i's fine words at row i, and whether it has any in fine_before[i + 1]. Null for
-  // floats.
+  // Rounds rows begin..end into the operands' `x`, whose rows are aligned, with `factor_bytes` for
+  // each word and for one more. int8 leaves row i's fine words at row i, and whether it has any in
+  // fine_before[i + 1]. Null for floats.
   void (*quantize)(const LinearOperands&, int64_t dim, Rows x, int64_t begin, int64_t end);
+  int64_t factor_bytes;
 };
 
 // A table of angles has their cosines, and then their sines.

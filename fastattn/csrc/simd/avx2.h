@@ -13,8 +13,7 @@ constexpr int kVectorBytes = 32;
 constexpr int kProductRows = 6;
 constexpr int kFloatDecodeRows = 4, kDoubleDecodeRows = 4, kDecodeVectors = 2;
 constexpr int kBandVectors = 2;
-constexpr int kStripVectors = 2, kFloatLinearRows = 6, kInt8LinearRows = 4;
-constexpr int kLeastRoundedRows = 128, kLeastRoundedKeys = 160, kLeastRoundedDim = 64;
+constexpr int kStripVectors = 2, kFloatLinearRows = 6;
 }  // namespace fastattn
 
 #include "simd/types.h"
@@ -70,31 +69,36 @@ FASTATTN_INLINE F32 from_bfloat16(Halves h) {
 FASTATTN_INLINE F32 from_float16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
 FASTATTN_INLINE Halves to_float16(F32 x) { return Halves(_mm256_cvtps_ph(x, 0)); }
 
+FASTATTN_INLINE I32 make_pairs(I32 low, I32 high) {
+  return I32(_mm256_blend_epi16(__m256i(low), _mm256_slli_epi32(__m256i(high), 16), 0xaa));
+}
+
+#if !defined(FASTATTN_HAS_UINT8)  // avxvnni.h has products of its own
+#define FASTATTN_SPLITS_SIGNS
+
+constexpr int kInt8LinearRows = 5;
+constexpr int kLeastRoundedRows = 128, kLeastRoundedKeys = 160, kLeastRoundedDim = 64;
+constexpr int kByteOffset = 0;
+
 // The addition is in assembly because GCC otherwise adds into the product, and copies that back.
 FASTATTN_INLINE I32 dot_pairs(I32 a, I32 b, I32 sum) {
   __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(__m256i(a), __m256i(b))));
   return sum;
 }
 
-constexpr int kByteOffset = 0;
-
-// maddubs adds two products in 16 bits, with saturation. Moving a's sign to w keeps the unsigned
-// factor under 128, and 2 * 127 * 127 fits.
+// maddubs adds two products in 16 bits, with saturation. 2 * 127 * 128 fits.
 FASTATTN_INLINE I32 dot_bytes(I32 a, I32 w, I32 sum) {
-  const __m256i pairs =
-      _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(a)), _mm256_sign_epi8(__m256i(w), __m256i(a)));
-  return dot_pairs(I32(pairs), I32(_mm256_set1_epi16(1)), sum);
+  const I32 pairs = I32(_mm256_maddubs_epi16(__m256i(a), __m256i(w)));
+  return dot_pairs(pairs, I32(_mm256_set1_epi16(1)), sum);
 }
 
-FASTATTN_INLINE void store_bytes(char* to, I32 v) {
-  const I32 halves = I32(_mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi32(0x0c080400)));
-  const int32_t words[] = {halves[0], halves[4]};
-  __builtin_memcpy(to, words, sizeof(words));
+FASTATTN_INLINE void store_split(char* to, I32 v) {
+  const __m256i both = __m256i(make_pairs(I32(_mm256_abs_epi32(__m256i(v))), v < 0));
+  const __m256i bytes = _mm256_shuffle_epi8(both, _mm256_set1_epi64x(0x0e0a06020c080400));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                   _mm256_castsi256_si128(_mm256_permute4x64_epi64(bytes, 0b1000)));
 }
-
-FASTATTN_INLINE I32 make_pairs(I32 low, I32 high) {
-  return I32(_mm256_blend_epi16(__m256i(low), _mm256_slli_epi32(__m256i(high), 16), 0xaa));
-}
+#endif
 
 }  // namespace
 }  // namespace fastattn

@@ -24,8 +24,14 @@
 //                       lie in -127..127, so no intermediate sum can saturate
 //   kByteOffset         what dot_bytes needs added to each byte of a
 //   store_bytes(to, v)  stores the low byte of each lane
-// If it has both, and dot_bytes takes any unsigned byte as `a`, it defines FASTATTN_HAS_UINT8 and:
+// If dot_bytes takes only 0..127 as `a`, it defines FASTATTN_SPLITS_SIGNS and, for store_bytes:
+//   store_split(to, v)  stores four lanes' magnitudes as bytes, then -1 or 0 for their signs, and
+//                       so on
+// If it has both widths, and dot_bytes takes any unsigned byte as `a`, it defines
+// FASTATTN_HAS_UINT8 and:
 //   make_quads(a, b, c, d)  joins the low bytes of each lane, with a's lowest
+// A target that defines FASTATTN_ONLY_INTEGERS has the float tiles of the one before it in the
+// registry.
 #pragma once
 
 #if defined(__x86_64__)
