@@ -36,6 +36,13 @@ class NormSettings(Module):
     layer_norm_eps: float = 1e-5
     norm_first: bool = True
 
+    if not TYPE_CHECKING:  # which would then accept any attribute
+
+        def __setattr__(self, name, value):
+            if name in self.__dataclass_fields__ and name in vars(self):
+                raise AttributeError(f"{name} is fixed when a layer is built; build another")
+            super().__setattr__(name, value)
+
 
 @differs_from_torch("hidden_act", "norm_first")
 @dataclass(eq=False, repr=False)

@@ -392,3 +392,9 @@ def test_a_later_format_is_refused():
     layer = nn.LayerNorm(3)
     with pytest.raises(ValueError, match="later release"):
         layer.__setstate__(layer.__getstate__() | {"format": 2})
+
+
+def test_a_setting_that_could_have_no_effect_cannot_be_assigned():
+    for layer in nn.TransformerEncoderLayer(4, 6, 2), nn.Transformer(4, 6, decoder_layers=1):
+        with pytest.raises(AttributeError, match="norm_first is fixed"):
+            layer.norm_first = False
