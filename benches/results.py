@@ -67,6 +67,22 @@ class Scaling:
 
 
 @dataclass(frozen=True)
+class Projection:
+    row: str
+    cores: int
+    alone: float
+    ceiling: float  # on the speed-up
+    serial: float  # the share of the time that stays on one thread
+    shared_runs: int
+    runs: int
+    target: float | None
+
+    @property
+    def met(self) -> bool | None:
+        return None if self.target is None else self.ceiling >= self.target
+
+
+@dataclass(frozen=True)
 class Reading:
     row: str
     threads: int

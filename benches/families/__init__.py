@@ -27,6 +27,7 @@ MODULES = (
     "accelerate",
     "integers",
     "service",
+    "cores",
     "gpu",
 )
 

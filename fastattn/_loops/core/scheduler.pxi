@@ -1,5 +1,8 @@
 # Running an operator: on which threads, with what scratch memory, and for how long at a time.
 
+import numpy
+
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport (
     NOWAIT_LOCK, WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_release_lock,
@@ -56,6 +59,30 @@ cdef void run_slice(Team* team, bint is_long) noexcept nogil:
     PyThread_release_lock(team_lock)
 
 
+cdef struct TimedJob:
+    Task do
+    const void* job
+    int64_t* times  # when the first task began, and then when each one ended
+
+
+cdef void timed_task(const void* given, int64_t task, char* scratch) noexcept nogil:
+    cdef const TimedJob* timed = <const TimedJob*>given
+    if task == 0:
+        timed.times[0] = wall_time()
+    timed.do(timed.job, task, scratch)
+    timed.times[task + 1] = wall_time()
+
+
+cdef int log_tasks(Team* team, TimedJob* timed) except -1:
+    """Note the team's size, and have the caller do its tasks alone, in order, against the clock."""
+    times = PyBytes_FromStringAndSize(NULL, (team.tasks + 1) * sizeof(int64_t))
+    task_log.append((team.threads, times))
+    timed[0] = TimedJob(team.do, team.job, <int64_t*>PyBytes_AS_STRING(times))
+    timed.times[0] = wall_time()
+    team.do, team.job, team.threads = timed_task, timed, 1
+    return 0
+
+
 cdef int run(Task do, const void* job, int64_t tasks, double work, int64_t scratch_bytes) except -1:
     """Do every task, without the GIL, giving each thread aligned scratch of its own.
 
@@ -64,12 +91,13 @@ cdef int run(Task do, const void* job, int64_t tasks, double work, int64_t scrat
     may raise, call or fork.
     """
     cdef Team team
+    cdef TimedJob timed
     cdef double worthwhile = NEW_THREAD_WORK * thread_count if pool_is_stale else PARALLEL_WORK
     team.do, team.job, team.tasks = do, job, tasks
     team.pitch = kAlignment + aligned(scratch_bytes + PREFETCH_GAP)
     team.threads = thread_count if kHasOpenmp and tasks > 1 and work >= worthwhile else 1
     if task_log is not None:
-        task_log.append(tasks)
+        log_tasks(&team, &timed)
     cdef int64_t size = team.threads * team.pitch
     cdef char* memory = <char*>malloc(size + kAlignment)
     if not memory:
@@ -106,15 +134,28 @@ def last_team_size():
     return latest_team_size
 
 
-def count_tasks(call):
-    """For tests: the number of tasks in each of a call's runs."""
+def time_tasks(call):
+    """Make a call on one thread, but cut up as for all, and return a (threads, times) for each run.
+
+    `threads` would have shared it. `times` are when its first task began and when each one ended,
+    in nanoseconds from the start of the call. A last run, with no tasks, marks the call's end.
+    """
     global task_log
     task_log = log = []
+    cdef int64_t start = wall_time(), end
     try:
         call()
+        end = wall_time()
     finally:
         task_log = None
-    return log
+    runs = [(threads, numpy.frombuffer(times, numpy.int64) - start) for threads, times in log]
+    return [*runs, (1, numpy.array([end - start]))]
+
+
+def count_tasks(call):
+    """For tests: the number of tasks in each of a call's runs."""
+    runs = time_tasks(call)
+    return [len(times) - 1 for _, times in runs[:len(runs) - 1]]
 
 
 def rests_after(gains, int64_t threads):

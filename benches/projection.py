@@ -1,0 +1,74 @@
+"""A ceiling on the speed-up with more cores than the machine has.
+
+One thread does a call's tasks, cut as they would be for the larger team, and times each of them and
+the gaps between runs. The tasks are then dealt to imaginary workers, which never wait for memory,
+to be woken, or at a barrier.
+"""
+
+import heapq
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from benches.peers import use_threads
+from benches.results import Projection
+from benches.spec import Array, Call, Row
+from fastattn import _kernels
+
+FEWEST_RECORDINGS = 3  # the first one warms the caches
+
+
+@dataclass
+class Run:
+    """One use of the scheduler. Times are in seconds, and the best of all recordings."""
+
+    threads: int
+    times: Array  # the gap since the previous run, and then each task
+
+
+def record(call: Call, threads: int, earlier: Sequence[Run] = ()) -> list[Run]:
+    use_threads(threads)
+    runs, end = [], 0
+    for team, marks in _kernels.time_tasks(call):
+        runs.append(Run(team, np.diff(marks, prepend=end) / 1e9))
+        end = marks[-1]
+    # A call that builds something on first use has other runs from then on.
+    if [len(run.times) for run in runs] == [len(run.times) for run in earlier]:
+        for run, before in zip(runs, earlier, strict=True):
+            run.times = np.minimum(run.times, before.times)
+    return runs
+
+
+def team_time(tasks: Sequence[float], threads: int) -> float:
+    """As in _loops/core/team.pxd: a worker does its own range, then helps with those after it."""
+    starts = [owner * len(tasks) // threads for owner in range(threads + 1)]
+    ranges = [deque(tasks[starts[owner] : starts[owner + 1]]) for owner in range(threads)]
+    workers = [(0.0, owner) for owner in range(threads)]  # when each is free, and where it looks
+    for _ in tasks:
+        free, owner = workers[0]
+        while not ranges[owner]:
+            owner = (owner + 1) % threads
+        heapq.heapreplace(workers, (free + ranges[owner].popleft(), owner))
+    return max(workers)[0]
+
+
+def project(row: Row, cores: int, seconds: float, target: float | None) -> Projection:
+    call, deadline = row.build().ours, time.perf_counter() + seconds
+    whole: list[Run] = []
+    cut: list[Run] = []
+    recordings = 0
+    while recordings < FEWEST_RECORDINGS or time.perf_counter() < deadline:
+        whole, cut = record(call, 1, whole), record(call, cores, cut)
+        recordings += 1
+    alone, total = (sum(float(run.times.sum()) for run in runs) for runs in (whole, cut))
+    shared = [run for run in cut if run.threads > 1]
+    serial = total - sum(float(run.times[1:].sum()) for run in shared)
+    together = serial + sum(team_time(run.times[1:].tolist(), cores) for run in shared)
+    # Finer cuts may add work, which must not count as a gain.
+    alone = min(alone, total)
+    return Projection(
+        row.name, cores, alone, alone / together, serial / total, len(shared), len(cut) - 1, target
+    )
