@@ -16,9 +16,10 @@ import numpy as np
 from benches.peers import use_threads
 from benches.results import Projection
 from benches.spec import Array, Call, Row
+from benches.timing import TURN
 from fastattn import _kernels
 
-FEWEST_RECORDINGS = 3  # the first one warms the caches
+FEWEST_TURNS = 3
 
 
 @dataclass
@@ -30,15 +31,21 @@ class Run:
 
 
 def record(call: Call, threads: int, earlier: Sequence[Run] = ()) -> list[Run]:
+    """Take a turn of calls, back to back so that the caches are as a busy program has them."""
     use_threads(threads)
-    runs, end = [], 0
-    for team, marks in _kernels.time_tasks(call):
-        runs.append(Run(team, np.diff(marks, prepend=end) / 1e9))
-        end = marks[-1]
-    # A call that builds something on first use has other runs from then on.
-    if [len(run.times) for run in runs] == [len(run.times) for run in earlier]:
-        for run, before in zip(runs, earlier, strict=True):
-            run.times = np.minimum(run.times, before.times)
+    deadline = time.perf_counter() + TURN
+    logs = [_kernels.time_tasks(call)]
+    while time.perf_counter() < deadline:
+        logs.append(_kernels.time_tasks(call))
+    for log in logs:
+        ends = [0, *(marks[-1] for _, marks in log)]
+        runs = [Run(n, np.diff(marks, prepend=ends[i]) / 1e9) for i, (n, marks) in enumerate(log)]
+        # A call that builds something on first use has other runs from then on.
+        if [len(run.times) for run in runs] == [len(run.times) for run in earlier]:
+            for run, before in zip(runs, earlier, strict=True):
+                run.threads = max(run.threads, before.threads)
+                run.times = np.minimum(run.times, before.times)
+        earlier = runs
     return runs
 
 
@@ -59,10 +66,10 @@ def project(row: Row, cores: int, seconds: float, target: float | None) -> Proje
     call, deadline = row.build().ours, time.perf_counter() + seconds
     whole: list[Run] = []
     cut: list[Run] = []
-    recordings = 0
-    while recordings < FEWEST_RECORDINGS or time.perf_counter() < deadline:
+    turns = 0
+    while turns < FEWEST_TURNS or time.perf_counter() < deadline:
         whole, cut = record(call, 1, whole), record(call, cores, cut)
-        recordings += 1
+        turns += 1
     alone, total = (sum(float(run.times.sum()) for run in runs) for runs in (whole, cut))
     shared = [run for run in cut if run.threads > 1]
     serial = total - sum(float(run.times[1:].sum()) for run in shared)

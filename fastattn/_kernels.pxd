@@ -20,6 +20,6 @@ cdef class Split:
 
     @staticmethod
     cdef Split adopt(offsets)
-    cdef bint measure(self, const int64_t* offsets, int64_t count) noexcept
+    cdef bint measure(self, int64_t* offsets, int64_t count, const int64_t* source) except -1
     cdef int64_t length(self, int64_t i) noexcept
     cdef str describe_fall(self, str name, bint are_lengths)

@@ -8,10 +8,10 @@ from fastattn._blocks.linear import WIDEST_STRIP, Linear
 from fastattn._blocks.rowwise import Norm, Rope
 from fastattn._core.checks import FLOAT32, Array
 from fastattn._core.options import Options
-from fastattn._kernels import Split, new_rows
+from fastattn._kernels import AttentionProblem, Split, attention_forward, new_rows
 from fastattn.cache import KVCache
 from fastattn.fused._operands import Operands, PackedOperands
-from fastattn.fused._passes import forward_into
+from fastattn.fused._passes import _problem, forward_into
 
 
 class Heads:
@@ -72,12 +72,17 @@ class Workspace:
         self.k, self.v = self.kv.reshape(-1, 2, heads.kv_count, heads.size).swapaxes(0, 1)
         if padded is None:
             self._packed = PackedOperands(self.q, self.k, self.v, queries=queries, keys=self.keys)
+            self._packed_out = self._packed.by_head(self.out)
+            self._bound: tuple[Options, AttentionProblem] | None = None
 
     def attend(self, options: Options) -> None:
         """Fill `out`, and set `present` to all the keys and values that were attended to."""
         if self._padded is None:
             self.present = self.k, self.v
-            forward_into(self._packed, options, self.out)
+            # Binding takes as long as a short text's attention, so layers that are alike share it.
+            if self._bound is None or not _are_identical(options, self._bound[0]):
+                self._bound = options, _problem(self._packed, options)[0]
+            attention_forward(self._bound[1], self._packed_out, None)
             return
         batch, (queries, keys) = self.queries.count, self._padded
         q_shape, k_shape = (batch, queries, *self.q.shape[1:]), (batch, keys, *self.k.shape[1:])
@@ -89,6 +94,10 @@ class Workspace:
             k, v = self.cache.keys, self.cache.values
         self.present = k, v  # (batch, heads, length, size)
         forward_into(Operands(q, k, v), options, out)
+
+
+def _are_identical(a: Options, b: Options) -> bool:
+    return a.keys() == b.keys() and all(a[name] is b[name] for name in a)
 
 
 @dataclass

@@ -25,7 +25,7 @@ def check_index(rows: int, index: object, count: object) -> tuple[Array, int]:
     """The index, and the number of sequences: `count`, or by default the largest index plus one."""
     array = checks.integers("index", index)
     checks.expect_shape("index", array, (rows,), "one for each row")
-    needed = int(array.view(np.uint64).max()) + 1 if rows else 0
+    needed = _kernels.largest_unsigned(array) + 1 if rows else 0
     if needed > 2**63:
         raise ValueError(f"index must not be negative, got {array.min()} at row {array.argmin()}")
     sequences = needed if count is None else checks.integer("count", count, 0)
@@ -46,7 +46,10 @@ class Grouping:
         rows = len(index)
         if count > max(4 * rows, 1 << _DIGIT_BITS) and not keeps_empty:
             index, count = _without_gaps(index, count)
-        parts = max(min(_kernels.get_num_threads(), rows // (count + 1024)), 1)
+        # A thread passes over rows / parts rows, and parts * count / threads cursors at half the
+        # cost each. This many parts make the sum least.
+        threads = _kernels.get_num_threads()
+        parts = max(min(math.isqrt(2 * rows * threads // (count + 1024)), threads), 1)
         self._places = _kernels.temporary((rows,), INT64)
         self.split = _kernels.sort_by_index(index, count, parts, self._places)
 

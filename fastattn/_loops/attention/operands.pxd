@@ -40,6 +40,7 @@ cdef struct Entry:
     int64_t tasks
     int64_t parts
     int64_t slices
+    int64_t hands  # the threads that share a key head
     int64_t items_per_task
     int64_t partial_bytes
     char* partials

@@ -23,6 +23,7 @@ from fastattn._loops.attention.work_items cimport forward_state_bytes, partial_b
 from fastattn._loops.attention.workspace cimport workspace_bytes
 from fastattn._loops.core.arrays cimport Array, rows_from, storage_of, view
 from fastattn._loops.core.integers cimport ceil_div
+from fastattn._loops.core.rows cimport kAlignment
 from fastattn._loops.core.tasks cimport MANY_TASKS, TASKS_PER_THREAD, tasks_wanted
 from fastattn._loops.core.threads cimport thread_count
 from fastattn._loops.target cimport Tiles
@@ -34,7 +35,7 @@ cdef enum:
 ctypedef int (*WaveRunner)(Problem* wave) except -1
 
 
-cdef int run_in_waves(AttentionProblem owner, Problem* wave, WaveRunner run_wave) except -1:
+cdef int run_in_waves(Problem* wave, WaveRunner run_wave) except -1:
     """`wave` starts with all entries, whose `partial_bytes` are set."""
     cdef Entry* end = wave.entries + wave.count
     cdef Entry* entry
@@ -43,7 +44,8 @@ cdef int run_in_waves(AttentionProblem owner, Problem* wave, WaveRunner run_wave
         most = max(most, wave.entries[i].partial_bytes)
         total += wave.entries[i].partial_bytes
     cdef int64_t capacity = max(most, min(total, <int64_t>PARTIAL_BYTES * thread_count))
-    cdef char* partials = <char*>owner.allocate(capacity) if capacity else NULL
+    memory = PyBytes_FromStringAndSize(NULL, capacity + kAlignment)
+    cdef char* partials = PyBytes_AS_STRING(memory)
     while wave.entries < end:
         entry, used = wave.entries, 0
         while entry < end and used + entry.partial_bytes <= capacity:
@@ -79,7 +81,7 @@ def attention_forward(AttentionProblem problem, output, lse):
     cdef double task_work = min(TASK_WORK, total_work(&p) / (TASKS_PER_THREAD * thread_count))
     for i in range(p.count):
         plan_forward(&p, &p.entries[i], task_work)
-    run_in_waves(problem, &p, run_forward)
+    run_in_waves(&p, run_forward)
 
 
 def merge_attention(list parts, output, lse):
@@ -157,4 +159,4 @@ def attention_backward(AttentionProblem problem, grad, output, lse, dq, dk, dv):
     job.key_grad, job.value_grad = problem.operand(dk), problem.operand(dv)
     for i in range(p.count):
         plan_backward(p, &p.entries[i])
-    run_in_waves(problem, p, run_backward)
+    run_in_waves(p, run_backward)

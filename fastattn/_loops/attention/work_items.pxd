@@ -1,6 +1,9 @@
 # A work item of the forward pass: one query block against all the keys it sees, or a part of them.
+#
+# Where threads would be idle, an item takes only a slice of its block's panels. It still walks the
+# whole block's keys, so that slicing changes no bit. A set of panels has a bit for each.
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from fastattn._loops.attention.keys cimport expect_stored, locate_block, read_block
 from fastattn._loops.attention.operands cimport Entry, Operand, row_of
@@ -39,6 +42,7 @@ cdef struct WorkItem:
     int64_t first_row
     int64_t rows
     int64_t part
+    int64_t slice
     int64_t begin_key
     int64_t end_key
 
@@ -48,7 +52,20 @@ cdef inline int64_t block_rows_of(const Entry* entry) noexcept nogil:
 
 
 cdef inline int64_t count_items(const Problem* p, const Entry* entry) noexcept nogil:
-    return p.key_heads * ceil_div(entry.queries * p.group, block_rows_of(entry)) * entry.parts
+    cdef int64_t query_blocks = ceil_div(entry.queries * p.group, block_rows_of(entry))
+    return p.key_heads * query_blocks * entry.parts * entry.slices
+
+
+cdef inline int64_t dealt(int64_t place, int64_t count, int64_t hands) noexcept nogil:
+    """Which of `count` cards is at `place`, if they are dealt to and fro and the hands laid in a row.
+
+    Eight to two hands lie as 0 3 4 7, 1 2 5 6. If the cards fall in value, the hands are level.
+    """
+    cdef int64_t turns = count // hands
+    if place >= turns * hands:
+        return place
+    cdef int64_t hand = place // turns, turn = place % turns
+    return turn * hands + (hands - 1 - hand if turn % 2 else hand)
 
 
 cdef inline WorkItem find_item(const Problem* p, const Entry* entry, int64_t number) noexcept nogil:
@@ -56,9 +73,12 @@ cdef inline WorkItem find_item(const Problem* p, const Entry* entry, int64_t num
     cdef int64_t query_blocks = ceil_div(rows, block_rows_of(entry))
     cdef WorkItem item
     item.entry = entry
+    item.slice, number = number % entry.slices, number // entry.slices
     item.part, number = number % entry.parts, number // entry.parts
-    item.head = number // query_blocks
-    item.first_row = (query_blocks - 1 - number % query_blocks) * block_rows_of(entry)
+    item.head, number = number // query_blocks, number % query_blocks
+    if entry.hands > 1:
+        number = dealt(number, query_blocks, entry.hands)
+    item.first_row = (query_blocks - 1 - number) * block_rows_of(entry)
     item.rows = min(block_rows_of(entry), rows - item.first_row)
     item.begin_key, item.end_key = keys_of_rows(p, entry, item.first_row, item.rows)
     if entry.parts > 1:
@@ -66,6 +86,14 @@ cdef inline WorkItem find_item(const Problem* p, const Entry* entry, int64_t num
         item.begin_key += item.part * keys * kKeyBlock
         item.end_key = min(item.begin_key + keys * kKeyBlock, item.end_key)
     return item
+
+
+cdef inline uint64_t panels_of(const WorkItem* item, const QueryBlock* queries) noexcept nogil:
+    cdef uint64_t panels = 0
+    cdef int64_t n
+    for n in range(queries.count):
+        panels |= <uint64_t>(n % item.entry.slices == item.slice) << n
+    return panels
 
 
 cdef inline bint is_decoded(const Problem* p, const WorkItem* item) noexcept nogil:
@@ -108,11 +136,11 @@ cdef inline void expect_after(
         expect_block(ahead, p, item, item.begin_key, item.end_key)
 
 
-cdef inline bint attend_item(
-    const Problem* p, const WorkItem* item, const WorkItem* following, bint skip_hidden,
-    const Workspace* space,
+cdef inline uint64_t attend_item(
+    const Problem* p, const WorkItem* item, uint64_t panels, const WorkItem* following,
+    bint skip_hidden, const Workspace* space,
 ) noexcept nogil:
-    """Attend the query block's panels, and return whether their outputs are finite."""
+    """Attend a set of the query block's panels, and return those whose output is not finite."""
     cdef QueryBlock* queries = space.queries
     cdef const ForwardTiles* tiles = &p.tiles.decode if is_decoded(p, item) else &p.tiles.panel
     cdef bint rounds = item.entry.is_rounded and not is_decoded(p, item)
@@ -120,11 +148,11 @@ cdef inline bint attend_item(
         tiles = p.integer_tiles
     cdef Lookahead ahead
     cdef KeyBlock block
-    cdef bint finite = True
     cdef int64_t n, stop
     for n in range(queries.count):
-        queries.panels[n].is_fresh = True
-        tiles.start(p.options, queries.panels[n])
+        if panels >> n & 1:
+            queries.panels[n].is_fresh = True
+            tiles.start(p.options, queries.panels[n])
     cdef int64_t begin = max(item.begin_key, queries.begin), end = min(item.end_key, queries.end)
     while begin < end:
         forget(ahead)
@@ -145,10 +173,14 @@ cdef inline bint attend_item(
         else:
             expect_after(&ahead, p, item, following)
         for n in range(queries.count):
-            tiles.attend(p.options, queries.panels[n], block, skip_hidden, ahead, space.for_tiles)
+            if panels >> n & 1:
+                tiles.attend(
+                    p.options, queries.panels[n], block, skip_hidden, ahead, space.for_tiles
+                )
     for n in range(queries.count):
-        finite &= tiles.finish(p.options, queries.panels[n], item.entry.parts > 1)
-    return finite
+        if panels >> n & 1 and tiles.finish(p.options, queries.panels[n], item.entry.parts > 1):
+            panels ^= <uint64_t>1 << n
+    return panels
 
 
 cdef inline bint is_single_block(
@@ -164,12 +196,12 @@ cdef inline bint is_single_block(
     )
 
 
-cdef inline bint attend_single_block(
-    const Problem* p, const WorkItem* item, const WorkItem* following, const Workspace* space
+cdef inline uint64_t attend_single_block(
+    const Problem* p, const WorkItem* item, uint64_t panels, const WorkItem* following,
+    const Workspace* space,
 ) noexcept nogil:
     cdef QueryBlock* queries = space.queries
     cdef Lookahead ahead
-    cdef bint finite = True
     cdef int64_t n
     cdef KeyBlock block = read_block(
         &p.source, item.entry, item.head, queries.begin, queries.end, queries.count > 1,
@@ -178,26 +210,28 @@ cdef inline bint attend_single_block(
     forget(ahead)
     expect_after(&ahead, p, item, following)
     for n in range(queries.count):
-        finite &= p.tiles.attend_single_block(
+        if panels >> n & 1 and p.tiles.attend_single_block(
             p.options, queries.panels[n], block, ahead, space.for_tiles
-        )
-    return finite
+        ):
+            panels ^= <uint64_t>1 << n
+    return panels
 
 
 cdef inline void repair_item(
-    const Problem* p, const WorkItem* item, const Workspace* space
+    const Problem* p, const WorkItem* item, uint64_t panels, const Workspace* space
 ) noexcept nogil:
-    """Recompute an item whose output was not finite, in case that was avoidable.
+    """Recompute the panels whose output was not finite, in case that was avoidable.
 
     First skip hidden keys, whose values may be NaN. Then scale the weights down, in case a sum
     overflowed before it was divided by the total.
     """
-    if attend_item(p, item, NULL, True, space):
+    panels = attend_item(p, item, panels, NULL, True, space)
+    if not panels:
         return
     cdef Problem shrunk = p[0]
     while shrunk.options.headroom * item.entry.keys > 0.5:
         shrunk.options.headroom /= 2
-    attend_item(&shrunk, item, NULL, True, space)
+    attend_item(&shrunk, item, panels, NULL, True, space)
 
 
 cdef inline void form_item(

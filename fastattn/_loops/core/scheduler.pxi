@@ -14,17 +14,22 @@ from libc.stdlib cimport free, malloc
 from fastattn._loops.core.integers cimport aligned
 from fastattn._loops.core.rows cimport kAlignment
 from fastattn._loops.core.stalls cimport Account, new_account, settle
-from fastattn._loops.core.tasks cimport LONG_WORK, PARALLEL_WORK, Task
+from fastattn._loops.core.tasks cimport LONG_WORK, Task
 from fastattn._loops.core.team cimport (
     Team, deal_tasks, work_alone, work_together, work_with_new_threads,
 )
 from fastattn._loops.core.threads cimport (
-    dismiss_workers, is_main_thread, kHasOpenmp, openmp_came_first, openmp_threads, thread_count,
-    wall_time,
+    dismiss_workers, is_main_thread, kHasOpenmp, openmp_came_first, openmp_threads, start_stopwatch,
+    thread_count, time_on_core, wall_time,
 )
 
 
 cdef enum:
+    # What a region costs, as work: a fixed part, and a part for each thread that must join it.
+    REGION_WORK = 10_000
+    MEMBER_WORK = 1_250
+    WAKING = 4  # how many times more it costs if the workers are asleep
+    AWAKE = 100_000  # nanoseconds after a region for which they are taken to be spinning still
     NEW_THREAD_WORK = 300_000  # the least work, per thread, that is worth starting threads for
     SLICE = 100_000_000  # nanoseconds of work between checks for signals
     PREFETCH_GAP = 128  # bytes between threads' memory, since CPUs fetch lines in pairs
@@ -33,8 +38,10 @@ cdef PyThread_type_lock team_lock = PyThread_allocate_lock()
 # Changed only while team_lock is held, except that set_num_threads replaces it with a new one.
 cdef Account account = new_account()
 cdef bint pool_is_stale = False  # OpenMP may believe in workers that a fork has left behind
+cdef int64_t awake_until = 0
 cdef int latest_team_size = 1
 cdef list task_log = None
+cdef int64_t logged_time, lap_start
 
 
 cdef void run_slice(Team* team, bint is_long) noexcept nogil:
@@ -65,22 +72,38 @@ cdef struct TimedJob:
     int64_t* times  # when the first task began, and then when each one ended
 
 
+cdef int64_t lap() noexcept nogil:
+    """The time that the logged call has taken so far, less any long wait for a core."""
+    global logged_time, lap_start
+    logged_time += time_on_core(lap_start)
+    lap_start = start_stopwatch()
+    return logged_time
+
+
 cdef void timed_task(const void* given, int64_t task, char* scratch) noexcept nogil:
     cdef const TimedJob* timed = <const TimedJob*>given
     if task == 0:
-        timed.times[0] = wall_time()
+        timed.times[0] = lap()
     timed.do(timed.job, task, scratch)
-    timed.times[task + 1] = wall_time()
+    timed.times[task + 1] = lap()
 
 
-cdef int log_tasks(Team* team, TimedJob* timed) except -1:
+cdef bytes log_tasks(Team* team, TimedJob* timed):
     """Note the team's size, and have the caller do its tasks alone, in order, against the clock."""
     times = PyBytes_FromStringAndSize(NULL, (team.tasks + 1) * sizeof(int64_t))
     task_log.append((team.threads, times))
     timed[0] = TimedJob(team.do, team.job, <int64_t*>PyBytes_AS_STRING(times))
-    timed.times[0] = wall_time()
+    timed.times[0] = logged_time  # in case there are no tasks
     team.do, team.job, team.threads = timed_task, timed, 1
-    return 0
+    return times
+
+
+cdef bint repays_team(int64_t tasks, double work, bint is_awake) noexcept:
+    """Whether the work that the others take from the caller exceeds the cost of the region."""
+    if pool_is_stale:
+        return tasks > 1 and work >= <double>NEW_THREAD_WORK * thread_count
+    cdef double cost = (REGION_WORK + MEMBER_WORK * thread_count) * (1 if is_awake else WAKING)
+    return tasks > 1 and work - work / min(tasks, thread_count) >= cost
 
 
 cdef int run(Task do, const void* job, int64_t tasks, double work, int64_t scratch_bytes) except -1:
@@ -90,14 +113,21 @@ cdef int run(Task do, const void* job, int64_t tasks, double work, int64_t scrat
     changes. Signal handlers run between slices, outside the parallel region and the lock, so they
     may raise, call or fork.
     """
+    global awake_until
     cdef Team team
     cdef TimedJob timed
-    cdef double worthwhile = NEW_THREAD_WORK * thread_count if pool_is_stale else PARALLEL_WORK
+    # Only a large run prolongs `awake_until`, so that small ones cannot keep waking workers that
+    # have been told never to spin.
+    cdef bint has_team = kHasOpenmp and thread_count > 1
+    cdef bint is_large = has_team and repays_team(tasks, work, False)
+    cdef bint is_shared = is_large or (
+        has_team and repays_team(tasks, work, True) and wall_time() < awake_until
+    )
     team.do, team.job, team.tasks = do, job, tasks
     team.pitch = kAlignment + aligned(scratch_bytes + PREFETCH_GAP)
-    team.threads = thread_count if kHasOpenmp and tasks > 1 and work >= worthwhile else 1
+    team.threads = thread_count if is_shared else 1
     if task_log is not None:
-        log_tasks(&team, &timed)
+        _times = log_tasks(&team, &timed)  # held to the end
     cdef int64_t size = team.threads * team.pitch
     cdef char* memory = <char*>malloc(size + kAlignment)
     if not memory:
@@ -113,6 +143,8 @@ cdef int run(Task do, const void* job, int64_t tasks, double work, int64_t scrat
             PyErr_CheckSignals()
     finally:
         free(memory)
+    if is_large:
+        awake_until = wall_time() + AWAKE
     return 0
 
 
@@ -140,16 +172,16 @@ def time_tasks(call):
     `threads` would have shared it. `times` are when its first task began and when each one ended,
     in nanoseconds from the start of the call. A last run, with no tasks, marks the call's end.
     """
-    global task_log
+    global task_log, logged_time, lap_start
     task_log = log = []
-    cdef int64_t start = wall_time(), end
+    logged_time, lap_start = 0, start_stopwatch()
     try:
         call()
-        end = wall_time()
+        lap()
     finally:
         task_log = None
-    runs = [(threads, numpy.frombuffer(times, numpy.int64) - start) for threads, times in log]
-    return [*runs, (1, numpy.array([end - start]))]
+    runs = [(threads, numpy.frombuffer(times, numpy.int64)) for threads, times in log]
+    return [*runs, (1, numpy.array([logged_time]))]
 
 
 def count_tasks(call):

@@ -6,6 +6,36 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
 from fastattn._loops.core.arrays cimport Array, view
+from fastattn._loops.core.integers cimport ceil_div
+
+
+cdef extern from *:
+    void atomic_or "__sync_fetch_and_or"(uint64_t*, uint64_t) nogil
+
+
+cdef enum:
+    MEASURED_LENGTHS = 2048  # in a task, whose offsets stay in L1 from the copy to the check
+
+
+cdef struct MeasureJob:
+    const int64_t* source  # null, or where to copy the offsets between a task's first and last from
+    int64_t* offsets
+    int64_t count
+    uint64_t length_bits  # with the sign set if an offset is negative too
+
+
+cdef void measure_task(const void* given, int64_t task, char* scratch) noexcept nogil:
+    cdef MeasureJob* job = <MeasureJob*>given
+    cdef int64_t first = task * MEASURED_LENGTHS, i
+    cdef int64_t count = min(MEASURED_LENGTHS, job.count - first)
+    cdef uint64_t* ends = <uint64_t*>job.offsets + first
+    cdef uint64_t end_bits = 0, length_bits = 0
+    if job.source:
+        memcpy(ends + 1, job.source + first + 1, (count - 1) * sizeof(int64_t))
+    for i in range(count):
+        end_bits |= ends[i + 1]
+        length_bits |= ends[i + 1] - ends[i]
+    atomic_or(&job.length_bits, length_bits | end_bits >> 63 << 63)
 
 
 @cython.final
@@ -22,16 +52,20 @@ cdef class Split:
         self.buffer = PyBytes_FromStringAndSize(NULL, (count + 1) * sizeof(int64_t))
         cdef uint64_t* ends = <uint64_t*>PyBytes_AS_STRING(self.buffer)
         cdef uint64_t end = 0
+        cdef const int64_t* source = NULL
         if are_lengths:
             ends[0] = 0
             for i in range(count):
                 end += (<const uint64_t*>given.data)[i]
                 ends[i + 1] = end
         elif count >= 0:
-            memcpy(ends, given.data, (count + 1) * sizeof(int64_t))
+            source = <const int64_t*>given.data
+            for i in range(0, count, MEASURED_LENGTHS):
+                ends[i] = source[i]
+            ends[count] = source[count]
         if count < 0 or ends[0] != 0:
             raise ValueError(f"{name} must start at 0, got {values[:4].tolist()}")
-        if not self.measure(<int64_t*>ends, count):
+        if not self.measure(<int64_t*>ends, count, source):
             raise ValueError(self.describe_fall(name, are_lengths))
 
     @staticmethod
@@ -39,19 +73,19 @@ cdef class Split:
         """Take offsets that a kernel made, and that nothing else refers to."""
         cdef Split split = Split.__new__(Split)
         split.buffer = offsets
-        split.measure(<int64_t*>view(offsets).data, len(offsets) - 1)
+        split.measure(<int64_t*>view(offsets).data, len(offsets) - 1, NULL)
         return split
 
-    cdef bint measure(self, const int64_t* offsets, int64_t count) noexcept:
+    cdef bint measure(self, int64_t* offsets, int64_t count, const int64_t* source) except -1:
         """Fill in the fields, and return whether no offset or length is negative."""
-        cdef uint64_t end_bits = 0, length_bits = 0
-        cdef int64_t i
-        for i in range(count):
-            end_bits |= <uint64_t>offsets[i + 1]
-            length_bits |= <uint64_t>offsets[i + 1] - <uint64_t>offsets[i]
+        cdef MeasureJob job = MeasureJob(source, offsets, count, 0)
+        if count > MEASURED_LENGTHS:
+            run(measure_task, &job, ceil_div(count, MEASURED_LENGTHS), 3.0 * count, 0)
+        elif count:
+            measure_task(&job, 0, NULL)
         self.offsets, self.count, self.rows = offsets, count, offsets[count]
-        self.length_bits = length_bits
-        return <int64_t>(end_bits | length_bits) >= 0
+        self.length_bits = job.length_bits
+        return self.length_bits >= 0
 
     @property
     def shortest(self):

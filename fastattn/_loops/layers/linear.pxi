@@ -1,4 +1,4 @@
-# Linear layers. A task is a block of rows by a run of strips, walked a strip at a time.
+# Linear layers. A cell is a block of rows by a strip, and a task is a run of cells.
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t
@@ -7,7 +7,7 @@ from libc.string cimport memmove
 from fastattn._loops.core.arrays cimport Array, arithmetic_of, rows_from, view
 from fastattn._loops.core.integers cimport aligned, ceil_div
 from fastattn._loops.core.rows cimport Arithmetic, Rows, kFloat32, kInt8, rows_at
-from fastattn._loops.core.tasks cimport tasks_wanted
+from fastattn._loops.core.tasks cimport level_slices, tasks_wanted
 from fastattn._loops.layers.packing cimport PackJob, pack_task
 from fastattn._loops.layers.tiles cimport (
     ROWS_PER_TASK, Activation, LinearOperands, LinearTiles, kElu, kFastGelu, kGeluErf, kGeluTanh,
@@ -33,6 +33,8 @@ ACTIVATIONS = {
 
 cdef enum:
     LINEAR_ROWS = 96  # rows of x that use a strip of weights each time it is read from memory
+    FEWEST_ROWS = 6  # in a block that is cut smaller for the sake of idle threads
+    CELL_ROWS = 4  # what starting a cell costs, in rows
 
 
 cdef struct LinearJob:
@@ -42,16 +44,21 @@ cdef struct LinearJob:
     int64_t rows
     int64_t row_blocks
     int64_t strips
-    int64_t runs
+    int64_t tasks
 
 
 cdef void linear_task(const void* given, int64_t task, char* scratch) noexcept nogil:
     cdef const LinearJob* job = <const LinearJob*>given
-    cdef int64_t block = task // job.runs, part = task % job.runs, strip
-    cdef int64_t begin = block * job.rows // job.row_blocks
-    cdef int64_t end = (block + 1) * job.rows // job.row_blocks
-    for strip in range(part * job.strips // job.runs, (part + 1) * job.strips // job.runs):
-        job.tiles.strip(job.operands, strip, begin, end, scratch)
+    cdef int64_t blocks = job.row_blocks, cells = blocks * job.strips, cell, block, strip
+    for cell in range(task * cells // job.tasks, (task + 1) * cells // job.tasks):
+        if job.rows <= LINEAR_ROWS:  # x stays in cache, so neighbours share their weights
+            strip, block = cell // blocks, cell % blocks
+        else:
+            block, strip = cell // job.strips, cell % job.strips
+        job.tiles.strip(
+            job.operands, strip, block * job.rows // blocks, (block + 1) * job.rows // blocks,
+            scratch,
+        )
 
 
 cdef void quantize_task(const void* given, int64_t task, char* scratch) noexcept nogil:
@@ -164,7 +171,10 @@ cdef class PackedMatrix:
             job.operands.channel_sums += first if self.arithmetic == kInt8 else 0
             _words = quantize(&job, x_view, self.arithmetic == kInt8)  # held to the end
 
-        job.row_blocks = ceil_div(job.rows, LINEAR_ROWS)
+        job.row_blocks = level_slices(
+            job.strips, ceil_div(job.rows, LINEAR_ROWS), ceil_div(job.rows, FEWEST_ROWS),
+            <double>CELL_ROWS / job.rows,
+        )
         cdef double work = (job.rows + 12.0) * job.strips * width * job.operands.depth / 16
-        job.runs = min(ceil_div(tasks_wanted(work), job.row_blocks), job.strips)
-        run(linear_task, &job, job.row_blocks * job.runs, work, 2 * LINEAR_ROWS * width * 4)
+        job.tasks = min(tasks_wanted(work), job.row_blocks * job.strips)
+        run(linear_task, &job, job.tasks, work, 2 * LINEAR_ROWS * width * 4)

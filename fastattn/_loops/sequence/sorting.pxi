@@ -2,6 +2,7 @@
 
 import numpy
 
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
@@ -18,8 +19,44 @@ cdef extern from *:
 cdef enum:
     RANDOM_WORK = 8  # the cost of reaching a row out of order, in the scheduler's units
     ROWS_AHEAD = 16
-    SPAN_SEQUENCES = 2048  # sequences per task, in the passes over the table of cursors
+    SPAN_SEQUENCES = 512  # sequences per task, in the passes over the table of cursors
     ROUND_ROWS = 1 << 20  # the most in a task, since a signal waits for it
+
+
+cdef struct LargestJob:
+    const uint64_t* values
+    int64_t count
+    int64_t task_values
+    uint64_t* found  # by each task
+
+
+cdef void largest_task(const void* given, int64_t task, char* scratch) noexcept nogil:
+    cdef const LargestJob* job = <const LargestJob*>given
+    cdef int64_t i = task * job.task_values, end = min(i + job.task_values, job.count)
+    cdef const uint64_t* values = job.values
+    cdef uint64_t a = 0, b = 0, c = 0, d = 0  # so that no comparison waits for the one before
+    while i + 4 <= end:
+        a, b = max(a, values[i]), max(b, values[i + 1])
+        c, d = max(c, values[i + 2]), max(d, values[i + 3])
+        i += 4
+    while i < end:
+        a, i = max(a, values[i]), i + 1
+    job.found[task] = max(a, b, c, d)
+
+
+def largest_unsigned(values):
+    """Of a contiguous int64 vector, in which a negative number counts as 2**63 or more."""
+    cdef int64_t count = len(values), tasks = min(tasks_wanted(count), count // 4096 + 1), task
+    found = PyBytes_FromStringAndSize(NULL, tasks * sizeof(uint64_t))
+    cdef LargestJob job = LargestJob(
+        <const uint64_t*>view(values).data, count, ceil_div(count, tasks),
+        <uint64_t*>PyBytes_AS_STRING(found),
+    )
+    run(largest_task, &job, tasks, count, 0)
+    cdef uint64_t largest = 0
+    for task in range(tasks):
+        largest = max(largest, job.found[task])
+    return largest
 
 
 # The rows are cut into parts. Each part has a cursor for every sequence: the place where its next
@@ -34,6 +71,7 @@ cdef struct SortJob:
     int64_t* cursors  # [part][sequence]
     int64_t* offsets
     int64_t count
+    bint parts_clear  # their own cursors, which brings those into the cache of the right core
     int64_t done  # rows of each part, in earlier rounds
 
 
@@ -56,6 +94,8 @@ cdef void count_task(const void* given, int64_t part, char* scratch) noexcept no
     cdef int64_t* cursors = job.cursors + part * job.count
     cdef int64_t row, begin, end
     begin, end = round_of(&job, part)
+    if job.parts_clear and not job.done:
+        memset(cursors, 0, job.count * sizeof(int64_t))
     for row in range(begin, end):
         job.places[row] = min(<uint64_t>job.index[row], <uint64_t>job.count - 1)
         cursors[job.places[row]] += 1
@@ -118,7 +158,9 @@ def sort_by_index(index, int64_t count, int64_t parts, places):
     job.index, job.places = <const int64_t*>view(index).data, <int64_t*>view(places).data
     job.cursors, job.offsets = <int64_t*>view(cursors).data, <int64_t*>view(offsets).data
     job.rows, job.count, job.parts, job.part_rows = rows, count, parts, ceil_div(rows, parts)
-    run(clear_task, &job, spans, table_work, 0)
+    job.parts_clear = rows and count <= ROUND_ROWS
+    if not job.parts_clear:
+        run(clear_task, &job, spans, table_work, 0)
     run_rounds(count_task, &job, parts)
     run(total_task, &job, spans, table_work, 0)
     job.offsets[0] = 0
