@@ -72,7 +72,7 @@ bench: build $(VENV)/bench.installed $(VENV)/openvino.installed
 	$(PY) -m benches $(ARGS)
 
 scaling: build $(VENV)/plot.installed
-	$(PY) -m benches attention --scaling --plot scaling.png $(ARGS)
+	$(PY) -m benches --scaling $(ARGS)
 
 # In $(PYTHON) as it is, since CuPy and PyTorch must suit the machine's driver: see docs/gpu.md.
 gpu:

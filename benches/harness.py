@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from benches.limits import COPY
 from benches.peers import missing, use_threads
 from benches.results import Reading, Results, Scaling, Timing
 from benches.spec import Benchmark, Case, Device, Gauge, Limit, Peer, Row
@@ -43,7 +44,7 @@ def _run_row(row: Row, plan: Plan, results: Results) -> None:
     case = row.build()
     # Yardsticks are our own code, so they run even without peers.
     peers = [peer for peer in case.peers if plan.with_peers or peer.unpack is None]
-    peers = [peer for peer in peers if _installed(peer, results)]
+    peers = [peer for peer in peers if compare and _installed(peer, results)]
     if case.expected:
         _check(case.result(), case.expected(), f"{row.name}: the reference")
 
@@ -51,11 +52,13 @@ def _run_row(row: Row, plan: Plan, results: Results) -> None:
     ours = {n: Runner(case.ours, n, case.device) for n in sorted({*compare, *sweep})}
     rivals = {n: {peer.name: _enter(peer, n, row, case) for peer in peers} for n in compare}
     errors = _errors(case, peers, rivals[compare[0]]) if compare else {}
-    bounds = {n: _enter_limit(case.limit, n, case.device) for n in compare} if case.limit else {}
+    is_copy = case.limit is not None and case.limit.name == COPY
+    bounded = ours if is_copy else compare
+    bounds = {n: _enter_limit(case.limit, n, case.device) for n in bounded} if case.limit else {}
     plain = {n: Runner(case.plain, n, case.device) for n in compare} if case.plain else {}
     runners = [*ours.values(), *plain.values(), *(runner for runner, _ in bounds.values())]
     runners += [runner for entered in rivals.values() for runner in entered.values()]
-    race(runners, plan.seconds * len(ours))
+    free_cpus = race(runners, plan.seconds * len(ours))
 
     limit_times = {n: runner.best * factor for n, (runner, factor) in bounds.items()}
     results.timings += [
@@ -74,7 +77,17 @@ def _run_row(row: Row, plan: Plan, results: Results) -> None:
         for n in compare
     ]
     results.scaling += [
-        Scaling(row.name, row.about, n, ours[n].best, ours[1].best / ours[n].best) for n in sweep
+        Scaling(
+            row=row.name,
+            about=row.about,
+            threads=n,
+            ours=ours[n].best,
+            speedup=ours[1].best / ours[n].best,
+            spread=ours[n].spread,
+            copy_speedup=limit_times[1] / limit_times[n] if is_copy else None,
+            free_cpus=free_cpus,
+        )
+        for n in sweep
     ]
 
 

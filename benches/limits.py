@@ -11,6 +11,7 @@ from fastattn import _kernels
 
 # A thread's work lasts milliseconds, so that starting the team does not count.
 BURST_BYTES, BURST_FLOPS = 2e8, 2e8
+COPY = "copy"
 
 
 def copy_of(*arrays: Array) -> Limit:
@@ -27,7 +28,7 @@ def copy_of(*arrays: Array) -> Limit:
 
         return lambda: list(pool.map(burst, targets, sources)), 1 / repeats
 
-    return Limit("copy", prepare)
+    return Limit(COPY, prepare)
 
 
 def fma_peak(flops: float) -> Limit:

@@ -1,23 +1,28 @@
 """Results as a figure: the ratios to the fastest peer or, in a run without peers, the scaling."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benches.peers import load
-from benches.results import Results, Scaling, Timing
+from benches.results import Projection, Results, Scaling, Timing
+
+PANELS_ACROSS = 5
 
 
 def write_plot(results: Results, path: Path) -> None:
     figure = load("matplotlib.figure").Figure(figsize=(9, 5), layout="constrained")
-    axes = figure.subplots()
     if timings := [timing for timing in results.timings if timing.ratio]:
-        _draw_ratios(axes, timings)
+        _draw_ratios(figure.subplots(), timings)
         figure.set_figheight(1 + 0.2 * max(len(timings), 10))
     elif results.scaling:
-        _draw_scaling(axes, results.scaling)
-    axes.spines[["top", "right"]].set_visible(False)
+        _draw_scaling(figure, results.scaling)
+    elif results.projections:
+        _draw_ceilings(figure.subplots(), results.projections)
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 
 
@@ -41,12 +46,40 @@ def _draw_ratios(axes: Any, timings: list[Timing]) -> None:
     axes.legend(loc="upper right")
 
 
-def _draw_scaling(axes: Any, points: list[Scaling]) -> None:
-    counts = sorted({point.threads for point in points})
-    axes.plot(counts, counts, "k--", label="ideal")
-    for index, (row, about) in enumerate({point.row: point.about for point in points}.items()):
-        speedups = [point.speedup for point in points if point.row == row]
-        marker = "os^v"[index // 10 % 4]  # the colours repeat after ten lines
-        axes.plot(counts, speedups, marker=marker, label=about)
-    axes.set(xlabel="threads", ylabel="speed-up over one thread", xticks=counts)
-    axes.legend(fontsize="small")
+def _draw_scaling(figure: Any, points: list[Scaling]) -> None:
+    """A panel for each row."""
+    rows = list(dict.fromkeys(point.row for point in points))
+    lines = math.ceil(len(rows) / PANELS_ACROSS)
+    columns = math.ceil(len(rows) / lines)
+    figure.set_size_inches(max(2.3 * columns, 7), 1 + 2.3 * lines)
+    legend = {}
+    for place, row in enumerate(rows, 1):
+        axes = figure.add_subplot(lines, columns, place)
+        _draw_speedups(axes, [point for point in points if point.row == row])
+        legend |= dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=5, frameon=False)
+    figure.supxlabel("threads", fontsize="medium")
+    figure.supylabel("speed-up over one thread", fontsize="medium")
+
+
+def _draw_speedups(axes: Any, points: list[Scaling]) -> None:
+    counts, speedups = [point.threads for point in points], [point.speedup for point in points]
+    medians = [point.speedup / (1 + point.spread) for point in points]
+    axes.plot(counts, speedups, "C0o-", label="fastattn")
+    axes.fill_between(counts, medians, speedups, color="C0", alpha=0.2, lw=0, label="spread")
+    axes.plot(counts, counts, "--", color="grey", label="ideal", zorder=1)
+    if points[0].copy_speedup:
+        axes.plot(counts, [point.copy_speedup for point in points], "C1.:", label="a copy")
+    if busy := [(point.threads, point.speedup) for point in points if point.was_busy]:
+        axes.plot(*zip(*busy, strict=True), "C3x", markersize=11, label="machine busy")
+    axes.set_title(points[0].row, fontsize="medium")
+    axes.set_ylim(0)
+    axes.locator_params(axis="x", integer=True, nbins=4)
+
+
+def _draw_ceilings(axes: Any, projections: list[Projection]) -> None:
+    cores = projections[0].cores
+    bars = axes.barh([own.row for own in projections], [own.ceiling for own in projections])
+    axes.bar_label(bars, fmt="{:.1f}x", padding=2, fontsize="small")
+    axes.set(xlim=(0, cores), xlabel=f"ceiling on the speed-up with {cores} cores (a projection)")
+    axes.invert_yaxis()

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from benches.peers import use_threads
-from benches.results import Projection
+from benches.results import Projection, Results
 from benches.spec import Array, Call, Row
 from benches.timing import TURN
 from fastattn import _kernels
@@ -62,7 +62,7 @@ def team_time(tasks: Sequence[float], threads: int) -> float:
     return max(workers)[0]
 
 
-def project(row: Row, cores: int, seconds: float, target: float | None) -> Projection:
+def project(row: Row, cores: int, seconds: float, target: float | None, results: Results) -> None:
     call, deadline = row.build().ours, time.perf_counter() + seconds
     whole: list[Run] = []
     cut: list[Run] = []
@@ -76,6 +76,7 @@ def project(row: Row, cores: int, seconds: float, target: float | None) -> Proje
     together = serial + sum(team_time(run.times[1:].tolist(), cores) for run in shared)
     # Finer cuts may add work, which must not count as a gain.
     alone = min(alone, total)
-    return Projection(
-        row.name, cores, alone, alone / together, serial / total, len(shared), len(cut) - 1, target
+    ceiling, runs = alone / together, len(cut) - 1
+    results.projections.append(
+        Projection(row.name, cores, alone, ceiling, serial / total, len(shared), runs, target)
     )

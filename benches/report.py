@@ -1,13 +1,35 @@
 """Results as Markdown tables."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 
-from benches.results import Reading, Results, Scaling, Timing
+from benches.results import Projection, Reading, Results, Scaling, Timing
 from benches.spec import Target
 
 NOISE = 0.05  # by how much a figure may pass its bound before it is called suspect
 ABSENT = "-"
 VERDICTS = {True: "met", False: "MISSED", None: ABSENT}
+UNSTEADY = 0.1  # a spread above this is pointed out
+
+SCALING_TERMS = {
+    "time": "of one call, in the best of many short turns. The thread counts take turns.",
+    "speed-up": "the time on one thread over this one. Two threads on one core (hyper-threading) "
+    "gain far less than two cores.",
+    "efficiency": "the speed-up over the number of threads.",
+    "spread": "how much slower the median turn was than the best.",
+    "copy": "the speed-up of a plain copy of as many bytes, for rows that are bound by memory. "
+    "Where it levels off, memory has no more to give.",
+    "note": "busy if fewer CPUs were free than there were threads, and otherwise unsteady if the "
+    f"spread is over {UNSTEADY:.0%}.",
+}
+PROJECTION_TERMS = {
+    "ceiling": "a projection, NOT a measurement. One thread timed each task and the gaps between "
+    "them, and the tasks were then dealt to imaginary cores that never wait for memory or for "
+    "each other. Expect less from real ones.",
+    "serial": "the share of the time that stays on one thread: Python, and steps too small to "
+    "share. A busy machine raises it.",
+    "shared steps": "how many of the call's kernels would use all the threads.",
+}
 
 
 def render(results: Results) -> str:
@@ -16,11 +38,33 @@ def render(results: Results) -> str:
         _table([_timing_cells(timing) for timing in results.timings]),
         _table([cells for timing in results.timings for cells in _error_cells(timing)]),
         _table([_reading_cells(reading) for reading in results.readings]),
-        _table([_scaling_cells(point) for point in results.scaling if point.threads > 1]),
+        _table([_scaling_cells(point) for point in results.scaling]),
+        _definitions(SCALING_TERMS) if results.scaling else "",
+        _definitions({point.row: point.about for point in results.scaling}),
+        _table([_projection_cells(projection) for projection in results.projections]),
+        _definitions(PROJECTION_TERMS) if results.projections else "",
+        _busy_warning(results.scaling),
         "\n".join(f"suspect: {reason}" for reason in _suspects(results)),
         "\n".join(f"skipped {name}: {reason}" for name, reason in results.skipped.items()),
     ]
     return "\n\n".join(section for section in sections if section)
+
+
+def _definitions(terms: dict[str, str]) -> str:
+    lines = (f"- {term}: {meaning}" for term, meaning in terms.items())
+    return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
+
+
+def _busy_warning(points: Sequence[Scaling]) -> str:
+    free = {point.row: point.free_cpus or 0 for point in points if point.was_busy}
+    if not free:
+        return ""
+    return textwrap.fill(
+        f"THE MACHINE WAS BUSY, or has too few CPUs: as few as {min(free.values()):.1f} were free "
+        f"during {', '.join(free)}. Figures marked busy say little about fastattn: stop other "
+        "work and run those rows again.",
+        100,
+    )
 
 
 def _suspects(results: Results) -> Iterator[str]:
@@ -71,9 +115,24 @@ def _scaling_cells(point: Scaling) -> dict[str, str]:
     return {
         "row": point.row,
         "threads": str(point.threads),
-        "fastattn": _time(point.ours),
+        "time": _time(point.ours),
         "speed-up": f"{point.speedup:.2f}x",
         "efficiency": f"{point.efficiency:.0%}",
+        "spread": f"{point.spread:.0%}",
+        "copy": f"{point.copy_speedup:.2f}x" if point.copy_speedup else ABSENT,
+        "note": "busy" if point.was_busy else "unsteady" if point.spread > UNSTEADY else ABSENT,
+    }
+
+
+def _projection_cells(projection: Projection) -> dict[str, str]:
+    return {
+        "row": projection.row,
+        "one thread": _time(projection.alone),
+        f"ceiling on {projection.cores} cores": f"{projection.ceiling:.1f}x",
+        "target": f"{projection.target:g}x" if projection.target else ABSENT,
+        "verdict": VERDICTS[projection.met],
+        "serial": f"{projection.serial:.1%}",
+        "shared steps": f"{projection.shared_runs} of {projection.runs}",
     }
 
 

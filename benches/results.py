@@ -8,6 +8,8 @@ from typing import Any
 
 from benches.spec import Target
 
+CPU_SLACK = 0.25  # of a CPU, which other programs may take from our threads on a quiet machine
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -60,10 +62,17 @@ class Scaling:
     threads: int
     ours: float
     speedup: float
+    spread: float  # the median turn over the best, less one
+    copy_speedup: float | None  # if the row is bound by memory
+    free_cpus: float | None  # those that other programs left us, on average
 
     @property
     def efficiency(self) -> float:
         return self.speedup / self.threads
+
+    @property
+    def was_busy(self) -> bool:
+        return self.free_cpus is not None and self.free_cpus < self.threads - CPU_SLACK
 
 
 @dataclass(frozen=True)
@@ -100,7 +109,8 @@ class Results:
     timings: list[Timing] = field(default_factory=list)
     scaling: list[Scaling] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)  # contestant -> reason
+    projections: list[Projection] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)  # row or contestant -> reason
     setting: dict[str, str] = field(default_factory=dict)  # the machine, and the libraries
 
 
@@ -112,7 +122,8 @@ def save(results: Results, path: Path) -> None:
         "setting": results.setting,
         "timings": records(results.timings, "fastest_peer", "ratio", "gain", "share", "met"),
         "readings": records(results.readings, "met"),
-        "scaling": records(results.scaling, "efficiency"),
+        "scaling": records(results.scaling, "efficiency", "was_busy"),
+        "projections": records(results.projections, "met"),
         "skipped": results.skipped,
     }
     path.write_text(json.dumps(document, indent=2) + "\n")
@@ -129,4 +140,6 @@ def restore(path: Path, rows: Container[str] | None) -> Results:
         return [kind(*(record[own.name] for own in fields(kind))) for record in chosen]
 
     measured = items(Timing, "timings"), items(Scaling, "scaling"), items(Reading, "readings")
-    return Results(*measured, document["skipped"], document["setting"])
+    return Results(
+        *measured, items(Projection, "projections"), document["skipped"], document["setting"]
+    )

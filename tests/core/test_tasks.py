@@ -7,6 +7,7 @@ import pytest
 
 import fastattn
 from fastattn import _kernels, nn, reference
+from fastattn._blocks import Linear
 
 from support import assert_close, assert_same_bits, assert_same_bits_on_any_team, normal, widen
 
@@ -57,8 +58,8 @@ LARGE_CALLS = {
 def test_a_large_call_has_a_task_for_every_core(name, set_threads):
     set_threads(CORES)
     counts = _kernels.count_tasks(LARGE_CALLS[name]())
-    checks_lse_first = name.startswith("backward") and len(counts) > 1
-    assert counts[checks_lse_first] >= CORES
+    checks_first = name.startswith(("backward", "many")) and len(counts) > 1  # lse, or lengths
+    assert counts[checks_first] >= CORES
 
 
 def test_each_step_of_a_layer_has_a_task_for_every_core(set_threads):
@@ -66,6 +67,77 @@ def test_each_step_of_a_layer_has_a_task_for_every_core(set_threads):
     layer(zeros(1, 1, 384))  # packs the weights
     set_threads(CORES)
     assert min(_kernels.count_tasks(partial(layer, zeros(1024, 384), lengths=[32] * 32))) >= CORES
+
+
+def test_a_short_text_has_a_task_for_every_core(set_threads):
+    set_threads(16)
+    assert _kernels.count_tasks(forward((12, 128, 64), (12, 128, 64)))[0] % 16 == 0
+    layer = nn.Linear(1536, 64)
+    layer(zeros(1, 1536))  # packs the weights
+    assert _kernels.count_tasks(partial(layer, zeros(96, 1536)))[0] >= 16
+
+
+def test_the_log_times_each_task_of_the_team_that_would_have_run(set_threads):
+    set_threads(8)
+    (team, marks), (_, end) = _kernels.time_tasks(softmax([1000] * 1000))
+    assert team == (8 if fastattn.info()["openmp"] else 1)
+    assert _kernels.last_team_size() == 1
+    assert len(marks) > 8
+    assert (np.diff([0, *marks, *end]) > 0).all()
+
+
+def assert_same_bits_on_large_teams(call, set_threads):
+    set_threads(1)
+    serial = call()
+    for threads in (2, 5, 16):
+        set_threads(threads)
+        assert_same_bits(call(), serial)
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("quantize", [None, "int16"])
+@pytest.mark.parametrize("length", [128, 131, 700])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (70, 3)}, "mask", "huge"])
+def test_slices_and_hands_change_no_bit(length, options, quantize, set_threads):
+    rng = np.random.default_rng(0)
+    q, k, v = (normal(rng, (3, length, 64)) for _ in range(3))
+    if options == "mask":  # only some panels meet the NaN, and so are repaired
+        options = {"mask": np.tri(length, k=-20, dtype=bool).T & (np.arange(length) != 60)}
+        v[:, 60] = np.nan
+    elif options == "huge":  # only some overflow
+        options, v = {"causal": True}, v * np.float32(1e-37)
+        v[:, 100:] = 3e38
+    call = partial(fastattn.attention, q, k, v, quantize=quantize, **options)
+    assert_same_bits_on_large_teams(call, set_threads)
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("quantize", [None, "int16", "int8"])
+@pytest.mark.parametrize("rows", [7, 17, 96, 250])
+def test_smaller_blocks_of_rows_change_no_bit(rows, quantize, set_threads):
+    rng = np.random.default_rng(0)
+    x, layer = normal(rng, (rows, 600)), Linear(normal(rng, (150, 600)), None, quantize=quantize)
+    x[::5, 3] = 500  # int8 gives such rows a second pass
+    assert_same_bits_on_large_teams(lambda: layer(x).copy(), set_threads)
+
+
+@pytest.mark.parametrize("place", [1, 2047, 2048, 2049, 4096, 99_999])
+def test_every_offset_is_copied_and_checked(place):
+    x, offsets = np.ones(100_000, np.float32), np.arange(100_001)
+    assert_same_bits(fastattn.sequence_sum(x, offsets=offsets), x)
+    offsets[place] += 2
+    with pytest.raises(ValueError, match=f"must never fall.* at index {place + 1}$"):
+        fastattn.sequence_sum(x, offsets=offsets)
+
+
+@pytest.mark.parametrize("place", [0, 1, 2, 3, 50_000, 100_002])
+def test_every_index_is_checked(place):
+    x, index = np.ones(100_003, np.float32), np.zeros(100_003, np.int64)
+    index[place] = 5
+    assert fastattn.sequence_sum(x, index=index).tolist() == [100_002, 0, 0, 0, 0, 1]
+    index[place] = -1
+    with pytest.raises(ValueError, match=f"must not be negative, got -1 at row {place}$"):
+        fastattn.sequence_sum(x, index=index)
 
 
 CUT_SHAPES = [

@@ -56,6 +56,13 @@ def test_large_call_takes_the_whole_team(threads):
     assert team_size() == threads
 
 
+@needs_openmp
+@pytest.mark.parametrize(("threads", "team"), [(2, 2), (256, 1)])
+def test_a_larger_team_needs_more_work(threads, team):
+    fastattn.set_num_threads(threads)
+    assert team_size(LARGE[:80_000]) == team
+
+
 def test_small_call_is_serial():
     assert team_size(LARGE[:200]) == 1
 

@@ -70,7 +70,9 @@ cdef inline void forward_task(const void* job, int64_t task, char* scratch) noex
             repair_item(p, &item, spoilt, &space)
 
 
-cdef inline int64_t count_slices(const Problem* p, const Entry* entry, int64_t items) noexcept nogil:
+cdef inline int64_t count_slices(
+    const Problem* p, const Entry* entry, int64_t items
+) noexcept nogil:
     """As if all entries were like this one. Each slice reads the keys, and rounds them, again."""
     cdef int64_t panels = min(entry.queries * p.group, block_rows_of(entry)) // p.tiles.panel_width
     if panels < 2:

@@ -57,7 +57,7 @@ cdef inline int64_t count_items(const Problem* p, const Entry* entry) noexcept n
 
 
 cdef inline int64_t dealt(int64_t place, int64_t count, int64_t hands) noexcept nogil:
-    """Which of `count` cards is at `place`, if they are dealt to and fro and the hands laid in a row.
+    """Which of `count` cards is at `place`, once dealt to and fro and the hands laid in a row.
 
     Eight to two hands lie as 0 3 4 7, 1 2 5 6. If the cards fall in value, the hands are level.
     """
