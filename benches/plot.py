@@ -52,7 +52,7 @@ def _draw_scaling(figure: Any, points: list[Scaling]) -> None:
     lines = math.ceil(len(rows) / PANELS_ACROSS)
     columns = math.ceil(len(rows) / lines)
     figure.set_size_inches(max(2.3 * columns, 7), 1 + 2.3 * lines)
-    legend = {}
+    legend: dict[str, Any] = {}
     for place, row in enumerate(rows, 1):
         axes = figure.add_subplot(lines, columns, place)
         _draw_speedups(axes, [point for point in points if point.row == row])
