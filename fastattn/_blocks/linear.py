@@ -132,9 +132,11 @@ def _as_int16(weight: Array) -> tuple[Array, Array]:
     Scales are powers of two. Then level * scale is exact, and quantising that again, as unpickling
     does, finds the same levels or a power of two times them, which give the same bits.
     """
-    exponents = np.frexp(np.maximum(_largest_norms(weight), 2.0**-111) / _LARGEST_NORM)[1]
-    scales = np.ldexp(np.float32(1), exponents)
-    scales[_largest_norms(np.rint(weight / scales[:, None])) >= _LARGEST_NORM] *= 2
+    norms = _largest_norms(weight)
+    scales = np.ldexp(np.float32(1), np.frexp(np.maximum(norms, 2.0**-111) / _LARGEST_NORM)[1])
+    # Rounding adds at most sqrt(span) / 2 to a norm, so it can take only these rows over the limit.
+    near = np.flatnonzero(norms / scales >= _LARGEST_NORM - _INT16_SPAN**0.5)
+    scales[near[_largest_norms(np.rint(weight[near] / scales[near, None])) >= _LARGEST_NORM]] *= 2
     levels = _levels_for(weight.shape, INT16)
     np.rint(weight / scales[:, None], out=levels[:, : weight.shape[1]], casting="unsafe")
     return levels, scales

@@ -1,6 +1,8 @@
 """fastattn as an attention implementation of Hugging Face transformers."""
 
-from functools import partial, partialmethod
+import inspect
+import re
+from functools import cache, partial, partialmethod
 from typing import Any
 
 import torch
@@ -24,6 +26,10 @@ _NAMES: dict[Quantize, str] = {
 }
 # int16 moves a logit by about |q| |k| scale / 80,000: by 0.001 for heads of 64 such features.
 _LARGE_BIAS = 3
+# Settings under which "sdpa" departs from "eager": it ignores the cap, and drops a causal mask.
+_UNLIKE_SDPA = "attn_logit_softcapping", "use_bidirectional_attention"
+# Attention code that passes what we refuse, or reads its mask as booleans. Ours is additive.
+_BOUND_TO_SDPA = re.compile(rf"\b({'|'.join(_UNSUPPORTED)})=|mask\.logical_not|~attention_mask\b")
 _checked_name = PreTrainedModel.get_correct_attn_implementation
 
 
@@ -57,11 +63,22 @@ def adopt(model: torch.nn.Module, quantize: Quantize) -> None:
 def _takes_backend(model: PreTrainedModel) -> bool:
     """Whether the model's attention is a backend's, and computes what ours would."""
     name = model.config._attn_implementation
-    if name == "sdpa" and getattr(model.config, "attn_logit_softcapping", None):
-        return False  # "sdpa" ignores the cap, which we would apply
+    if name == "sdpa" and any(getattr(model.config, x, None) for x in _UNLIKE_SDPA):
+        return False
+    if any(map(_needs_its_own, {type(x) for x in model.modules()})):
+        return False
     is_standard = model._supports_sdpa or model._supports_attention_backend
     is_known = name in ("eager", "sdpa", "fastattn", *_NAMES.values())
     return bool(is_known and is_standard and model._can_set_attn_implementation())
+
+
+@cache
+def _needs_its_own(cls: type[torch.nn.Module]) -> bool:
+    try:
+        source = inspect.getsource(cls.forward) if "Attention" in cls.__name__ else ""
+    except (OSError, TypeError):
+        return True
+    return bool(_BOUND_TO_SDPA.search(source))
 
 
 def _has_large_keys(model: PreTrainedModel) -> bool:
