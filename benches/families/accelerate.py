@@ -89,7 +89,12 @@ def openvino(model: Any) -> Any:
 def runner(kind: str, prepare: Prepare) -> Call:
     model, inputs = workload(kind)
     model = prepare(model)
-    return load("torch").no_grad()(lambda: model(**inputs)[0].numpy())  # type: ignore[no-any-return]
+
+    def call() -> Any:
+        with load("torch").no_grad():
+            return model(**inputs)[0].numpy()
+
+    return call
 
 
 def eager(model: Any) -> Any:
@@ -116,7 +121,7 @@ def race(kind: str, quantize: str | None, *rivals: Prepare) -> Case:
 
     # The other int8 forms err by more than the harness accepts, so `prepare` prints the errors.
     unpack = (lambda _: fast()) if quantize == "int8" else np.asarray
-    needs = {torchao: ["torchao"], openvino: ["openvino"]}
+    needs: dict[Prepare, list[str]] = {torchao: ["torchao"], openvino: ["openvino"]}
     peers = [Peer(x.__name__, partial(prepare, x), needs.get(x, ()), unpack) for x in rivals]
     return Case(fast, peers, exact=None if quantize == "int8" else exact)
 

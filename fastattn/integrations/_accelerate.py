@@ -88,7 +88,7 @@ def _convert(model: nn.Module, quantize: Quantize) -> None:
                 continue
             weight.__class__ = _weights.TiedWeight
         if not isinstance(module, _modules.Packed):
-            module.__class__ = _modules.packed_class(mixin, type(module))
+            module.__class__ = _modules.packed_class(mixin, type(module))  # type: ignore[arg-type]
         module._quantize, key = quantize, (id(weight), mixin.TRANSPOSED)
         module._parameters[mixin.WEIGHT] = packed.get(key, weight)
         module.pack()
@@ -105,7 +105,7 @@ def _mixins(model: nn.Module) -> dict[nn.Module, type[_modules.Packed]]:
                 mixins.pop(parent.out_proj, None)
         elif type(parent).forward is not nn.TransformerEncoderLayer.forward:
             for name, child in parent.named_children():
-                if child in mixins and name in _forwards.weights_read_by(type(parent)):
+                if child in mixins and name in _forwards.weights_read_by(parent.__class__):
                     del mixins[child]
     return mixins
 

@@ -57,7 +57,7 @@ def fuse_activations(parent: nn.Module) -> None:
             parent.forward = FusedSequence(parent, [])
     elif pairs := [
         (linear, activation)
-        for linear, activation in _activated(type(parent))
+        for linear, activation in _activated(parent.__class__)
         if _fused(getattr(parent, linear, None), getattr(parent, activation, None))
     ]:
         parent.forward = FusedForward(parent, pairs)
@@ -85,15 +85,15 @@ class FusedForward:
 
 
 class FusedSequence(FusedForward):
-    def __call__(self, input: Any) -> Any:
-        steps, may_fuse = list(self.parent), not _tensors.is_traced()
+    def __call__(self, input: Any) -> Any:  # noqa: A002  # PyTorch's name
+        x, steps, may_fuse = input, list(self.parent), not _tensors.is_traced()
         while steps:
             step = steps.pop(0)
             if may_fuse and steps and (both := _fused(step, steps[0])):
                 step = both
                 del steps[0]
-            input = step(input)
-        return input
+            x = step(x)
+        return x
 
 
 class _StandIn:

@@ -116,7 +116,7 @@ class Packed(nn.Module):  # type: ignore[misc]
 
 
 class Linear(Packed):
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:  # noqa: A002  # PyTorch's name
         if (y := self.product(input)) is not None:
             return y
         if isinstance(input, Tensor) and input.is_nested and input.layout is torch.strided:
@@ -212,7 +212,7 @@ def packed_class(mixin: type[Packed], original: type[nn.Module]) -> Any:
     return type(f"Packed{original.__name__}", (mixin, original), {})
 
 
-def _new(mixin: type[Packed], original: type[nn.Module]) -> Any:
+def _new(mixin: type, original: type) -> Any:
     """An empty module. Pickles name this function, and the classes above."""
     return object.__new__(packed_class(mixin, original))
 

@@ -40,7 +40,8 @@ def pack(rows: Tensor, dtype: torch.dtype, transposed: bool, quantize: Quantize)
     _MAPS[key] = linear
     layout = rows.new_empty(rows.shape, dtype=dtype, device="meta")
     layout = layout.T if transposed else layout
-    weight = PackedWeight(torch.tensor(key, device="cpu"), tuple(rows.shape), layout, linear)
+    handle = torch.tensor(key, device="cpu")
+    weight: PackedWeight = PackedWeight(handle, tuple(rows.shape), layout, linear)
     weight.recipe, weight._is_param = (dtype, transposed, quantize), True
     return weight
 

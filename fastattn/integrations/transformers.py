@@ -65,7 +65,7 @@ def _takes_backend(model: PreTrainedModel) -> bool:
     name = model.config._attn_implementation
     if name == "sdpa" and any(getattr(model.config, x, None) for x in _UNLIKE_SDPA):
         return False
-    if any(map(_needs_its_own, {type(x) for x in model.modules()})):
+    if any(map(_needs_its_own, {x.__class__ for x in model.modules()})):
         return False
     is_standard = model._supports_sdpa or model._supports_attention_backend
     is_known = name in ("eager", "sdpa", "fastattn", *_NAMES.values())

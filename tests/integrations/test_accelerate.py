@@ -77,7 +77,7 @@ def test_bad_rows_stay_apart(quantize):
     assert fast(x)[1].isnan().all()
     assert fast(x[:0]).shape == (0, 140)
     for bad in torch.randn(5, 131), x.double():
-        with pytest.raises(RuntimeError, match="mat1 and mat2|m1 and m2"):
+        with pytest.raises(RuntimeError, match=r"mat1 and mat2|m1 and m2"):
             fast(bad)
 
 
