@@ -110,7 +110,8 @@ def is_redundant(item):
     """A GPU has no thread count to vary, and avxvnni has the float tiles of avx2."""
     params = item.callspec.params if hasattr(item, "callspec") else {}
     if any(params.get(name) == "avxvnni" for name in ("isa", "device")):
-        return not (params.get("quantize") or item.name.startswith(("test_int8", "test_int16")))
+        names_a_width = re.search(r"test_(linear|quantize).py::test_int(8|16)", item.nodeid)
+        return not (params.get("quantize") or names_a_width)
     return "thread_count" in item.name and any(f"[{gpu}" in item.name for gpu in devices.GPUS)
 
 
