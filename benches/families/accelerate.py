@@ -167,7 +167,7 @@ def excess_changes(kind: str, _: int) -> float:
 
 
 def rows() -> list[Benchmark]:
-    has_vnni = fastattn.info()["isa"] == "avx512"
+    has_vnni = fastattn.info()["isa"] not in ("avx2", "baseline", "neon")
     int16, int8 = (Target(1.7), Target(1.25)) if has_vnni else (Target(1.4), Target(1))
     found: list[Benchmark] = []
     for kind, (_, about) in MODELS.items():
