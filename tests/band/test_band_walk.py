@@ -30,6 +30,35 @@ def test_narrow_keys_with_any_number_of_taps(dim):
         assert_same_bits(fastattn.attention_dot_products(a[2:3], b[2 : 2 + taps], taps), c[2:3])
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_width_adds_each_column_once(dtype):
+    """A tile's last vector overlaps the one before, and must not pass the end of the row."""
+    rng = np.random.default_rng(0)
+    for dim in range(1, 115):
+        b, c = guarded(normal(rng, (20, 2, dim), dtype)), guarded(normal(rng, (13, 2, 8), dtype))
+        before = normal(rng, (13, 2, dim), dtype)
+        a = fastattn.apply_scales_to_output(b, c, out=guarded(before.copy()), accumulate=True)
+        np.testing.assert_allclose(a, before + reference.apply_scales_to_output(b, c), atol=1e-5)
+        np.testing.assert_allclose(
+            fastattn.attention_dot_products(a, b, 8),
+            reference.attention_dot_products(a, b, 8),
+            atol=1e-3,
+        )
+
+
+@pytest.mark.parametrize("heads", [1, 3, 32])
+def test_softmax_of_any_number_of_taps(heads):
+    """Rows are reduced in groups, whose other members must not change a row's bits."""
+    rng = np.random.default_rng(heads)
+    for taps in range(2, 68):
+        q = guarded(normal(rng, (9, heads, 4 + taps)))
+        k, v = normal(rng, (2, 8 + taps, heads, 4))
+        found = fastattn.restricted_attention(q, k, v)
+        assert_close(found[1], reference.restricted_attention(q, k, v)[1])
+        alone = fastattn.restricted_attention(q[:1, 0], k[:taps, 0], v[:taps, 0])
+        assert_same_bits(alone, tuple(x[:1, 0] for x in found))
+
+
 @pytest.mark.parametrize("edges", ["repeat", "zeros", "valid"])
 def test_backward_without_left_context_on_one_thread(edges, set_threads):
     """A repeated last frame joins the chains, so they cannot each be finished in turn."""

@@ -4,14 +4,13 @@ cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t
 
-from fastattn._loops.band.primitives cimport logit_bytes, table_bytes
+from fastattn._loops.band.primitives cimport scratch_bytes
 from fastattn._loops.band.problem cimport BOTH, INPUTS, OUTPUTS, Band, Step, Times
 from fastattn._loops.band.steps cimport (
     backward_step, dot_products_step, forward_step, input_backward_step, query_backward_step,
     to_input_step, to_output_step,
 )
 from fastattn._loops.band.streams cimport KeepJob, Stream, keep_task
-from fastattn._loops.band.tiles cimport kBandSteps
 from fastattn._loops.band.walk cimport band_task, plan_walk, walks_back_once
 from fastattn._loops.core.arrays cimport Array, rows_from, view
 from fastattn._loops.target cimport Tiles
@@ -21,8 +20,7 @@ cdef int walk(Band* band, Step step, Times whose) except -1:
     cdef int64_t tasks = plan_walk(band, step, whose)
     if not tasks:
         return 0
-    cdef int64_t scratch = table_bytes(band) + kBandSteps * band.head_block * logit_bytes(band)
-    return run(band_task, band, tasks, band.work, scratch)
+    return run(band_task, band, tasks, band.work, scratch_bytes(band))
 
 
 @cython.final

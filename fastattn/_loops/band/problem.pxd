@@ -65,7 +65,9 @@ cdef struct Band:
     Times times
     int64_t chains
     int64_t head_block
-    int64_t stretch  # the steps of a task
+    int64_t stretch  # the steps of a walk
+    int64_t walks
+    int64_t walks_per_task
     double work
 
 

@@ -8,6 +8,8 @@ from fastattn._loops.core.lookahead cimport Lookahead
 cdef extern from "band/tiles.h" namespace "fastattn" nogil:
     enum:
         kBandSteps
+        kBandHeads
+        kBandTaps
 
     ctypedef struct Patch:
         int64_t steps
@@ -22,8 +24,6 @@ cdef extern from "band/tiles.h" namespace "fastattn" nogil:
 
     ctypedef struct Window:
         char** at
-        int64_t begin
-        int64_t end
         int64_t head
 
     ctypedef struct Scales:
@@ -33,8 +33,8 @@ cdef extern from "band/tiles.h" namespace "fastattn" nogil:
         int64_t position
 
     cppclass BandTiles:
-        void dot_products(Patch, int64_t, double, Window, bint, Window, Grid) const
+        void dot_products(Patch, int64_t, double, Window, Window, Grid) const
         void weighted_sum(Patch, int64_t, double, Scales, Window, Grid, bint) const
-        void softmax(Patch, Grid) const
+        void softmax(Patch, Grid, Window, int64_t, Grid) const
         void softmax_backward(Patch, Grid, Grid) const
         void copy(Patch, Grid, Grid, bint) const

@@ -1,12 +1,13 @@
-# How a band is cut into tasks, and a task into patches.
+# How a band is cut into walks, and a walk into patches.
 #
-# A task walks a stretch of one chain, with as many heads as keep its window of taps in cache.
+# A walk is a stretch of one chain, with as many heads as keep its window of taps in cache. A task
+# takes a few walks in turn, and prefetches the start of each during the one before.
 
 from libc.stdint cimport int64_t
 
-from fastattn._loops.band.lookahead cimport expect_patch
+from fastattn._loops.band.lookahead cimport expect_steps
 from fastattn._loops.band.problem cimport BOTH, INPUTS, Band, Place, Step, Times, packed_entry
-from fastattn._loops.band.tiles cimport Patch, kBandSteps
+from fastattn._loops.band.tiles cimport Patch, kBandHeads, kBandSteps
 from fastattn._loops.core.integers cimport ceil_div
 from fastattn._loops.core.lookahead cimport Lookahead, fetch_rest, forget
 from fastattn._loops.core.tasks cimport LONG_WORK, tasks_wanted
@@ -14,52 +15,87 @@ from fastattn._loops.core.threads cimport thread_count
 
 
 cdef enum:
-    STEPS_PER_TASK = 64  # at most
+    STEPS_PER_WALK = 64  # at most
+    WALKS_PER_TASK = 16  # at most
     WINDOW_BYTES = 256 << 10  # of keys and values, for the heads that walk together
-    MOST_HEADS = 32
     FEWEST_CHAINS = 4  # for each thread, if tasks are whole chains
 
 
-cdef inline void band_task(const void* job, int64_t task, char* scratch) noexcept nogil:
-    cdef const Band* band = <const Band*>job
+cdef struct Walk:
+    const Band* band  # the job, or `moved`
+    Band moved
+    Place start
+    int64_t steps
+
+
+cdef inline void find_walk(
+    const Band* band, int64_t number, Lookahead* ahead, Walk* walk
+) noexcept nogil:
     cdef int64_t blocks = ceil_div(band.heads, band.head_block)
-    cdef Lookahead ahead
-    cdef Place at, following
-    at.head = task % blocks * band.head_block
-    task //= blocks
-    at.entry = task % band.entries
-    task //= band.entries
-    at.time = task % band.chains + task // band.chains * band.stretch * band.dilation
+    cdef Place* at = &walk.start
+    at.head = number % blocks * band.head_block
+    number //= blocks
+    at.entry = number % band.entries
+    number //= band.entries
+    at.time = number % band.chains + number // band.chains * band.stretch * band.dilation
     at.inputs = band.offsets[at.entry + 1] - band.offsets[at.entry] if band.offsets else band.inputs
     at.outputs = band.outputs - (band.inputs - at.inputs)
     at.stream = &band.streams[at.entry] if band.streams else NULL
     if at.stream:
         at.inputs, at.outputs = at.stream.seen + at.stream.count, at.stream.outputs
+    at.patch = Patch(0, min(band.head_block, band.heads - at.head), band.taps, ahead)
 
     cdef int64_t end = at.inputs if band.times & INPUTS else at.outputs
-    cdef int64_t left = min(ceil_div(end - at.time, band.dilation), band.stretch)
-    if left <= 0:
-        return
-    cdef Band moved
-    if band.packed_outputs:
-        moved = packed_entry(band, at.entry)
-        band = &moved
-    at.patch = Patch(
-        min(left, kBandSteps), min(band.head_block, band.heads - at.head), band.taps, &ahead
-    )
-    forget(ahead)
-    expect_patch(band, &at, True)
-    following = at
-    while left:
-        fetch_rest(ahead)
-        forget(ahead)
-        left -= at.patch.steps
-        if left:
-            following.time += kBandSteps * band.dilation
-            following.patch.steps = min(left, kBandSteps)
-            expect_patch(band, &following, False)
+    walk.steps = min(ceil_div(end - at.time, band.dilation), band.stretch)
+    walk.band = band
+    if band.packed_outputs and walk.steps > 0:
+        walk.moved = packed_entry(band, at.entry)
+        walk.band = &walk.moved
+
+
+cdef inline void expect_walk(const Walk* walk, int64_t begin, int64_t end) noexcept nogil:
+    if walk.steps > 0 and begin < end:
+        expect_steps(walk.band, &walk.start, begin, min(end, walk.steps))
+
+
+cdef inline void take_walk(const Walk* walk, const Walk* following, char* scratch) noexcept nogil:
+    """Each patch prefetches the next, and its share of the following walk's first window."""
+    cdef const Band* band = walk.band
+    cdef Place at = walk.start
+    cdef int64_t window = band.taps - 1, begin = 0, end
+    while begin < walk.steps:
+        end = min(begin + kBandSteps, walk.steps)
+        fetch_rest(at.patch.ahead[0])
+        forget(at.patch.ahead[0])
+        if end < walk.steps:
+            expect_walk(walk, end, end + kBandSteps)
+        else:
+            expect_walk(following, 0, kBandSteps)
+        expect_walk(
+            following, window * begin // walk.steps - window, window * end // walk.steps - window
+        )
+        at.time, at.patch.steps = walk.start.time + begin * band.dilation, end - begin
         band.step(band, &at, scratch)
-        at = following
+        begin = end
+
+
+cdef inline void band_task(const void* job, int64_t task, char* scratch) noexcept nogil:
+    cdef const Band* band = <const Band*>job
+    cdef int64_t first = task * band.walks_per_task, number
+    cdef int64_t end = min(first + band.walks_per_task, band.walks)
+    cdef Lookahead ahead
+    cdef Walk[2] pair
+    cdef Walk* walk = &pair[0]
+    cdef Walk* following = &pair[1]
+    forget(ahead)
+    find_walk(band, first, &ahead, walk)
+    expect_walk(walk, 1 - band.taps, kBandSteps)
+    for number in range(first + 1, end + 1):
+        following.steps = 0
+        if number < end:
+            find_walk(band, number, &ahead, following)
+        take_walk(walk, following, scratch)
+        walk, following = following, walk
 
 
 cdef inline bint has_input_columns(const Band* band) noexcept:
@@ -83,7 +119,7 @@ cdef inline int64_t plan_walk(Band* band, Step step, Times whose) noexcept:
     if whose == INPUTS and not has_input_columns(band):
         return 0
     cdef int64_t fitting = WINDOW_BYTES // (row_width(band) * band.itemsize) // band.taps
-    cdef int64_t blocks = ceil_div(band.heads, min(max(fitting, 1), MOST_HEADS))
+    cdef int64_t blocks = ceil_div(band.heads, min(max(fitting, 1), kBandHeads))
     cdef int64_t steps = ceil_div(times, band.dilation)
     band.step, band.times = step, whose
     band.head_block = ceil_div(band.heads, blocks)
@@ -92,9 +128,12 @@ cdef inline int64_t plan_walk(Band* band, Step step, Times whose) noexcept:
     if band.packed_outputs:
         band.work = step_work(band) * band.offsets[band.entries]
     cdef int64_t walks = band.chains * band.entries * ceil_div(band.heads, band.head_block)
-    cdef int64_t patches = ceil_div(steps * walks, kBandSteps * tasks_wanted(band.work))
-    band.stretch = steps if whose == BOTH else min(patches * kBandSteps, STEPS_PER_TASK)
-    return ceil_div(steps, band.stretch) * walks
+    cdef int64_t wanted = tasks_wanted(band.work)
+    cdef int64_t patches = ceil_div(steps * walks, kBandSteps * wanted)
+    band.stretch = steps if whose == BOTH else min(patches * kBandSteps, STEPS_PER_WALK)
+    band.walks = ceil_div(steps, band.stretch) * walks
+    band.walks_per_task = min(max(band.walks // wanted, 1), WALKS_PER_TASK)
+    return ceil_div(band.walks, band.walks_per_task)
 
 
 cdef inline bint walks_back_once(const Band* band) noexcept:

@@ -17,29 +17,71 @@ FASTATTN_INLINE const T* row(const Window& window, int64_t position, int64_t hea
   return reinterpret_cast<const T*>(window.at[position] + head * window.head);
 }
 
+// result[i] = finish(the reduction of scratch row i), a vector's worth of rows at a time.
+template <class T, class Op, class Finish>
+FASTATTN_INLINE void reduce_rows(const Grid& x, int64_t rows, int64_t last, T start, T* result,
+                                 Finish finish) {
+  for (int64_t first = 0; first < rows; first += kLanes<T>) {
+    Vec<T> partial[kLanes<T>];
+    const char* from = x.data + first * x.head;
+    FASTATTN_UNROLL
+    for (int i = 0; i < kLanes<T>; ++i, from = in_register(from + x.head)) {
+      const T* const logits = reinterpret_cast<const T*>(from);
+      partial[i] = Op::of(load(logits), splat(start));
+      for (int64_t k = kLanes<T>; k <= last; k += kLanes<T>)
+        partial[i] = Op::of(load(logits + k), partial[i]);
+    }
+    store(result + first, finish(reduce_each<Op, kLanes<T>>(partial)));
+  }
+}
+
+// Each stage is a pass over the whole patch. Taken row by row, the stages form one long chain of
+// dependent instructions, of which the CPU can overlap too few.
 template <class T>
-void band_softmax(Patch patch, Grid x) {
+void band_softmax(const Patch patch, const Grid x, const Window a, int64_t column,
+                  const Grid kept) {
   const int64_t rows = patch.steps * patch.heads;
+  const Tail<T> tail((patch.taps - 1) % kLanes<T> + 1);
+  T per_row[kBandSteps * kBandHeads];
   Fetcher fetch{*patch.ahead};
-  const auto run = [&](int64_t vectors) FASTATTN_LAMBDA {
-    for (int64_t first = 0; first < rows; first += kLanes<T>) {
-      const auto at = [&](int64_t i, int64_t v)
-                          FASTATTN_LAMBDA { return row<T>(x, 0, first + i) + v * kLanes<T>; };
-      const int64_t count = least(kLanes<T>, rows - first);
-      const auto read = [&](int64_t i, int64_t v) FASTATTN_LAMBDA {
-        return keep_first(patch.taps - v * kLanes<T>, load(at(i, v)), -kInfinity<T>);
-      };
-      const auto write = [&](int64_t i, int64_t v, Vec<T> y)
-                             FASTATTN_LAMBDA { store(at(i, v), y); };
-      T factors[kLanes<T>];
-      store(factors, exp_short_rows<T>(count, vectors, read, write));
-      for (int64_t i = 0; i < count; ++i) {
-        for (int64_t v = 0; v < vectors; ++v) fetch(1), write(i, v, load(at(i, v)) * factors[i]);
+  const auto run = [&](int64_t last) FASTATTN_LAMBDA {  // where a row's last vector starts
+    for (int64_t step = 0; step < patch.steps; ++step) {
+      const char* const biases = a.at[step] + column * sizeof(T);
+      for (int64_t head = 0; head < patch.heads; ++head) {
+        T* const logits = row<T>(x, step, head);
+        const T* const bias = reinterpret_cast<const T*>(biases + head * a.head);
+        for (int64_t k = 0; k < last; k += kLanes<T>)
+          store(logits + k, load(logits + k) + load(bias + k));
+        const Vec<T> end = load(logits + last) + tail.load(bias + last);
+        store(logits + last, tail.keep(end, -kInfinity<T>));
+      }
+    }
+    reduce_rows<T, Max>(x, rows, last, kLowest<T>, per_row, [](Vec<T> peak) { return peak; });
+    for (int64_t i = 0; i < rows; ++i) {
+      T* const logits = row<T>(x, 0, i);
+      const T peak = per_row[i];
+      for (int64_t k = 0; k <= last; k += kLanes<T>)
+        fetch(1), store(logits + k, exp<T>(load(logits + k) - peak));
+    }
+    reduce_rows<T, Sum>(x, rows, last, T(-0.0), per_row, normalizer<T>);
+    for (int64_t step = 0, i = 0; step < patch.steps; ++step) {
+      for (int64_t head = 0; head < patch.heads; ++head) {
+        T* const weights = row<T>(x, step, head);
+        const T factor = per_row[i++];
+        for (int64_t k = 0; k <= last; k += kLanes<T>) {
+          const Vec<T> y = load(weights + k) * factor;
+          store(weights + k, y);
+          if (!kept.data) continue;
+          T* const copy = row<T>(kept, step, head) + k;
+          k < last ? store(copy, y) : tail.store(copy, y);
+        }
       }
     }
   };
-  const int64_t vectors = ceil_div(patch.taps, kLanes<T>);
-  vectors == 1 ? run(1) : vectors == 2 ? run(2) : run(vectors);  // the first two unroll
+  constexpr int kUnrolled = 3;
+  if (patch.taps > kUnrolled * kLanes<T>) return run(patch.taps - tail.size);
+  with_constant<kUnrolled>(ceil_div(patch.taps, kLanes<T>),
+                           [&](auto n) FASTATTN_LAMBDA { run((n.value - 1) * kLanes<T>); });
 }
 
 template <class T>

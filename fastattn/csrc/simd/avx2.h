@@ -12,7 +12,7 @@ constexpr int kVectorBytes = 32;
 // For 16 registers.
 constexpr int kProductRows = 6;
 constexpr int kFloatDecodeRows = 4, kDoubleDecodeRows = 4, kDecodeVectors = 2;
-constexpr int kBandVectors = 2;
+constexpr int kBandVectors = 3;
 constexpr int kStripVectors = 2, kFloatLinearRows = 6;
 }  // namespace fastattn
 

@@ -94,5 +94,15 @@ FASTATTN_INLINE int64_t in_register(int64_t offset) {
   return offset;
 }
 
+// An unsigned offset would match the first template, and make a round trip through a vector.
+void in_register(uint64_t offset) = delete;
+
+// Keeps the compiler from working out all the places of an advancing pointer, and spilling them.
+template <class T>
+FASTATTN_INLINE T* in_register(T* pointer) {
+  __asm__("" : "+r"(pointer));
+  return pointer;
+}
+
 }  // namespace
 }  // namespace fastattn
