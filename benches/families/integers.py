@@ -43,18 +43,17 @@ def attention(shape: Shape, causal: bool, quantize: Width) -> Case:
 
 
 def vnni_over_avx2(shape: Shape) -> Case:
-    call = partial(with_fastattn(dense(shape, causal=False)), quantize="int8")
+    case = attention(shape, False, "int8")
 
     def on(isa: str) -> Array:
         before = fastattn.info()["isa"]
         _kernels.select_isa(isa)
         try:
-            return np.asarray(call())
+            return np.asarray(case.ours())
         finally:
             _kernels.select_isa(before)
 
-    avx2 = partial(on, "avx2")
-    return Case(partial(on, "avxvnni"), exact=avx2, plain=avx2)
+    return Case(partial(on, "avxvnni"), exact=case.exact, plain=partial(on, "avx2"))
 
 
 def minilm(kind: str) -> Case:
