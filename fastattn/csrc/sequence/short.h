@@ -43,33 +43,61 @@ struct NarrowSlots {
   }
 };
 
-// Slots of whole vectors.
+// Slots of whole vectors. Most are far from full, so the sequences are laid end to end again, less
+// their maxima, for the exponentials, which are most of the work.
 template <class T, int kSlot>
 struct WideSlots {
   static constexpr int kVectors = kSlot / kLanes<T>;
-  Vec<T> exponentials[kBatch][kVectors];
+  alignas(kVectorBytes) T terms[(kBatch + 1) * kSlot];
+  int32_t starts[kBatch + 1];
   T factors[kBatch];
 
   FASTATTN_INLINE WideSlots(const T* x, const T* out, const int64_t* offsets,
                             const int32_t* lengths) {
+    starts[0] = 0;
+    for (int i = 0; i < kBatch; ++i) starts[i + 1] = starts[i] + least(lengths[i], kSlot);
+    const auto is_own = [&](int i, int v) FASTATTN_LAMBDA {
+      return kLaneNumbers<T> + v * kLanes<T> < Ints<T>{} + lengths[i];
+    };
+    T peaks[kBatch];
+    reduce_slots<Max>(peaks, splat(kLowest<T>), [&](int i, int v, Vec<T> peak) FASTATTN_LAMBDA {
+      return max(is_own(i, v) ? load(x + offsets[i] + v * kLanes<T>) : splat(kLowest<T>), peak);
+    });
+    for (int i = 0; i < kBatch; ++i) {
+      FASTATTN_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        store(terms + starts[i] + v * kLanes<T>, load(x + offsets[i] + v * kLanes<T>) - peaks[i]);
+    }
+    for (int k = 0; k < starts[kBatch]; k += kLanes<T>) {
+      prefetch<kL1>(x + offsets[kBatch], k * sizeof(T), 1);
+      prefetch<kL1>(out + offsets[0], k * sizeof(T), 1);
+      store(terms + k, exp<T>(load(terms + k)));
+    }
+    reduce_slots<Sum>(factors, Vec<T>{}, [&](int i, int v, Vec<T> total) FASTATTN_LAMBDA {
+      return total + (is_own(i, v) ? load(terms + starts[i] + v * kLanes<T>) : Vec<T>{});
+    });
+    for (int i = 0; i < kBatch; i += kLanes<T>)
+      store(factors + i, normalizer<T>(load(factors + i)));
+  }
+
+  // results[i] is the reduction across the lanes of fold(i, v, so far) over slot i's vectors.
+  template <class Op, class Fold>
+  static FASTATTN_INLINE void reduce_slots(T* results, Vec<T> start, Fold fold) {
     for (int first = 0; first < kBatch; first += kLanes<T>) {
-      const auto read = [&](int64_t i, int64_t v) FASTATTN_LAMBDA {
-        const Ints<T> positions = kLaneNumbers<T> + int(v * kLanes<T>);
-        return positions < lengths[first + i] ? load(x + offsets[first + i] + v * kLanes<T>)
-                                              : splat(-kInfinity<T>);
-      };
-      const auto keep = [&](int64_t i, int64_t v, Vec<T> e) FASTATTN_LAMBDA {
-        const int64_t at = offsets[first + i] + v * kLanes<T>;
-        prefetch<kL1>(x + at, sizeof(exponentials) / 2, 1);
-        prefetch<kL1>(out + at, 0, 1);
-        exponentials[first + i][v] = e;
-      };
-      store(factors + first, exp_short_rows<T>(kLanes<T>, kVectors, read, keep));
+      Vec<T> partial[kLanes<T>];
+      FASTATTN_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i) {
+        partial[i] = start;
+        FASTATTN_UNROLL
+        for (int v = 0; v < kVectors; ++v) partial[i] = fold(first + i, v, partial[i]);
+      }
+      store(results + first, reduce_each<Op, kLanes<T>>(partial));
     }
   }
 
   FASTATTN_INLINE void write(int i, T* out) const {
-    for (int v = 0; v < kVectors; ++v) store(out + v * kLanes<T>, exponentials[i][v] * factors[i]);
+    for (int v = 0; v < kVectors; ++v)
+      store(out + v * kLanes<T>, load(terms + starts[i] + v * kLanes<T>) * factors[i]);
   }
 };
 
