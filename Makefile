@@ -74,7 +74,7 @@ bench: build $(VENV)/bench.installed $(VENV)/openvino.installed
 scaling: build $(VENV)/plot.installed
 	$(PY) -m benches --scaling $(ARGS)
 
-# In $(PYTHON) as it is, since CuPy and PyTorch must suit the machine's driver: see docs/gpu.md.
+# In $(PYTHON) as it is, since CuPy and PyTorch must suit the machine's driver: see CONTRIBUTING.md.
 gpu:
 	$(PYTHON) -c 'import cupy, torch; print(torch.cuda.get_device_name()); cupy.ones(1).sum().get()'
 	$(PYTHON) setup.py --quiet build_ext --inplace
