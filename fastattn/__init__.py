@@ -39,7 +39,7 @@ from fastattn.ragged._sparse import sparse_attention, sparse_attention_backward
 from fastattn.ragged._sums import sequence_sum
 from fastattn.runtime import get_num_threads, info, set_num_threads
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "KVCache",
