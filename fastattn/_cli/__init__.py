@@ -93,8 +93,9 @@ def _run_model(args: argparse.Namespace) -> None:
         elif writing.is_npy(args.output):
             writing.write_array(map(run, batches), output, args.command)
         else:
+            labels = getattr(model, "labels", ())
             for batch in batches:
-                writing.write_lines(batch, run(batch), output, getattr(model, "labels", ()))
+                writing.write_lines(batch, run(batch), output, args.command, labels)
 
 
 def _parser() -> argparse.ArgumentParser:

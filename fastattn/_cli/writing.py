@@ -42,7 +42,9 @@ def write_array(blocks: Iterable[Any], file: BinaryIO, command: str) -> None:
         file.write(block.astype("<f4", copy=False).tobytes())
 
 
-def write_lines(texts: list[str], block: Any, file: BinaryIO, labels: Sequence[str]) -> None:
+def write_lines(
+    texts: list[str], block: Any, file: BinaryIO, command: str, labels: Sequence[str]
+) -> None:
     """A line of JSON for each text. str() gives the fewest digits that keep a float32."""
     if not np.isfinite(block).all():
         raise ValueError("the model gave NaN or infinity, which JSON cannot hold")
@@ -55,7 +57,7 @@ def write_lines(texts: list[str], block: Any, file: BinaryIO, labels: Sequence[s
             members = {"label": labels[best], "score": _short(row[best]), "scores": scores}
             line = json.dumps(_id_of(text) | members)
         elif isinstance(text, TextWithId):
-            key = "embedding" if row.ndim else "score"
+            key = "embedding" if command == "embed" else "score"
             line = f'{{"id": {json.dumps(text.id)}, "{key}": {line}}}'
         file.write(f"{line}\n".encode())
     file.flush()

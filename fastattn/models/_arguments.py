@@ -65,7 +65,7 @@ class Running(TypedDict, total=False):
     show_progress_bar: Annotated[bool | None, Option("The same.", flag)]
     batch_size: Annotated[int, Option("Has no effect: tokens fill a batch.", positive, 32)]
     device: Annotated[object, _CPU]
-    convert_to_numpy: Annotated[bool, only(True, "for a tensor, pass convert_to_tensor")]
+    convert_to_numpy: Annotated[bool, Option("May be False with convert_to_tensor.", flag, True)]
     convert_to_tensor: Annotated[bool, Option("Give a PyTorch tensor.", flag, False)]
 
 

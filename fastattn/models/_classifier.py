@@ -76,8 +76,16 @@ class Classifier(Scorer):
         """
         running, given = checked(options, Running), [texts] if isinstance(texts, str) else texts
         items = (
-            checked_pair(f"texts[{i}]", x) if is_sequence(x) else (checked_text(f"texts[{i}]", x),)
+            _checked_item(f"texts[{i}]", x)
             for i, x in numbered("texts", given, "a str, or a sequence or stream of texts or pairs")
         )
         rows = self._scores("texts", items, given, logits, running)
         return delivered(rows[0] if isinstance(texts, str) else rows, running)
+
+
+def _checked_item(name: str, item: object) -> tuple[str, ...]:
+    """As in transformers' pipeline, a pair whose second text is empty is its first text alone."""
+    if not is_sequence(item):
+        return (checked_text(name, item),)
+    first, second = checked_pair(name, item)
+    return (first, second) if second else (first,)

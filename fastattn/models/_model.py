@@ -153,6 +153,8 @@ class Model:
         self, name: str, items: Iterable[tuple[str, ...]], source: object, options: Options
     ) -> Iterator[Batch]:
         """`items` come from `source`, the argument `name`. `options` are those of `Running`."""
+        if not options.get("convert_to_numpy", True) and not options.get("convert_to_tensor"):
+            raise ValueError("convert_to_numpy must be True, unless convert_to_tensor is")
         typed = self._settings.get("typed", False) and self._architecture.token_types > 1
         work = batches(name, self._tokenizer, items, typed)
         has_bar = options.get("progress") or options.get("show_progress_bar")

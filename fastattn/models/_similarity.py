@@ -11,6 +11,7 @@ from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array
 from fastattn.models._pooling import normalized
 from fastattn.models._values import supported
+from fastattn.ragged._lists import stored
 
 _BLOCK_ELEMENTS = 1 << 17
 _BLOCKS_PER_THREAD = 16  # at least, to repay starting it
@@ -96,7 +97,7 @@ def _float32(rows: Array) -> Array:
     # Sums of one row each, since the kernel widens several times faster than NumPy does.
     wide = np.empty(rows.shape, FLOAT32)
     split = _kernels.Split("lengths", np.ones(len(rows), np.int64), True)
-    narrow = checks.stored(rows, FLOAT32)[:, None]
+    narrow = stored(rows, FLOAT32)[:, None]
     _kernels.sequence_sum(split, narrow, None, None, False, None, wide)
     return wide
 

@@ -46,7 +46,8 @@ def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
 
 def numbered(name: str, items: Any, expected: str) -> Iterator[tuple[int, Any]]:
     """Enumerate a collection or a stream that has an order."""
-    if not isinstance(items, (str, bytes, bytearray, Mapping, set, frozenset)):
+    is_table = hasattr(items, "columns")  # a DataFrame would yield the names of its columns
+    if not is_table and not isinstance(items, (str, bytes, bytearray, Mapping, set, frozenset)):
         try:
             return enumerate(items)
         except TypeError:

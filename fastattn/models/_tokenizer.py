@@ -103,7 +103,7 @@ def _from_vocabulary(checkpoint: Checkpoint, config: Values, name: str | None) -
         lines = path.read_text("utf-8-sig").removesuffix("\n").split("\n")
     except UnicodeDecodeError as error:
         raise checkpoint.damaged(path, error) from error
-    ids = {token: i for i, token in enumerate(lines)}
+    ids = {line.rstrip(): i for i, line in enumerate(lines)}  # as tokenizers reads the file
 
     defaults = _MPNET_SPECIALS if name == "MPNet" else _BERT_SPECIALS
     stated = Values(str(path), dict(zip(_SPECIAL_KEYS, defaults, strict=True)))

@@ -222,6 +222,12 @@ def test_ids_are_carried_and_fields_are_joined(run, commands):
     assert run(*commands[0], "--id-field", "n", stdin=b"n;text\n007;a\n")[1][0]["id"] == "007"
 
 
+def test_several_scores_with_an_id_are_not_called_an_embedding(run, tmp_path):
+    words = "rerank", str(tiny_reranker(tmp_path / "model", labels=3)), "cat", "--id-field", "id"
+    [row] = run(*words, stdin=b'{"id": 0, "text": "a"}')[1]
+    assert (list(row), row["id"], len(row["score"])) == (["id", "score"], 0, 3)
+
+
 @pytest.mark.parametrize(
     ("flags", "stdin", "message"),
     [

@@ -24,13 +24,14 @@ TEXTS = [
     "It was not good, and " * 90,
 ]
 PAIRS = [(TEXTS[0], TEXTS[2]), (TEXTS[4], TEXTS[4] + "more")]
+EMPTY_PAIRS = [("", ""), (TEXTS[0], ""), ("", TEXTS[0])]
 
 
 def assert_agrees_with_the_pipeline(name):
     model, theirs = Classifier(name), pipeline("text-classification", str(name), device="cpu")
-    items = [*TEXTS, *({"text": a, "text_pair": b} for a, b in PAIRS)]
+    items = [*TEXTS, *({"text": a, "text_pair": b} for a, b in PAIRS + EMPTY_PAIRS)]
     results = theirs(items, top_k=None, truncation=True)
-    for got, hits in zip(model.predict(TEXTS + PAIRS), results, strict=True):
+    for got, hits in zip(model.predict(TEXTS + PAIRS + EMPTY_PAIRS), results, strict=True):
         expected = {hit["label"]: hit["score"] for hit in hits}
         assert dict(zip(model.labels, got, strict=True)) == pytest.approx(expected, abs=1e-4)
 
@@ -76,7 +77,7 @@ def test_each_kind_of_problem(tmp_path, kind, labels, problem):
 def test_a_vocabulary_alone(tmp_path, config, special_tokens):
     (tiny_reranker(tmp_path) / "tokenizer.json").unlink()
     words = Path(hf_hub_download(SENTIMENT, "vocab.txt")).read_text("utf-8").split("\n")[:-1]
-    words += ["Wonderful", "Café", "Cafe", "naïve", "你好", "<s>", "</s>", "<pad>", "<mask>"]
+    words += ["Wonderful ", "Café\t", "Cafe", "naïve", "你好", "<s>", "</s>", "<pad>", "<mask>"]
     (tmp_path / "vocab.txt").write_bytes("".join(f"{word}\r\n" for word in words).encode())
     (tmp_path / "special_tokens_map.json").write_text(json.dumps(special_tokens))
     edit(tmp_path / "tokenizer_config.json", **config)

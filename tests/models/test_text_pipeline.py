@@ -38,7 +38,19 @@ def test_a_classifier_takes_texts_and_pairs(tmp_path, architecture):
     for two_texts in TEXTS[:2], tuple(TEXTS[:2]), np.array(TEXTS[:2]):
         assert_array_equal(model.predict(two_texts), got[:2], strict=True)
     assert_array_equal(model.predict(TEXTS[0]), got[0], strict=True)
+    assert_array_equal(model.predict([(TEXTS[0], "")]), got[:1])
     assert model.predict([]).shape == (0, 3)
+
+
+def test_a_table_is_not_taken_for_the_names_of_its_columns(folder):
+    class DataFrame:
+        columns = ("text",)
+
+        def __iter__(self):
+            return iter(self.columns)
+
+    with pytest.raises(TypeError, match="got DataFrame"):
+        Embedder(folder).encode(DataFrame())
 
 
 def test_labels_follow_their_numbers_and_are_pickled(tmp_path):
@@ -112,7 +124,9 @@ def test_cache_folder_is_the_cache(tmp_path):
 def test_a_tensor_needs_pytorch(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ImportError, match="convert_to_tensor needs PyTorch"):
-        Embedder(folder).encode("a", convert_to_tensor=True)
+        Embedder(folder).encode("a", convert_to_tensor=True, convert_to_numpy=False)
+    with pytest.raises(ValueError, match="convert_to_numpy must be True"):
+        Embedder(folder).encode("a", convert_to_numpy=False)
 
 
 def test_the_tokenizer_is_the_users_own(folder):
@@ -125,6 +139,15 @@ def test_the_tokenizer_is_the_users_own(folder):
     for same in model, pickle.loads(pickle.dumps(model)):
         assert_array_equal(same.encode(TEXTS), before)
     assert not hasattr(Encoder(folder), "tokenizer")
+
+
+@pytest.mark.parametrize(
+    ("config", "is_cased"),
+    [({}, True), ({"do_lower_case": True}, False), ({"tokenizer_class": "BertTokenizer"}, False)],
+)
+def test_tokenizer_json_decides_the_case_unless_the_config_does(tmp_path, config, is_cased):
+    edit(tiny_embedder(tmp_path) / "tokenizer_config.json", **config)
+    assert Embedder(tmp_path).tokenizer.normalizer.normalize_str("A") == "aA"[is_cased]
 
 
 def test_what_cannot_load_names_a_remedy(tmp_path):
@@ -158,6 +181,12 @@ def test_similarity_in_blocks(folder, monkeypatch, set_threads, name, dtype):
     assert model.similarity_pairwise(index[:0], index[:0]).shape == (0,)
     with pytest.raises(ValueError, match="b must have shape"):
         model.similarity_pairwise(index, index[1:])
+
+
+def test_similarity_of_one_column_of_a_float16_index(folder):
+    model, index = Embedder(folder, similarity_fn_name="dot"), np.arange(48, dtype="f2")
+    for column in index[::8, None], index[::-1, None], np.broadcast_to(index[1], (9, 1)):
+        assert_array_equal(model.similarity([1], column), column.T)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
