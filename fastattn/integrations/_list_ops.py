@@ -1,8 +1,10 @@
 """The operators over lists of rows. Their last gradient is that of an optional argument."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 import fastattn
 from fastattn._core.checks import Array
@@ -21,9 +23,8 @@ def _fill(out: Array, gradient: Array | None) -> None:
         out[...] = narrowed(gradient, out.dtype)
 
 
-def _fake_optional_gradient(given: Arguments, name: str) -> Results:
+def _fake_optional_gradient(given: Arguments, x: Tensor | None) -> Results:
     """An operator always returns a tensor, so an absent argument gets one with no elements."""
-    x = given.get(name)
     return (given["grad"].new_empty(0) if x is None else x.new_empty(x.shape),)
 
 
@@ -40,7 +41,7 @@ def _fake_attention(given: Arguments) -> Results:
 
 def _fake_attention_backward(given: Arguments) -> Results:
     gradients = (given["grad"].new_empty(given[name].shape) for name in _QKV)
-    return *gradients, *_fake_optional_gradient(given, "bias")
+    return *gradients, *_fake_optional_gradient(given, given.get("bias"))
 
 
 SPARSE_ATTENTION = Operator(
@@ -81,10 +82,19 @@ def _fake_sum(given: Arguments) -> Results:
 
 
 def _fake_sum_backward(given: Arguments) -> Results:
-    return given["x"].new_empty(given["x"].shape), *_fake_optional_gradient(given, "weights")
+    learned = None if given.get("fixed_weights") else given.get("weights")
+    return given["x"].new_empty(given["x"].shape), *_fake_optional_gradient(given, learned)
 
 
-SEQUENCE_SUM = Operator(
+class _Sum(Operator):
+    """Fixed weights, such as a GCN's, are spared their gradient: a dot product for each edge."""
+
+    def backward(self, ctx: Any, grad: Tensor, needed: Any, run: Callable[..., Results]) -> Any:
+        fixed = {"fixed_weights": not self._named(needed).get("weights")}
+        return super().backward(ctx, grad, needed, lambda op, given: run(op, given | fixed))
+
+
+SEQUENCE_SUM = _Sum(
     "sequence_sum",
     ("x", "weights"),
     _SUM,
@@ -93,7 +103,7 @@ SEQUENCE_SUM = Operator(
     gradient=Operator(
         "sequence_sum_backward",
         ("grad", "x"),
-        _SUM,
+        _SUM | {"fixed_weights": "bool?"},
         ("grad_x", "grad_weights"),
         _fake_sum_backward,
         _sum_backward,

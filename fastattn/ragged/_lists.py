@@ -36,8 +36,9 @@ class Lists:
         offsets: object = None,
         index: object = None,
         count: int | None = None,
+        queries: int | None = None,
     ) -> None:
-        """`rows` must be under `available`. With an `index` there are `count` lists."""
+        """`rows` must be under `available`. An `index` makes `count` lists, or one a query."""
         self._named = named = None if rows is None else _checked_rows(rows, available)
         self.shape = (available,) if named is None else named.shape
         if named is not None and named.ndim == 2:
@@ -49,6 +50,11 @@ class Lists:
             self.split = splits.split_by("rows", lengths, are_lengths=True)
         elif is_indexed(lengths, offsets, index):
             self._index, count = check_index(self.shape[0], index, count)
+            if queries is not None:
+                if count > queries:
+                    problem = f"got {count - 1} at edge {self._index.argmax()}"
+                    raise ValueError(f"index must name the {queries} queries in q, {problem}")
+                count = queries
             self.count = checks.integer(
                 "count, by default the largest index plus one,", count, 0, _MOST
             )

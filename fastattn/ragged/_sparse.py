@@ -149,7 +149,7 @@ class _Problem:
         self.scale = checks.key_scale(options.get("scale"), q.shape[2])
         checks.expect_scale_to_fit(self.scale, compute)
         split = {name: options.get(name) for name in ("lengths", "offsets", "index")}
-        self.lists = Lists(checks.as_array("rows", rows), len(k), **split, count=len(q))
+        self.lists = Lists(checks.as_array("rows", rows), len(k), **split, queries=len(q))
         if self.lists.count != len(q):
             name = next((name for name, x in split.items() if x is not None), "rows")
             raise ValueError(

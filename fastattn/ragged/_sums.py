@@ -51,15 +51,16 @@ def sequence_sum_backward(
     *,
     rows: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    fixed_weights: bool = False,
     **split: Any,
 ) -> tuple[Array, Array | None]:
-    """The gradients for x and any weights, given that of a call that has been checked."""
+    """The gradients for x and any weights that are not fixed, given that of a checked call."""
     x, weights, dtype = _operands(x, weights)
     lists, compute = Lists(rows, len(x), **split), checks.compute_type(dtype)
     grad, dx = np.ascontiguousarray(grad, compute), np.empty(x.shape, compute)
     arranged, by_row = None if weights is None else lists.arrange(weights), lists.transposed(len(x))
     _sum(by_row, grad, None if arranged is None else by_row.arrange(arranged), dx)
-    if arranged is None:
+    if arranged is None or fixed_weights:
         return narrowed(dx, dtype), None
     heads, dim = _heads_and_dim(x, arranged)
     dots = lists.products(grad.reshape(len(grad), heads, dim), x.reshape(len(x), heads, dim), 1.0)

@@ -128,6 +128,20 @@ def test_a_last_argument_of_another_type_may_be_the_only_one_that_learns(kind, t
     assert_close(got, expected)
 
 
+def test_fixed_weights_cost_no_gradient(monkeypatch):
+    call, shapes, _ = sums("index", True)
+    x, weights = leaves(shapes)
+    expected = with_gradients(call, [x, weights])[1][0]
+    monkeypatch.delattr("fastattn.ragged._lists.Lists.products")
+
+    def loss(x):
+        return call(x, weights.detach()).sin().sum()
+
+    for run in loss, torch.compile(loss, fullgraph=True, backend="aot_eager"):
+        assert_close(torch.autograd.grad(run(x), x)[0], expected)
+    assert_close(torch.vmap(torch.func.grad(loss))(x[None])[0], expected)
+
+
 def test_the_output_and_the_rows_may_change_before_the_backward_pass():
     inputs, rows = leaves(QKV), ROWS.clone()
     expected = torch.autograd.grad(sparse_attention(*inputs, rows, index=INDEX).sum(), inputs)

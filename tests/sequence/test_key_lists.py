@@ -239,7 +239,7 @@ def test_nothing_as_large_as_the_gathered_rows_is_stored(dtype):
         ({"lengths": [1, 1]}, ValueError, "lengths must sum"),
         ({"lengths": [3]}, ValueError, "lengths must make a list for each of the 2"),
         ({"lengths": None}, ValueError, "or else index"),
-        ({"lengths": None, "index": [0, 2, 1]}, ValueError, "index must be below"),
+        ({"lengths": None, "index": [0, 2, 1]}, ValueError, "the 2 queries in q, got 2 at edge 1"),
         ({"bias": np.zeros(3)}, ValueError, "bias must be"),
         ({"bias": np.zeros((3, 3))}, ValueError, "bias must be"),
         ({"bias": np.zeros((3, 2), bool)}, TypeError, "bias"),
