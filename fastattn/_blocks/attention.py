@@ -11,7 +11,7 @@ from fastattn._core.options import Options
 from fastattn._kernels import AttentionProblem, Split, attention_forward, new_rows
 from fastattn.cache import KVCache
 from fastattn.fused._operands import Operands, PackedOperands
-from fastattn.fused._passes import _problem, forward_into
+from fastattn.fused._passes import bound_problem, forward_into
 
 
 class Heads:
@@ -81,7 +81,7 @@ class Workspace:
             self.present = self.k, self.v
             # Binding takes as long as a short text's attention, so layers that are alike share it.
             if self._bound is None or not _are_identical(options, self._bound[0]):
-                self._bound = options, _problem(self._packed, options)[0]
+                self._bound = options, bound_problem(self._packed, options)[0]
             attention_forward(self._bound[1], self._packed_out, None)
             return
         batch, (queries, keys) = self.queries.count, self._padded

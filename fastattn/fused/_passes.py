@@ -14,7 +14,7 @@ from fastattn.fused._operands import Operands
 
 
 def forward(operands: Operands, options: Options, return_lse: bool) -> Array | tuple[Array, Array]:
-    problem, inputs = _problem(operands, options)
+    problem, inputs = bound_problem(operands, options)
     shape, dtype, out = operands.output_shape, operands.dtype, options.get("out")
     given = None if out is None else Output(out, shape, dtype, inputs, writes_16_bits=True)
     output = given.buffer if given else np.empty(shape, dtype)
@@ -29,12 +29,12 @@ def forward(operands: Operands, options: Options, return_lse: bool) -> Array | t
 
 def forward_into(operands: Operands, options: Options, own: Array) -> None:
     """`forward` into an array that the caller has allocated, and that therefore needs no check."""
-    _kernels.attention_forward(_problem(operands, options)[0], operands.by_head(own), None)
+    _kernels.attention_forward(bound_problem(operands, options)[0], operands.by_head(own), None)
 
 
 def weights(operands: Operands, options: Options, out: Array | None) -> Array:
     """The attention weights of dense operands. No values are read, so v may have a dim of 0."""
-    problem, inputs = _problem(operands, options)
+    problem, inputs = bound_problem(operands, options)
     output = Output(out, operands.scores_shape, operands.dtype, inputs)
     _kernels.attention_weights(problem, output.buffer)
     return output.finish()
@@ -49,7 +49,7 @@ def backward(
     out: tuple[Array, Array, Array] | None,
 ) -> tuple[Array, Array, Array]:
     checks.expect_forward_seed(options.get("dropout", 0.0), options.get("seed"))
-    problem, inputs = _problem(operands, options)
+    problem, inputs = bound_problem(operands, options)
     shape = operands.output_shape
     output, lse = checks.floats("output", output), checks.floats("lse", lse)
     checks.expect_shape("grad", grad, shape, "the output's")
@@ -67,7 +67,9 @@ def backward(
     return dq.finish(), dk.finish(), dv.finish()
 
 
-def _problem(operands: Operands, options: Options) -> tuple[_kernels.AttentionProblem, list[Array]]:
+def bound_problem(
+    operands: Operands, options: Options
+) -> tuple[_kernels.AttentionProblem, list[Array]]:
     """The kernel's problem, and every array that it reads, which no result may overwrite."""
     problem = _kernels.AttentionProblem(operands.compute, *operands.views)
     inputs = [operands.q, operands.k, operands.v]

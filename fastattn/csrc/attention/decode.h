@@ -202,8 +202,6 @@ void attend_decode(const AttentionOptions& options, Panel& panel, const KeyBlock
   if constexpr (kDecodeWidth<T> >= 4) attend(Constant<4>{});
   attend(Constant<2>{});
   attend(Constant<1>{});
-  // Centred keys are a little longer than the values whose pace they were fetched at.
-  if (options.key_storage == kCentredBytes) fetch_rest(ahead);
 }
 
 template <class T>
