@@ -14,7 +14,7 @@ from benches.timing import Runner, race
 
 # Relative. Peers that sum a million terms in one float32 chain need this much.
 TOLERANCE = 1e-3
-LARGEST_ERROR = 0.1  # beyond which a contestant is wrong, in any precision
+LARGEST_ERROR = 0.1  # beyond which we are wrong, in any precision. A peer's is only reported
 
 
 @dataclass(frozen=True)
@@ -114,8 +114,8 @@ def _errors(case: Case, peers: Sequence[Peer], runners: dict[str, Runner]) -> di
     outputs = {peer.name: (peer.unpack or np.asarray)(runners[peer.name].call()) for peer in peers}
     for name, output in {"fastattn": case.result(), **outputs}.items():
         errors[name] = float(np.abs(output - exact).sum() / np.abs(exact).sum())
-        if not errors[name] < LARGEST_ERROR:
-            raise DisagreementError(f"{name} has an error of {errors[name]:.3g}")
+    if not errors["fastattn"] < LARGEST_ERROR:
+        raise DisagreementError(f"fastattn has an error of {errors['fastattn']:.3g}")
     return errors
 
 

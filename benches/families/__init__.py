@@ -25,6 +25,7 @@ MODULES = (
     "models",
     "text",
     "accelerate",
+    "compilers",
     "integers",
     "service",
     "cores",

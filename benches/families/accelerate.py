@@ -1,10 +1,8 @@
 """`accelerate` on real checkpoints, against PyTorch's own ways to speed up a model.
 
-Errors are of the last hidden state, against the float32 model. The rows named "compilers" have the
-peers that take long to prepare, and print that time to standard error.
+Errors are of the last hidden state, against the float32 model.
 """
 
-import copy
 import sys
 import time
 import warnings
@@ -17,7 +15,7 @@ import numpy as np
 import fastattn
 from benches.embedders import corpus
 from benches.peers import load, missing, use_threads
-from benches.spec import Array, Benchmark, Call, Case, Gauge, Peer, Row, Target
+from benches.spec import Benchmark, Call, Case, Gauge, Peer, Row, Target
 
 NER, SENTIMENT = "dslim/bert-base-NER", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MODELS = {
@@ -28,6 +26,7 @@ MODELS = {
     "prompt": ("HuggingFaceTB/SmolLM2-135M-Instruct", "SmolLM2-135M, a prompt of 128 tokens"),
 }
 TASKS = {"ner": "AutoModelForTokenClassification", "sentence": "AutoModelForSequenceClassification"}
+SENTENCES = {"ner": 128, "sentence": 256}  # whose labels are compared, cut to 48 tokens
 Prepare = Callable[[Any], Any]  # from a model to its faster form
 
 
@@ -64,28 +63,6 @@ def quantize_dynamic(model: Any) -> Any:
         return load("torch.ao.quantization").quantize_dynamic(model, {load("torch").nn.Linear})
 
 
-def torchao(model: Any) -> Any:
-    quantization, model = load("torchao.quantization"), copy.deepcopy(model)
-    quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
-    return model
-
-
-def compiled(model: Any, **options: Any) -> Any:
-    """A copy has a graph of its own, and so keeps the thread count that it was compiled for."""
-    return load("torch").compile(copy.deepcopy(model), dynamic=False, **options)
-
-
-def inductor(model: Any) -> Any:
-    load("torch._inductor.config").freezing = True  # lets it pack the weights
-    return compiled(model)
-
-
-def openvino(model: Any) -> Any:
-    load("openvino.torch")
-    config = {"INFERENCE_NUM_THREADS": str(fastattn.get_num_threads())}
-    return compiled(model, backend="openvino", options={"config": config})
-
-
 def runner(kind: str, prepare: Prepare) -> Call:
     model, inputs = workload(kind)
     model = prepare(model)
@@ -101,29 +78,14 @@ def eager(model: Any) -> Any:
     return model
 
 
-def error(got: Array, want: Array) -> float:
-    return float(np.abs(got - want).sum() / np.abs(want).sum())
+def prepared(kind: str, rival: Prepare, threads: int) -> Call:
+    use_threads(threads)
+    return runner(kind, rival)
 
 
-def race(kind: str, quantize: str | None, *rivals: Prepare) -> Case:
-    fast, exact = runner(kind, ours(quantize)), cache(runner(kind, eager))
-
-    def prepare(rival: Prepare, threads: int) -> Call:
-        use_threads(threads)
-        start = time.perf_counter()
-        result = (call := runner(kind, rival))()
-        if rival is not eager:
-            seconds = time.perf_counter() - start
-            errors = [error(x, exact()) for x in (result, fast())]
-            figures = f"ready in {seconds:.1f} s, error {errors[0]:.2g} (fastattn {errors[1]:.2g})"
-            print(f"    {rival.__name__}: {figures}", file=sys.stderr)
-        return call
-
-    # The other int8 forms err by more than the harness accepts, so `prepare` prints the errors.
-    unpack = (lambda _: fast()) if quantize == "int8" else np.asarray
-    needs: dict[Prepare, list[str]] = {torchao: ["torchao"], openvino: ["openvino"]}
-    peers = [Peer(x.__name__, partial(prepare, x), needs.get(x, ()), unpack) for x in rivals]
-    return Case(fast, peers, exact=None if quantize == "int8" else exact)
+def race(kind: str, quantize: str | None, rival: Prepare) -> Case:
+    peer = Peer(rival.__name__, partial(prepared, kind, rival))
+    return Case(runner(kind, ours(quantize)), [peer], exact=runner(kind, eager))
 
 
 def preparation(quantize: str | None, threads: int) -> float:
@@ -140,11 +102,14 @@ def preparation(quantize: str | None, threads: int) -> float:
 def changed_predictions(kind: str) -> dict[str, float]:
     """The percentage of labels, of tokens or of sentences, that differ from float32's."""
     torch, transformers, name = load("torch"), load("transformers"), MODELS[kind][0]
+    transformers.logging.set_verbosity_error()
     model = getattr(transformers, TASKS[kind]).from_pretrained(name).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    texts = sorted(corpus("sentences"), key=len)
+    texts = sorted(corpus("sentences")[: SENTENCES[kind]], key=len)
     batches = [
-        tokenizer(texts[i : i + 16], padding=True, return_tensors="pt")
+        tokenizer(
+            texts[i : i + 16], padding=True, truncation=True, max_length=48, return_tensors="pt"
+        )
         for i in range(0, len(texts), 16)
     ]
 
@@ -161,7 +126,8 @@ def changed_predictions(kind: str) -> dict[str, float]:
     return changed
 
 
-def excess_changes(kind: str, _: int) -> float:
+def excess_changes(kind: str, threads: int) -> float:
+    use_threads(threads)
     changed = changed_predictions(kind)
     return changed["int8"] - changed["quantize_dynamic"]
 
@@ -184,12 +150,6 @@ def rows() -> list[Benchmark]:
         about = "predictions that int8 changes, less those that quantize_dynamic changes"
         read = partial(excess_changes, kind)
         found.append(Gauge(f"accelerate-labels-{kind}", about, read, "%", ceiling=0))
-    for kind, (_, about) in MODELS.items():
-        name, case = f"compilers-{kind}", partial(race, kind)
-        found += [
-            Row(name, f"{about}, int16", partial(case, "int16", inductor, openvino), Target(1)),
-            Row(f"{name}-int8", f"{about}, int8", partial(case, "int8", torchao), Target(1)),
-        ]
     return found
 
 
