@@ -62,6 +62,7 @@ def _frozen_copy(model: Model) -> Model:
         for x in *module._parameters.values(), *module._buffers.values(), *vars(module).values():
             if isinstance(x, _weights.PackedWeight):
                 kept[id(x)] = nn.Parameter(x.unpacked().contiguous(), requires_grad=False)
+                kept[id(x)]._source = x.matrix and x.matrix.source
             elif isinstance(x, nn.Parameter):
                 kept[id(x)] = nn.Parameter(x.detach(), requires_grad=False)
                 vars(kept[id(x)]).update(vars(x) if type(x) is nn.Parameter else {})
@@ -93,6 +94,8 @@ def _convert(model: nn.Module, quantize: Quantize) -> None:
         module._parameters[mixin.WEIGHT] = packed.get(key, weight)
         module.pack()
         packed[key] = module._parameters[mixin.WEIGHT]
+        if isinstance(made := packed[key], _weights.PackedWeight) and made.matrix:
+            made.matrix.source = _weights.source_of(weight)
 
 
 def _mixins(model: nn.Module) -> dict[nn.Module, type[_modules.Packed]]:

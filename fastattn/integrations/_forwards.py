@@ -5,7 +5,7 @@ import inspect
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -27,6 +27,7 @@ _OF_TRANSFORMERS = {
     "QuickGELUActivation": "fast_gelu",
     "SiLUActivation": "silu",
 }
+_MAPS = _modules.Linear, _modules.Conv1D
 _DESCRIPTIONS = "dtype", "device", "shape"
 
 
@@ -36,10 +37,8 @@ def weights_read_by(cls: type[nn.Module]) -> set[str]:
 
     A read that this misses is still right, but unpacks the weight each time.
     """
-    found, methods = set(), ["forward"]
-    for method in methods:
-        nodes = list(_nodes(getattr(cls, method, None)))
-        methods += {name for name in map(_own, nodes) if name and name not in methods}
+    found = set()
+    for nodes in _methods(cls).values():
         harmless = [x.value for x in nodes if getattr(x, "attr", None) in _DESCRIPTIONS]  # type: ignore[attr-defined]
         harmless += [x.args[0] for x in nodes if _is_call_of(x, "isinstance")]  # type: ignore[attr-defined]
         for x in nodes:
@@ -52,36 +51,43 @@ def fuse_activations(parent: nn.Module) -> None:
     """Let each packed child apply the activation that is the only use of its result."""
     if "forward" in vars(parent) or hasattr(parent, "config_class"):  # its signature is inspected
         return
+    if not any(isinstance(child, _MAPS) for child in parent.children()):
+        return
     if type(parent).forward is nn.Sequential.forward:
         if type(parent) is nn.Sequential and any(_fused(*x) for x in pairwise(parent)):
             parent.forward = FusedSequence(parent, [])
-    elif pairs := [
-        (linear, activation)
-        for linear, activation in _activated(parent.__class__)
-        if _fused(getattr(parent, linear, None), getattr(parent, activation, None))
-    ]:
-        parent.forward = FusedForward(parent, pairs)
+        return
+    for method in _methods(parent.__class__).keys() - vars(parent).keys():
+        if pairs := [
+            (linear, activation)
+            for linear, activation in _activated(parent.__class__, method)
+            if _fused(getattr(parent, linear, None), getattr(parent, activation, None))
+        ]:
+            setattr(parent, method, FusedForward(parent, pairs, method))
 
 
 class FusedForward:
-    """The parent's own `forward`, on a stand-in for `self`. The children do not change."""
+    """A method of the parent, on a stand-in for `self`. The children do not change."""
 
-    def __init__(self, parent: nn.Module, pairs: list[tuple[str, str]]) -> None:
-        self.parent, self.pairs = parent, pairs
+    def __init__(
+        self, parent: nn.Module, pairs: list[tuple[str, str]], method: str = "forward"
+    ) -> None:
+        self.parent, self.pairs, self.method = parent, pairs, method
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(type(self.parent).forward.__get__(self.parent))
+        find = _bound_signature if torch.compiler.is_compiling() else _known_signature
+        return find(getattr(type(self.parent), self.method))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        parent = self.parent
+        parent, function = self.parent, getattr(type(self.parent), self.method)
         if _tensors.is_traced():
-            return type(parent).forward(parent, *args, **kwargs)
+            return function(parent, *args, **kwargs)
         stand_in = _StandIn(parent)
         for linear, activation in self.pairs:
             if both := _fused(getattr(parent, linear), getattr(parent, activation)):
                 vars(stand_in).update({linear: both, activation: _unchanged})
-        return type(parent).forward(stand_in, *args, **kwargs)
+        return function(stand_in, *args, **kwargs)
 
 
 class FusedSequence(FusedForward):
@@ -104,13 +110,20 @@ class _StandIn:
         return getattr(self.__parent, name)
 
 
+def _bound_signature(function: Any) -> inspect.Signature:
+    return inspect.signature(partial(function, None))
+
+
+_known_signature = cache(_bound_signature)  # transformers' feed-forward layers ask in every call
+
+
 def _unchanged(x: Tensor) -> Tensor:
     return x
 
 
 def _fused(linear: Any, activation: Any) -> Callable[[Tensor], Tensor] | None:
     """activation(linear(x)) in one pass, if the kernel has that function and no hook is between."""
-    if not isinstance(linear, _modules.Linear | _modules.Conv1D) or _is_watched(linear):
+    if not isinstance(linear, _MAPS) or _is_watched(linear):
         return None
     if (name := _kernel_name(activation)) is None:
         return None
@@ -141,16 +154,27 @@ def _is_watched(module: nn.Module) -> bool:
 
 
 @cache
-def _activated(cls: type[nn.Module]) -> list[tuple[str, str]]:
-    """Each (f, g) that `forward` names only in `self.g(self.f(x))`, or `y = self.f(x)` and then
+def _methods(cls: type[nn.Module]) -> dict[str, list[ast.AST]]:
+    """The syntax of `forward`, and of each method that it names, directly or not."""
+    found, names = {}, ["forward"]
+    for name in names:
+        if nodes := list(_nodes(getattr(cls, name, None))):
+            found[name] = nodes
+            names += {x for x in map(_own, nodes) if x and x not in names}
+    return found
+
+
+@cache
+def _activated(cls: type[nn.Module], method: str) -> list[tuple[str, str]]:
+    """Each (f, g) that `method` names only in `self.g(self.f(x))`, or `y = self.f(x)` and then
     `y = self.g(y)`. There are none unless its only use of `self` is to read attributes.
     """
-    nodes = list(_nodes(cls.forward))
-    if not nodes or not isinstance(nodes[0], ast.FunctionDef) or nodes[0].decorator_list:
+    nodes, function = _methods(cls)[method], inspect.getattr_static(cls, method)
+    if not isinstance(nodes[0], ast.FunctionDef) or nodes[0].decorator_list:
         return []
     names = Counter(x.id for x in nodes if isinstance(x, ast.Name))
     reads = Counter(_own(x) for x in nodes if _own(x) and isinstance(x.ctx, ast.Load))  # type: ignore[attr-defined]
-    if names["super"] or names["self"] != reads.total() or hasattr(cls.forward, "__wrapped__"):
+    if names["super"] or names["self"] != reads.total() or hasattr(function, "__wrapped__"):
         return []
     pairs = [(_callee(x.args[0]), _callee(x)) for x in nodes if _callee(x)]  # type: ignore[attr-defined]
     blocks = (x.body for x in nodes if isinstance(x, ast.FunctionDef | ast.If | ast.For))

@@ -12,6 +12,12 @@ from fastattn.integrations._tensors import is_traced, mask_or_bias
 Options = dict[str, Any]  # keywords of `fastattn.attention`
 
 _BLOCK = 256  # queries compared at a time, which keeps the memory linear in the keys
+# These take 0 for False, and so would hide just the keys that an additive mask shows.
+_LOGICAL = {getattr(torch.ops.aten, f"logical_{x}") for x in ("not", "and", "or", "xor")}
+READ_AS_BOOLEANS = (
+    "this model reads its attention mask as booleans, and fastattn's is additive; "
+    'load it with attn_implementation="sdpa"'
+)
 
 
 class _LazyMask(Tensor):  # type: ignore[misc]
@@ -31,6 +37,8 @@ class _LazyMask(Tensor):  # type: ignore[misc]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket in _LOGICAL:
+            raise NotImplementedError(READ_AS_BOOLEANS)
         args, kwargs = tree_map_only(cls, cls.filled, (args, kwargs or {}))
         return func(*args, **kwargs)
 

@@ -13,6 +13,10 @@ from fastattn.integrations._dispatch import call
 from fastattn.integrations._weights import PackedWeight, TiedWeight
 
 _PLAIN = Tensor, nn.Parameter
+_FROZEN = (
+    "an accelerated model is frozen, and would not learn; keep it in eval() mode, or train the "
+    "original and accelerate it again"
+)
 
 
 class Packed(nn.Module):  # type: ignore[misc]
@@ -39,20 +43,25 @@ class Packed(nn.Module):  # type: ignore[misc]
         self, x: Tensor, activation: str = "identity", first: int = 0, count: int = 0
     ) -> Tensor | None:
         """The map's outputs, or `count` of them from `first`. None if PyTorch must compute them."""
-        weight, bias = self._parameters.get(self.WEIGHT), self._parameters.get(self.BIAS)
-        is_traced = _tensors.is_traced()
-        if weight is None or not isinstance(x, Tensor) or self.BIAS not in self._parameters:
+        parameters, is_traced = self._parameters, _tensors.is_traced()
+        weight, bias = parameters.get(self.WEIGHT), parameters.get(self.BIAS)
+        if weight is None or not isinstance(x, Tensor) or self.BIAS not in parameters:
             return None
-        if torch.is_grad_enabled() and any(map(_tensors.needs_grad, (x, weight, bias))):
-            return None
+        if torch.is_grad_enabled():
+            if self.training and not weight.requires_grad:
+                raise RuntimeError(_FROZEN)
+            if x.requires_grad or weight.requires_grad or _tensors.needs_grad(bias):
+                return None
         if type(weight) is TiedWeight and not is_traced:
             weight = weight.packed(self.TRANSPOSED, self._quantize)
         if type(weight) is not PackedWeight or _tensors.is_in_forward_mode():
             return None
         (outputs, inputs), dtype = weight.whole, x.dtype
-        if x.is_nested or not (x.is_cpu and x.layout is torch.strided and x.ndim):
+        if x.is_nested or not x.is_cpu or x.layout is not torch.strided:
             return None
-        if x.size(-1) != inputs or not (bias is None or (bias.is_cpu and bias.shape == (outputs,))):
+        if not (shape := x.shape) or shape[-1] != inputs:
+            return None
+        if not (bias is None or (bias.is_cpu and bias.shape == (outputs,))):
             return None
         if torch.is_autocast_enabled("cpu") and x.is_floating_point() and dtype != torch.float64:
             dtype = torch.get_autocast_dtype("cpu")
@@ -63,12 +72,11 @@ class Packed(nn.Module):  # type: ignore[misc]
             if activation != "identity" or torch._C._are_functorch_transforms_active():
                 return None
             return _weights.traced_multiply(weight.key, x, bias, first, count).to(dtype)
-        if type(x) not in _PLAIN or x.is_neg() or not x.data_ptr() or weight.linear is None:
+        if type(x) not in _PLAIN or x.is_neg() or not x.data_ptr() or weight.matrix is None:
             return None
         if bias is not None and not (type(bias) in _PLAIN and bias.data_ptr()):
             return None
-        bias = None if bias is None else bias.float().contiguous()
-        y = _weights.multiply(weight.linear, x.float(), bias, activation, first, count)
+        y = _weights.multiply(weight.matrix.linear(), x, bias, activation, first, count)
         return y if dtype is torch.float32 else y.to(dtype)
 
     def _unpacked_for(self, change: Callable[..., Any], *args: Any) -> Any:

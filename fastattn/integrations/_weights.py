@@ -1,11 +1,14 @@
 """Weights that are held once, in packed form, and still read as the tensors that they were."""
 
+import math
 import secrets
 import weakref
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastattn._blocks.linear import WIDEST_STRIP, Linear
@@ -14,11 +17,55 @@ from fastattn.integrations import _tensors
 
 # A graph can hold only tensors, so it names a map by a key. Keys are random, so that a graph which
 # was saved cannot find another model's map in another process.
-_MAPS: weakref.WeakValueDictionary[int, Linear] = weakref.WeakValueDictionary()
+_MAPS: weakref.WeakValueDictionary[int, "Map"] = weakref.WeakValueDictionary()
 _READ_ONLY = (
     "an accelerated model's packed weights cannot be changed in place; change the original model "
     "and accelerate it again, or use load_state_dict"
 )
+_OUTDATED = (
+    "the original of this accelerated model has changed, and with it any tensors that they share; "
+    "accelerate it again. To keep the two apart, accelerate copy.deepcopy(model)"
+)
+Source = tuple[Tensor, int]  # an empty tensor that counts the writes to a weight, and that count
+
+
+class Map:
+    """A packed matrix, which holds only while the weight that it was made from is unchanged.
+
+    Otherwise a model would run on its old weights beside the original's new biases and norms.
+    """
+
+    def __init__(self, linear: Linear, source: Source | None = None) -> None:
+        self._linear, self.source = linear, source
+        self.key = torch.tensor(key := secrets.randbits(63), device="cpu")
+        _MAPS[key] = self
+
+    def linear(self) -> Linear:
+        if self.source and self.source[0]._version != self.source[1]:
+            raise RuntimeError(_OUTDATED)
+        return self._linear
+
+
+def source_of(weight: Tensor) -> Source | None:
+    if "_source" in vars(weight) or weight.is_inference():
+        return vars(weight).get("_source")
+    counter = weight.detach()
+    counter.data = weight.new_empty(0)  # lets go of the memory, but still shares `_version`
+    return counter, counter._version
+
+
+@cache
+def _count_fused_writes() -> None:
+    """PyTorch's fused optimisers, unlike its others, would leave `_version` as it was."""
+
+    def count(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        fused = (
+            x for group in optimizer.param_groups if group.get("fused") for x in group["params"]
+        )
+        if written := [x for x in fused if x.is_cpu and x.grad is not None]:
+            torch.autograd.graph.increment_version(written)
+
+    register_optimizer_step_post_hook(count)
 
 
 def is_packable(weight: object) -> bool:
@@ -35,13 +82,12 @@ def is_packable(weight: object) -> bool:
 
 def pack(rows: Tensor, dtype: torch.dtype, transposed: bool, quantize: Quantize) -> "PackedWeight":
     """A weight of type `dtype` that reads as the (outputs, inputs) `rows`, or their transpose."""
+    _count_fused_writes()
     values = _tensors.as_array("weight", rows.detach().float().contiguous())
-    linear, key = Linear(values, None, quantize=quantize), secrets.randbits(63)
-    _MAPS[key] = linear
+    matrix = Map(Linear(values, None, quantize=quantize))
     layout = rows.new_empty(rows.shape, dtype=dtype, device="meta")
     layout = layout.T if transposed else layout
-    handle = torch.tensor(key, device="cpu")
-    weight: PackedWeight = PackedWeight(handle, tuple(rows.shape), layout, linear)
+    weight: PackedWeight = PackedWeight(matrix.key, tuple(rows.shape), layout, matrix)
     weight.recipe, weight._is_param = (dtype, transposed, quantize), True
     return weight
 
@@ -55,16 +101,16 @@ class PackedWeight(Tensor):  # type: ignore[misc]
 
     key: Tensor
     whole: tuple[int, ...]
-    linear: Linear | None  # keeps the map alive. The stand-ins of a compiler have none
+    matrix: Map | None  # keeps it alive. The stand-ins of a compiler have none
     recipe: tuple[torch.dtype, bool, Quantize] | None = None  # `pack`'s arguments; a view has none
 
     def __new__(
-        cls, key: Tensor, whole: tuple[int, ...], layout: Tensor, linear: Linear | None
+        cls, key: Tensor, whole: tuple[int, ...], layout: Tensor, matrix: Map | None
     ) -> Any:
         self = Tensor._make_wrapper_subclass(
             cls, *_geometry(layout), dtype=layout.dtype, device="cpu"
         )
-        self.key, self.whole, self.linear = key, whole, linear
+        self.key, self.whole, self.matrix = key, whole, matrix
         return self
 
     __torch_function__ = torch._C._disabled_torch_function_impl
@@ -85,7 +131,7 @@ class PackedWeight(Tensor):  # type: ignore[misc]
             views = func(layout.as_strided(*_geometry(weight)), *args[1:], **kwargs)
             with torch.inference_mode(weight.is_inference()):
                 return tree_map_only(
-                    Tensor, lambda x: cls(weight.key, weight.whole, x, weight.linear), views
+                    Tensor, lambda x: cls(weight.key, weight.whole, x, weight.matrix), views
                 )
         args, kwargs = tree_map_only(cls, cls.unpacked, (args, kwargs))
         return func(*args, **kwargs)
@@ -121,7 +167,8 @@ class PackedWeight(Tensor):  # type: ignore[misc]
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if self.recipe is None:
             return self.unpacked().clone()
-        twin = PackedWeight(self.key, self.whole, self, self.linear)  # a map never changes
+        matrix = Map(_map_for(self.key))  # the same memory, which never changes
+        twin = PackedWeight(matrix.key, self.whole, self, matrix)
         twin.recipe, twin._is_param = self.recipe, True
         return twin
 
@@ -164,16 +211,21 @@ class TiedWeight(nn.Parameter):  # type: ignore[misc]
 def multiply(
     linear: Linear, x: Tensor, bias: Tensor | None, activation: str, first: int, count: int
 ) -> Tensor:
-    """`count` outputs of activation(x weight^T + bias), from `first`. All must be float32."""
-    x, skipped = x.contiguous(), first % WIDEST_STRIP
-    *leading, depth = x.shape
-    out = x.new_empty(*leading, skipped + count)
-    biases = 0 if bias is None else bias.data_ptr()
-    rows = x.numel() // depth
+    """`count` outputs of activation(x weight^T + bias), from `first`, in float32."""
+    x, skipped = _dense_float32(x), first % WIDEST_STRIP
+    bias = None if bias is None else _dense_float32(bias)
+    *leading, _ = x.shape
+    out = x.new_empty((*leading, skipped + count))
+    rows, biases = math.prod(leading), 0 if bias is None else bias.data_ptr()
     linear.at(
         x.data_ptr(), rows, biases, activation, out.data_ptr(), first - skipped, first + count
     )
     return out[..., skipped:].contiguous() if skipped else out
+
+
+def _dense_float32(x: Tensor) -> Tensor:
+    """Asking costs less than a conversion that has nothing to do."""
+    return x if x.dtype is torch.float32 and x.is_contiguous() else x.float().contiguous()
 
 
 def _geometry(x: Tensor) -> tuple[Any, Any, int]:
@@ -181,9 +233,9 @@ def _geometry(x: Tensor) -> tuple[Any, Any, int]:
 
 
 def _map_for(key: Tensor) -> Linear:
-    if (linear := _MAPS.get(int(key))) is None:
+    if (matrix := _MAPS.get(int(key))) is None:
         raise RuntimeError("a graph of an accelerated model runs only while that model is loaded")
-    return linear
+    return matrix.linear()
 
 
 @torch.library.custom_op("fastattn::unpack", mutates_args=())  # type: ignore[untyped-decorator]
@@ -195,10 +247,10 @@ def _unpack(key: Tensor, outputs: int, inputs: int) -> Tensor:
 def traced_multiply(key: Tensor, x: Tensor, bias: Tensor | None, first: int, count: int) -> Tensor:
     linear = _map_for(key)
     outputs, inputs = linear.shape
-    bias = None if bias is None else bias.float().expand(outputs).contiguous()
+    bias = None if bias is None else bias.expand(outputs)
     if x.shape[-1] != inputs or not 0 <= first <= first + count <= outputs:
         raise ValueError(f"x must have {inputs} features, got shape {tuple(x.shape)}")
-    return multiply(linear, x.float(), bias, "identity", first, count)
+    return multiply(linear, x, bias, "identity", first, count)
 
 
 _unpack.register_fake(lambda key, *shape: key.new_empty(shape, dtype=torch.float32))

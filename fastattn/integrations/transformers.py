@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.utils.output_capturing import _active_collector
 
 from fastattn._core.quantize import Quantize, checked_quantize
 from fastattn.integrations import _masks, _ops, _tensors
@@ -28,8 +29,9 @@ _NAMES: dict[Quantize, str] = {
 _LARGE_BIAS = 3
 # Settings under which "sdpa" departs from "eager": it ignores the cap, and drops a causal mask.
 _UNLIKE_SDPA = "attn_logit_softcapping", "use_bidirectional_attention"
-# Attention code that passes what we refuse, or reads its mask as booleans. Ours is additive.
-_BOUND_TO_SDPA = re.compile(rf"\b({'|'.join(_UNSUPPORTED)})=|mask\.logical_not|~attention_mask\b")
+# Attention code that passes what we refuse, and code that reads its mask as booleans.
+_PASSES_UNSUPPORTED = re.compile(rf"\b({'|'.join(_UNSUPPORTED)})=")
+_READS_BOOLEANS = re.compile(r"mask(\[.*\])?\.logical_not|logical_not\(\w*mask|~attention_mask\b")
 _checked_name = PreTrainedModel.get_correct_attn_implementation
 
 
@@ -63,7 +65,7 @@ def adopt(model: torch.nn.Module, quantize: Quantize) -> None:
 def _takes_backend(model: PreTrainedModel) -> bool:
     """Whether the model's attention is a backend's, and computes what ours would."""
     name = model.config._attn_implementation
-    if name == "sdpa" and any(getattr(model.config, x, None) for x in _UNLIKE_SDPA):
+    if name == "sdpa" and _departs_from_eager(model):
         return False
     if any(map(_needs_its_own, {x.__class__ for x in model.modules()})):
         return False
@@ -72,13 +74,31 @@ def _takes_backend(model: PreTrainedModel) -> bool:
     return bool(is_known and is_standard and model._can_set_attn_implementation())
 
 
-@cache
-def _needs_its_own(cls: type[torch.nn.Module]) -> bool:
-    try:
-        source = inspect.getsource(cls.forward) if "Attention" in cls.__name__ else ""
-    except (OSError, TypeError):
+def _departs_from_eager(model: PreTrainedModel) -> bool:
+    """Without padding, "sdpa" follows `is_causal` and not the mask, even if the two disagree."""
+    if any(getattr(model.config, x, None) for x in _UNLIKE_SDPA):
         return True
-    return bool(_BOUND_TO_SDPA.search(source))
+    flags = {x.is_causal for x in model.modules() if hasattr(x, "is_causal")}
+    source = (_source(type(model)) or "") if flags == {False} else ""
+    return "create_causal_mask" in source and not re.search("is_causal|is_decoder", source)
+
+
+def _needs_its_own(cls: type[torch.nn.Module]) -> bool:
+    source = _source(cls) if "Attention" in cls.__name__ else ""
+    return source is None or bool(_PASSES_UNSUPPORTED.search(source)) or _reads_booleans(cls)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _reads_booleans(cls: type[torch.nn.Module]) -> bool:
+    return "Attention" in cls.__name__ and bool(_READS_BOOLEANS.search(_source(cls) or ""))
+
+
+@cache
+def _source(cls: type[torch.nn.Module]) -> str | None:
+    try:
+        return inspect.getsource(cls.forward)
+    except (AttributeError, OSError, TypeError):
+        return None
 
 
 def _has_large_keys(model: PreTrainedModel) -> bool:
@@ -123,22 +143,25 @@ def _attention(
     for name in _UNSUPPORTED:
         if kwargs.get(name) is not None:
             raise NotImplementedError(f"fastattn does not support {name}, which this model passes")
-    if output_attentions is None:
-        output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
-    _tensors.expect_constants(position_bias=position_bias, s_aux=s_aux)
+    if _tensors.is_traced() and _reads_booleans(type(module)):  # a graph's mask cannot refuse
+        raise NotImplementedError(_masks.READ_AS_BOOLEANS)
+    output_attentions = output_attentions or _records_weights(module, output_attentions)
     q, k, v = _tensors.autocast(query=query, key=key, value=value)
-    if q.shape[0] != k.shape[0]:  # learned queries, shared by the batch
-        q, k, v = (x.expand(max(len(q), len(k)), -1, -1, -1) for x in (q, k, v))
+    (batch, _, queries, dim), (kv_batch, _, keys, _) = q.shape, k.shape
+    if batch != kv_batch:  # learned queries, shared by the batch
+        q, k, v = (x.expand(max(batch, kv_batch), -1, -1, -1) for x in (q, k, v))
 
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-    options = _masks.visibility(attention_mask, q.shape[2], k.shape[2], causal, sliding_window)
+    options = _masks.visibility(attention_mask, queries, keys, causal, sliding_window)
     if position_bias is not None:
+        _tensors.expect_constants(position_bias=position_bias)
         bias = _tensors.with_rank(position_bias, 4)
         options["bias"] = bias + options["bias"] if "bias" in options else bias
     if s_aux is not None:
+        _tensors.expect_constants(s_aux=s_aux)
         options["sinks"] = s_aux.reshape(-1)
     options.update(scale=scaling, softcap=softcap, dropout=dropout)
-    needs_grad = any(map(_tensors.needs_grad, (q, k, v)))
+    needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
     if needs_grad or dropout or q.dtype == torch.float64:
         quantize = None
 
@@ -163,8 +186,17 @@ def _attention(
         weights = call(_ops.ATTENTION_WEIGHTS, options)
     options.update(v=v, quantize=quantize)
     # Models make q by transposing (batch, length, heads, dim), so a result like it needs no copy.
-    like = None if q.is_contiguous() or q.shape[3] != v.shape[3] else q
+    like = None if q.is_contiguous() or dim != v.shape[3] else q
     return call(_ops.ATTENTION, options, like=like).transpose(1, 2).contiguous(), weights
+
+
+def _records_weights(module: torch.nn.Module, passed: bool | None) -> bool:
+    """Whether the caller wants the weights. Some models, such as GPT-2, do not pass that on."""
+    is_compiling = torch.compiler.is_compiling()
+    recorded = _active_collector.global_var if is_compiling else _active_collector.get()
+    if recorded is not None:
+        return any(name.endswith("attentions") for name in recorded)
+    return passed is None and getattr(getattr(module, "config", None), "output_attentions", False)
 
 
 def _sequence_ids(offsets: Tensor, x: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 from fastattn.integrations import transformers as backend
 from fastattn.integrations.torch import accelerate
 
-SECONDS, BYTES, PARAMETERS = 6, 8 * 2**30, 15_000_000
+SECONDS, BYTES, PARAMETERS = 6, 8 * 2**30, 30_000_000
 BOUND = 2e-5
 SIZES = {  # a value, and the settings that get it
     2: "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers depth "
@@ -43,23 +43,32 @@ SIZES = {  # a value, and the settings that get it
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 
 
-def shrunk(config):
+def shrunk(config, is_bold):
+    """If `is_bold`, also settings whose names only end like those of SIZES, and those per stage."""
     for name, value in list(vars(config).items()):
+        endings = (x for x in SMALL if is_bold and "_" in x and name.endswith((x, f"{x}s")))
+        size = SMALL.get(name) or SMALL.get(next(endings, None))
         if isinstance(value, transformers.PreTrainedConfig):
-            shrunk(value)
-        elif type(value) is int and name in SMALL:
-            setattr(config, name, SMALL[name])
+            shrunk(value, is_bold)
+        elif size and (type(value) is int or (is_bold and name == "head_dim")):
+            setattr(config, name, size)
+        elif is_bold and size and isinstance(value, list | tuple):
+            setattr(config, name, [size] * len(value))
         elif name.endswith("token_id") and type(value) is int and value >= 300:
             setattr(config, name, 299)
         elif name.endswith("layer_types") and value:
-            setattr(config, name, [value[0], value[-1]])
+            others = [x for x in value if is_bold and x != value[0]]
+            setattr(config, name, [value[0], (others or value)[-1]])
         elif name == "depths" and isinstance(value, list | tuple):
             config.depths = [min(depth, 2) for depth in value]
+        elif is_bold and name == "rope_parameters" and value and "rope_theta" in value:
+            pairs = int(8 * value.get("partial_rotary_factor", 1))
+            value["mrope_section"] = [pairs // 2, pairs // 4, pairs // 4]
     return config
 
 
-def tiny(kind):
-    config = shrunk(transformers.AutoConfig.for_model(kind))
+def tiny(kind, is_bold=False):
+    config = shrunk(transformers.AutoConfig.for_model(kind), is_bold)
     with torch.device("meta"):
         if transformers.AutoModel.from_config(config).num_parameters() > PARAMETERS:
             raise MemoryError("too many parameters")
@@ -118,10 +127,10 @@ def error(got, want):
     return torch.stack(errors).max().item()
 
 
-def check(kind):
+def check(kind, is_bold=False):
     """The verdict is "right", "wrong", "raised", or "unbuilt" if the original itself cannot run."""
     try:
-        model = tiny(kind)
+        model = tiny(kind, is_bold)
         batches = [inputs_for(model, torch.tensor([1, share])) for share in (1, 0.6)]
         batches = batches[: 1 + ("attention_mask" in batches[0])]
         with torch.no_grad():
@@ -129,7 +138,7 @@ def check(kind):
         if not wanted[0] or not all(x.isfinite().all() for x in tree_leaves(wanted)):
             raise ValueError("no finite output")
     except Exception as fault:
-        return {"verdict": "unbuilt", "why": repr(fault)[:200]}
+        return {"verdict": "unbuilt", "why": repr(fault)[:200]} if is_bold else check(kind, True)
     try:
         fast = accelerate(model)
         worst = error(tree_leaves([run(fast, inputs) for inputs in batches]), tree_leaves(wanted))

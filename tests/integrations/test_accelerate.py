@@ -107,6 +107,58 @@ def test_the_original_is_shared_but_never_changed():
     assert all(x.requires_grad for x in model.parameters())
 
 
+@pytest.mark.parametrize("change", ["step", "fused step", "load"])
+def test_a_changed_original_is_refused_and_not_mixed_in(change):
+    model, x = mlp(), torch.randn(3, 130)
+    fast, want = accelerate(model), model(x)
+    apart = copy.deepcopy(fast), accelerate(copy.deepcopy(model))
+    compiled = torch.compile(fast, fullgraph=True, backend="aot_eager")
+    sharing = fast, accelerate(fast), compiled
+    assert_close(compiled(x), want)
+    if change == "load":
+        model.load_state_dict(mlp().state_dict())
+    else:
+        model(x).sum().backward()
+        torch.optim.Adam(model.parameters(), fused=change == "fused step").step()
+    for use in *sharing, lambda _: fast.state_dict():
+        with pytest.raises(RuntimeError, match=r"the original .* has changed"):
+            use(x)
+    for same in apart:
+        assert_close(same(x), want)
+    assert_close(accelerate(model)(x), model(x))
+
+
+def test_training_behind_a_new_head_is_refused():
+    model = nn.Sequential(accelerate(mlp()), nn.Linear(140, 1)).train()
+    with pytest.raises(RuntimeError, match="is frozen"):
+        model(torch.randn(3, 130))
+
+
+@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+def test_attention_weights(kind):
+    model = tiny(kind)
+    model.set_attn_implementation("eager")
+    assert_close(*(m(IDS, output_attentions=True).attentions for m in (accelerate(model), model)))
+
+
+@every_arithmetic
+@pytest.mark.parametrize("kind", ["distilbert", "llama"])
+def test_nan_in_padding_stays_there(quantize, kind):
+    model, x = tiny(kind), torch.randn(2, 9, 128)
+    mask = torch.arange(9) >= torch.tensor([[0], [4]])
+    want = model(inputs_embeds=x, attention_mask=mask)[0]
+    x[~mask] = torch.nan
+    got = accelerate(model, quantize)(inputs_embeds=x, attention_mask=mask)[0]
+    assert error(got[mask], want[mask]) < BOUNDS[quantize]
+
+
+def test_an_activation_is_fused_in_a_method_that_forward_names(monkeypatch):
+    model = tiny("distilbert")
+    want, fast = model(IDS)[0], pickle.loads(pickle.dumps(accelerate(model)))
+    monkeypatch.delattr(transformers.activations.GELUActivation, "forward")
+    assert error(fast(IDS)[0], want) < 2e-5
+
+
 def test_a_converted_weight_is_held_once():
     model = mlp()
     storage, fast = weakref.ref(model[0].weight.untyped_storage()), accelerate(model)
@@ -268,7 +320,7 @@ def test_a_pickle_opens_in_a_new_process():
     subprocess.run([sys.executable, "-c", code], input=given, check=True)
 
 
-@pytest.mark.parametrize("kind", ["bert", "llama", "t5"])
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "llama", "t5"])
 def test_it_compiles_to_one_graph(kind):
     autos = {
         "llama": transformers.AutoModelForCausalLM,
