@@ -32,7 +32,7 @@ _DESCRIPTIONS = "dtype", "device", "shape"
 
 
 @cache
-def weights_read_by(cls: type[nn.Module]) -> set[str]:
+def weights_read_by(cls: type) -> set[str]:
     """The children whose weight's values `forward`, or a method that it names, reads.
 
     A read that this misses is still right, but unpacks the weight each time.
@@ -165,7 +165,7 @@ def _methods(cls: type[nn.Module]) -> dict[str, list[ast.AST]]:
 
 
 @cache
-def _activated(cls: type[nn.Module], method: str) -> list[tuple[str, str]]:
+def _activated(cls: type, method: str) -> list[tuple[str, str]]:
     """Each (f, g) that `method` names only in `self.g(self.f(x))`, or `y = self.f(x)` and then
     `y = self.g(y)`. There are none unless its only use of `self` is to read attributes.
     """

@@ -47,8 +47,8 @@ class Map:
 
 
 def source_of(weight: Tensor) -> Source | None:
-    if "_source" in vars(weight) or weight.is_inference():
-        return vars(weight).get("_source")
+    if hasattr(weight, "_source") or weight.is_inference():
+        return getattr(weight, "_source", None)
     counter = weight.detach()
     counter.data = weight.new_empty(0)  # lets go of the memory, but still shares `_version`
     return counter, counter._version

@@ -79,17 +79,17 @@ def _departs_from_eager(model: PreTrainedModel) -> bool:
     if any(getattr(model.config, x, None) for x in _UNLIKE_SDPA):
         return True
     flags = {x.is_causal for x in model.modules() if hasattr(x, "is_causal")}
-    source = (_source(type(model)) or "") if flags == {False} else ""
+    source = (_source(model.__class__) or "") if flags == {False} else ""
     return "create_causal_mask" in source and not re.search("is_causal|is_decoder", source)
 
 
-def _needs_its_own(cls: type[torch.nn.Module]) -> bool:
+def _needs_its_own(cls: type) -> bool:
     source = _source(cls) if "Attention" in cls.__name__ else ""
     return source is None or bool(_PASSES_UNSUPPORTED.search(source)) or _reads_booleans(cls)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _reads_booleans(cls: type[torch.nn.Module]) -> bool:
+def _reads_booleans(cls: type) -> bool:
     return "Attention" in cls.__name__ and bool(_READS_BOOLEANS.search(_source(cls) or ""))
 
 
