@@ -29,6 +29,7 @@ QUICK = {
     ],
     "core/test_guard_pages.py": ["linear_parameters", "attention_weights_and_bias_rows"],
     "nn/test_linear.py": ["activation_follows_its_formula", "every_count_of_rows", "layer_norm"],
+    "sequence/test_key_lists.py": ["sums_match_reference", "gradients_by_differences"],
     "nn/test_rotary.py": ["rope_matches_reference"],
     "sequence/test_padding.py": ["matches_paddle_lite"],
     "sequence/test_sequence.py": ["softmax_matches_paddle", "softmax_and_sum_match_reference"],

@@ -24,6 +24,7 @@ from pathlib import Path
 import pytest
 
 from commands import CHECKOUT, LOCK, constrained_by, program, run
+from manual import examples_in, offline_examples
 
 SMOKE = Path(__file__).with_name("smoke.py")
 OLDEST = {"numpy": "1.26.4", "threadpoolctl": "3.5.0"}
@@ -77,11 +78,17 @@ def copy_checkout(destination):
     return shutil.copytree(CHECKOUT, destination, ignore=products)
 
 
+def run_readme(python, select=offline_examples):
+    script = "".join(example.code for example in select(CHECKOUT / "README.md"))
+    run(python, "-c", script, cwd=python.parent)
+
+
 def smoke(python, *emulator, serial=False):
     """Check every kernel family, and return what the `fastattn info` script prints."""
     run(*emulator, python, "-W", "error", SMOKE, *["--serial"] * serial, cwd=python.parent)
     if not emulator:
         run(python, CHECKOUT / "examples/demo.py", cwd=python.parent)
+        run_readme(python)
     script = python.with_name("fastattn")
     command = (*emulator, python, script) if emulator else (script,)  # QEMU cannot run a script
     info = json.loads(run(*command, "info", cwd=python.parent))
@@ -198,6 +205,7 @@ def test_a_repaired_wheel_has_threads_alone_and_beside_pytorch(source_tree, tmp_
     (packages / "pytorch.pth").write_text(sysconfig.get_path("purelib"))
     for order in ("torch", "fastattn"), ("fastattn", "torch"):
         run(python, "-c", IN_TURNS, *order, cwd=tmp_path)
+    run_readme(python, examples_in)  # with the heavy packages, which that .pth file lends
 
 
 def test_source_tree_that_hides_the_install_says_what_to_do(python, source_tree):
