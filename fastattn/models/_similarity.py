@@ -14,6 +14,7 @@ from fastattn.models._values import supported
 from fastattn.ragged._lists import stored
 
 _BLOCK_ELEMENTS = 1 << 17
+_FEWEST_ROWS = 512  # in a block, since NumPy holds the GIL through a product of 500 rows or fewer
 _BLOCKS_PER_THREAD = 16  # at least, to repay starting it
 _MOST_THREADS = 8  # each holds three blocks, and more would only wait for memory
 
@@ -62,7 +63,7 @@ def all_pairs(name: str, a: ArrayLike, b: ArrayLike) -> Array:
                 rows = _float32(index[block])
                 row[block] = measure(copies[: len(rows)], rows)
 
-    threads = min(_kernels.usable_threads(), _MOST_THREADS, len(blocks) // _BLOCKS_PER_THREAD)
+    threads = min(_kernels.get_num_threads(), _MOST_THREADS, len(blocks) // _BLOCKS_PER_THREAD)
     if len(queries) > 1 and measure not in (_euclidean, _manhattan):  # BLAS has its own threads
         for block in blocks:
             rows = _float32(index[block])
@@ -83,7 +84,7 @@ def pairwise(name: str, a: ArrayLike, b: ArrayLike) -> Array:
 
 
 def _blocks(rows: Array) -> list[slice]:
-    step = max(_BLOCK_ELEMENTS // max(rows.shape[1], 1), 1)
+    step = max(_BLOCK_ELEMENTS // max(rows.shape[1], 1), _FEWEST_ROWS)
     return [slice(start, start + step) for start in range(0, len(rows) or 1, step)]
 
 
