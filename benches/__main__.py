@@ -147,7 +147,7 @@ def main() -> None:
     selected = select(args.names)
     if args.list:
         for family, row in selected:
-            print(f"{family:<14}{row.name:<26}{row.about}")
+            print(f"{family:<14}{row.name:<26} {row.about}")
         return
 
     names = {row.name for _, row in selected} if args.names else None

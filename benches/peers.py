@@ -37,6 +37,11 @@ def load(name: str) -> Any:
         sys.setdlopenflags(flags)
 
 
+def has_vnni() -> bool:
+    """Some targets are higher where integer products are one instruction."""
+    return fastattn.info()["isa"] not in ("avx2", "baseline", "neon")
+
+
 def setting() -> dict[str, str]:
     """The machine, and the versions of the libraries that have taken part."""
     used = (name for name in LIBRARIES if name in sys.modules)

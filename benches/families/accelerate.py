@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-import fastattn
 from benches.embedders import corpus
-from benches.peers import load, missing, use_threads
+from benches.peers import has_vnni, load, missing, use_threads
 from benches.spec import Benchmark, Call, Case, Gauge, Peer, Row, Target
 
 NER, SENTIMENT = "dslim/bert-base-NER", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -133,8 +132,7 @@ def excess_changes(kind: str, threads: int) -> float:
 
 
 def rows() -> list[Benchmark]:
-    has_vnni = fastattn.info()["isa"] not in ("avx2", "baseline", "neon")
-    int16, int8 = (Target(1.7), Target(1.25)) if has_vnni else (Target(1.4), Target(1))
+    int16, int8 = (Target(1.7), Target(1.25)) if has_vnni() else (Target(1.4), Target(1))
     found: list[Benchmark] = []
     for kind, (_, about) in MODELS.items():
         name, case = f"accelerate-{kind}", partial(race, kind)

@@ -22,7 +22,7 @@ from benches.embedders import ENGINES, OURS, PEERS, ROOT, Engine, corpus
 from benches.families import pipeline
 from benches.harness import DisagreementError
 from benches.memory import STATUS
-from benches.peers import load, missing
+from benches.peers import has_vnni, load, missing
 from benches.spec import Array, Benchmark, Call, Case, Gauge, Peer, Row, Target
 
 INT8_AGREEMENT = 0.97  # the least mean cosine between two int8 results of the same model
@@ -171,13 +171,16 @@ WORK = {  # what is embedded, and the float32 and int8 targets
     "paragraphs": ("96 paragraphs", 1.6, 1.8),
 }
 
+INT8_WITHOUT_VNNI = {"query": 1.15, "sentences": 1.25}
+
 ROWS: list[Benchmark] = []
 if "fastattn" in INSTALLED:
     for kind, (work, float_target, int8_target) in WORK.items():
         about = f"all-MiniLM-L6-v2, {work}"
+        int8_ratio = int8_target if has_vnni() else INT8_WITHOUT_VNNI.get(kind, int8_target)
         ROWS += [
             Row(kind, about, partial(minilm, kind, False), Target(float_target)),
-            Row(f"{kind}-int8", f"{about}, int8", partial(minilm, kind, True), Target(int8_target)),
+            Row(f"{kind}-int8", f"{about}, int8", partial(minilm, kind, True), Target(int8_ratio)),
         ]
     if not missing(["torch", "transformers"]):
         about = f"ModernBERT-base, {pipeline.TOKENS:,} tokens"
