@@ -7,32 +7,6 @@
 namespace fastattn {
 namespace {
 
-// Softmax of up to kLanes short rows, which share their horizontal reductions and their division.
-// Multiplying row i's exponentials by lane i of the result gives its softmax.
-//   read(i, v)       vector v of row i, with -inf past the row's end
-//   write(i, v, e)   takes its exponentials
-template <class T, class Read, class Write>
-FASTATTN_INLINE Vec<T> exp_short_rows(int64_t rows, int64_t vectors, Read read, Write write) {
-  Vec<T> partial[kLanes<T>];
-  T per_row[kLanes<T>];
-  for (int64_t i = 0; i < kLanes<T>; ++i) {
-    Vec<T> peak = splat(kLowest<T>);
-    for (int64_t v = 0; i < rows && v < vectors; ++v) peak = max(read(i, v), peak);
-    partial[i] = peak;
-  }
-  store(per_row, reduce_each<Max, kLanes<T>>(partial));
-  for (int64_t i = 0; i < rows; ++i) {
-    Vec<T> total{};
-    for (int64_t v = 0; v < vectors; ++v) {
-      const Vec<T> e = exp<T>(read(i, v) - per_row[i]);
-      write(i, v, e);
-      total += e;
-    }
-    partial[i] = total;
-  }
-  return normalizer<T>(reduce_each<Sum, kLanes<T>>(partial));
-}
-
 // Softmax of each run of kRun lanes, with the bits that it would have as a row of its own.
 template <class T, int kRun>
 FASTATTN_INLINE Vec<T> softmax_runs(Vec<T> x) {
