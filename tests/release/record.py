@@ -18,7 +18,7 @@ from integrations import test_architectures
 
 import fastattn
 from fastattn import nn
-from fastattn.models import Embedder, Encoder, Reranker
+from fastattn.models import Classifier, Embedder, Encoder, Reranker
 
 import checkpoints
 from checkpoints import edit
@@ -44,7 +44,7 @@ def call(method, *args, **kwargs):
 def case(thing, *calls, **more):
     """A pickle, its attributes, and calls to make in order, each with its result."""
     record = {"pickle": pickle.dumps(thing, 4), "class": type(thing).__name__, **more}
-    values = {name: getattr(thing, name) for name in dir(thing) if not name.startswith("_")}
+    values = {name: getattr(thing, name, ...) for name in dir(thing) if not name.startswith("_")}
     plain = int | float | str | None
     record["attributes"] = {k: v for k, v in values.items() if isinstance(v, plain)}
     record["calls"] = [(*c, getattr(thing, c[0])(*c[1], **c[2])) for c in calls]
@@ -63,7 +63,7 @@ def layer(name, args, kwargs, calls, final_norms=()):
 
 def layers():
     x, memory = normal(2, 3, 4), normal(2, 5, 4)
-    plain = [call("__call__", x)]
+    plain, wide = [call("__call__", x)], [call("__call__", normal(3, 300))]
     encode = [*plain, call("__call__", x.reshape(6, 4), lengths=[4, 2], causal=True)]
     decode = [call("__call__", x, None, memory), call("__call__", x, None, memory, causal=True)]
     both = [call("__call__", memory, None, x, causal=True)]
@@ -72,6 +72,7 @@ def layers():
         "Linear-no_bias": ((4, 5), {"bias": False}, plain),
         **{f"Linear-{a}": ((4, 5), {"activation": a}, plain) for a in ACTIVATIONS},
         **{f"Linear-{q}": ((4, 5), {"quantize": q}, plain) for q in ("int16", "int8")},
+        "Linear-int8-wide": ((300, 20), {"quantize": "int8"}, wide),
         "RMSNorm": ((4,), {"eps": 0.5}, plain),
         "LayerNorm": ((4,), {}, plain),
         "LayerNorm-eps": ((4,), {"eps": 0.5}, plain),
@@ -237,6 +238,16 @@ def models():
     edit(folder / "config_sentence_transformers.json", similarity_fn_name="dot", truncate_dim=5)
     similarity = call("similarity", normal(2, 5), normal(3, 5))
     yield "Embedder-dense-int16", model(Embedder, folder, *encode, similarity, quantize="int16")
+
+    classify = call("predict", [*TEXTS, *PAIRS]), call("predict", TEXTS[0], logits=True)
+    folder = checkpoints.tiny_reranker("classifier", labels=3)
+    for quantize in None, "int8":
+        classifier = model(Classifier, folder, *classify, quantize=quantize)
+        yield f"Classifier-{quantize or 'float32'}", classifier
+
+    folder = checkpoints.tiny_reranker("multi_label", labels=3)
+    edit(folder / "config.json", problem_type="multi_label_classification")
+    yield "Classifier-multi_label", model(Classifier, folder, *classify)
 
     test_architectures.SIZES.update(hidden_size=8, intermediate_size=6)
     for name in test_architectures.MODELS:
