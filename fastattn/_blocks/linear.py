@@ -71,6 +71,10 @@ class Linear:
         code = _kernels.ACTIVATIONS[activation]
         self._matrix.apply_at(x, rows, self.shape[1], bias, code, out, end - first, first)
 
+    @property
+    def arithmetic(self) -> str:
+        return self._type.name
+
     def parameters(self) -> list[Array]:
         """Copies of the weight and, if there is one, the bias. They make the same map again."""
         return [self._weight()] if self._bias is None else [self._weight(), self._bias.copy()]

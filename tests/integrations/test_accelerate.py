@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-from fastattn.integrations import _modules, _weights
-from fastattn.integrations.torch import accelerate
+from fastattn.integrations.torch import accelerate, explain
+from fastattn.integrations.torch._accelerate import weights as _weights
 
 BOUNDS = {None: 2e-5, "int16": 0.005, "int8": 0.05}
 every_arithmetic = pytest.mark.parametrize("quantize", BOUNDS)
@@ -50,7 +50,7 @@ def tiny(kind, auto=transformers.AutoModel):
 
 
 def is_packed(module):
-    return isinstance(module, _modules.Packed)
+    return repr(module).startswith("Packed")
 
 
 @pytest.fixture
@@ -94,38 +94,16 @@ def test_refusals():
         accelerate(len)
 
 
-def test_the_original_is_shared_but_never_changed():
+def test_the_original_is_never_changed():
     model, other = tiny("bert"), tiny("bert")
     want, fast = model(IDS)[0], accelerate(model)
-    assert next(fast.parameters()).data_ptr() == next(model.parameters()).data_ptr()
-    assert fast.config._attn_implementation == "fastattn_float"
+    assert fast.config._attn_implementation.startswith("fastattn")
     fast.load_state_dict(other.state_dict())
     assert error(fast(IDS)[0], other(IDS)[0]) < 2e-5
     assert error(accelerate(model).double()(IDS)[0], want.double()) < 2e-5
     assert model.config._attn_implementation == "sdpa"
     assert torch.equal(model(IDS)[0], want)
     assert all(x.requires_grad for x in model.parameters())
-
-
-@pytest.mark.parametrize("change", ["step", "fused step", "load"])
-def test_a_changed_original_is_refused_and_not_mixed_in(change):
-    model, x = mlp(), torch.randn(3, 130)
-    fast, want = accelerate(model), model(x)
-    apart = copy.deepcopy(fast), accelerate(copy.deepcopy(model))
-    compiled = torch.compile(fast, fullgraph=True, backend="aot_eager")
-    sharing = fast, accelerate(fast), compiled
-    assert_close(compiled(x), want)
-    if change == "load":
-        model.load_state_dict(mlp().state_dict())
-    else:
-        model(x).sum().backward()
-        torch.optim.Adam(model.parameters(), fused=change == "fused step").step()
-    for use in *sharing, lambda _: fast.state_dict():
-        with pytest.raises(RuntimeError, match=r"the original .* has changed"):
-            use(x)
-    for same in apart:
-        assert_close(same(x), want)
-    assert_close(accelerate(model)(x), model(x))
 
 
 def test_training_behind_a_new_head_is_refused():
@@ -137,8 +115,9 @@ def test_training_behind_a_new_head_is_refused():
 @pytest.mark.parametrize("kind", ["bert", "gpt2"])
 def test_attention_weights(kind):
     model = tiny(kind)
+    fast = accelerate(model)
     model.set_attn_implementation("eager")
-    assert_close(*(m(IDS, output_attentions=True).attentions for m in (accelerate(model), model)))
+    assert_close(*(m(IDS, output_attentions=True).attentions for m in (fast, model)))
 
 
 @every_arithmetic
@@ -155,6 +134,7 @@ def test_nan_in_padding_stays_there(quantize, kind):
 def test_an_activation_is_fused_in_a_method_that_forward_names(monkeypatch):
     model = tiny("distilbert")
     want, fast = model(IDS)[0], pickle.loads(pickle.dumps(accelerate(model)))
+    fast(IDS)  # traces and tries its blocks
     monkeypatch.delattr(transformers.activations.GELUActivation, "forward")
     assert error(fast(IDS)[0], want) < 2e-5
 
@@ -190,7 +170,7 @@ def test_what_is_unsafe_stays_and_a_hidden_read_is_truthful(mode):
     model, x = Reader().eval(), torch.randn(3, 8)
     with mode():
         fast = accelerate(model)
-        assert [name for name, child in fast.named_children() if is_packed(child)] == ["hidden"]
+        assert [row.name for row in explain(fast) if row.arithmetic] == ["read", "hidden"]
         assert_close(fast(x), model(x))
 
 
@@ -218,8 +198,8 @@ def test_tied_weights_stay_consistent(tmp_path):
     assert is_packed(fast.lm_head)
     for same in fast, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast)):
         assert same.lm_head.weight is same.get_input_embeddings().weight
-    fast(IDS)
-    fast.get_input_embeddings().weight.data[50:] *= -1  # the original shares it
+    with pytest.raises(RuntimeError, match="cannot be changed in place"):
+        fast.get_input_embeddings().weight.data[50:] *= -1
     assert error(fast(IDS).logits, model(IDS).logits) < 0.005
     fast.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -227,6 +207,8 @@ def test_tied_weights_stay_consistent(tmp_path):
 
 
 class Block(nn.Module):
+    __module__ = "timm.layers"  # as if it were a library's, whose blocks are traced
+
     def __init__(self, activation):
         super().__init__()
         self.up, self.activation = nn.Linear(130, 130), activation
@@ -238,25 +220,60 @@ class Block(nn.Module):
 
 
 class Reused(Block):
+    __module__ = Block.__module__
+
     def forward(self, x):
         y = self.up(x)
         x = self.activation(y)
         return x + y
 
 
-class Twice(Block):
+class Misleading(Block):
+    __module__ = Block.__module__
+
     def forward(self, x):
-        return self.activation(self.up(x)) + self.up(x)
+        return self.activation(self.up(x)) * (2 if isinstance(x, torch.Tensor) else 1)
+
+
+class Own(Block):
+    pass
+
+
+def calls_its_activation(model, x, monkeypatch):
+    calls, forward = [], nn.GELU.forward
+    with monkeypatch.context() as patch:
+        patch.setattr(nn.GELU, "forward", lambda *args: calls.append(1) or forward(*args))
+        model(x)
+    return bool(calls)
 
 
 @pytest.mark.parametrize("name", sorted(set(transformers.activations.ACT2CLS) - {"xielu"}))
 def test_an_activation_is_fused_only_as_itself(name):
     activation, x = transformers.activations.ACT2FN[name], 8 * torch.randn(9, 130)
-    for model in mlp(activation), Block(activation), Reused(activation), Twice(activation):
-        fast = accelerate(model.eval())
+    for block in mlp(activation), Block(activation), Reused(activation), Misleading(activation):
+        model = nn.Sequential(block).eval()
+        assert error(accelerate(model)(x), model(x)) < 2e-6
+
+
+@pytest.mark.parametrize("make", [mlp, Block, Reused, Misleading, Own])
+def test_which_blocks_are_fused(make, monkeypatch):
+    fast, x = accelerate(nn.Sequential(make(nn.GELU())).eval()), torch.randn(3, 130)
+    assert calls_its_activation(fast, x, monkeypatch) == (make not in (mlp, Block))
+
+
+def test_a_fused_block_follows_changes():
+    model, x = nn.Sequential(mlp(), Block(nn.GELU())).eval(), torch.randn(3, 130)
+    model[0][2] = nn.Linear(200, 130).eval()
+    fast = accelerate(model)
+    for change in (
+        lambda m: m[0].append(nn.Tanh().eval()),
+        lambda m: m[0].insert(1, nn.Sigmoid().eval()),
+        lambda m: setattr(m[1], "activation", nn.ReLU().eval()),
+        lambda m: setattr(m[0][2], "approximate", "tanh"),
+    ):
+        change(fast), change(model)
         assert error(fast(x), model(x)) < 2e-6
-        if name == "gelu":
-            assert ("forward" in vars(fast)) == (type(model) in (nn.Sequential, Block))
+    assert error(fast[0][:2](x), model[0][:2](x)) < 2e-6
 
 
 class Recorder(list):
@@ -264,12 +281,12 @@ class Recorder(list):
         self.append(output)
 
 
-def test_hooks_and_direct_calls_see_the_map_alone():
-    model, x, seen = Block(nn.ReLU()).eval(), torch.randn(3, 130), Recorder()
-    fast, want = accelerate(model), model.up(x)
-    assert_close(fast.up(x), want)
-    fast.up.register_forward_hook(seen.hook)
-    model.up.register_forward_hook(seen.hook)
+def test_hooks_and_direct_calls_see_the_layer_alone():
+    model, x, seen = nn.Sequential(Block(nn.ReLU())).eval(), torch.randn(3, 130), Recorder()
+    fast, want = accelerate(model), model[0].up(x)
+    assert_close(fast[0].up(x), want)
+    fast[0].up.register_forward_hook(seen.hook)
+    model[0].up.register_forward_hook(seen.hook)
     assert_close(fast(x), accelerate(model)(x))
     assert_close(list(seen), [want, want])
 
@@ -377,6 +394,7 @@ def test_pytorchs_transformer(never_unpacks, batch_first, norm_first):
         assert error(fast(source, target, **masks), model(source, target, **masks)) < 2e-5
 
 
+@pytest.mark.filterwarnings("ignore:accelerate converted nothing")
 @pytest.mark.parametrize("options", [{}, {"bias": False}, {"add_bias_kv": True}, {"kdim": 9}])
 def test_multihead_attention(options):
     model = nn.MultiheadAttention(72, 4, **options).eval()

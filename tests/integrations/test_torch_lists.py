@@ -9,8 +9,8 @@ import torch
 from torch.testing import assert_close
 
 import fastattn
-from fastattn.integrations import _dispatch, _list_ops
 from fastattn.integrations.torch import sequence_softmax, sequence_sum, sparse_attention
+from fastattn.integrations.torch._operators import dispatch, list_schemas
 
 from manual import ROOT
 
@@ -79,7 +79,7 @@ class TestEveryForm:
         assert np.array_equal(call(*inputs).detach(), expected)
         with torch.no_grad():
             assert np.array_equal(call(*inputs), expected)
-            monkeypatch.setattr(_dispatch, "_SMALL", 0)
+            monkeypatch.setattr(dispatch, "_SMALL", 0)
             assert np.array_equal(call(*inputs), expected)
 
     def test_gradcheck(self, kind, form, has_last):
@@ -103,10 +103,10 @@ class TestEveryForm:
 @pytest.mark.parametrize(
     ("operator", "shapes", "options"),
     [
-        (_list_ops.SPARSE_ATTENTION, [*QKV, (3, 1)], FORMS["table"]),
-        (_list_ops.SPARSE_ATTENTION, QKV, FORMS["index"]),
-        (_list_ops.SEQUENCE_SUM, [(5, 2, 3), (6, 2)], FORMS["offsets"]),
-        (_list_ops.SEQUENCE_SUM, [(6,)], {"index": INDEX, "count": 5}),
+        (list_schemas.SPARSE_ATTENTION, [*QKV, (3, 1)], FORMS["table"]),
+        (list_schemas.SPARSE_ATTENTION, QKV, FORMS["index"]),
+        (list_schemas.SEQUENCE_SUM, [(5, 2, 3), (6, 2)], FORMS["offsets"]),
+        (list_schemas.SEQUENCE_SUM, [(6,)], {"index": INDEX, "count": 5}),
     ],
     ids=lambda x: getattr(x, "name", ""),
 )

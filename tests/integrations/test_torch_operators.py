@@ -10,7 +10,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention as theirs
 from torch.testing import assert_close
 
-from fastattn.integrations import _dispatch, _ops
 from fastattn.integrations.torch import (
     paged_attention,
     ragged_attention,
@@ -18,6 +17,7 @@ from fastattn.integrations.torch import (
     sequence_softmax,
 )
 from fastattn.integrations.torch import scaled_dot_product_attention as ours
+from fastattn.integrations.torch._operators import dispatch, schemas
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:::torch", "ignore:.*torch.jit", "ignore::torch.jit.TracerWarning"
@@ -63,12 +63,12 @@ def with_gradients(function, inputs):
 @pytest.mark.parametrize(
     ("operator", "shapes", "options"),
     [
-        (_ops.ATTENTION, DENSE, {"mask": MASK, "dropout": 0.5, "seed": torch.tensor(-1)}),
-        (_ops.ATTENTION_WEIGHTS, DENSE[:2], {"mask": MASK}),
-        (_ops.RAGGED_ATTENTION, RAGGED, {"lengths": LENGTHS, "window": [1, 1]}),
-        (_ops.PAGED_ATTENTION, PAGES, {"page_table": TABLE, "kv_lengths": LENGTHS - 1}),
-        (_ops.RESTRICTED_ATTENTION, BAND, {"output_context": True}),
-        (_ops.SEQUENCE_SOFTMAX, [(6, 2)], {"index": INDEX}),
+        (schemas.ATTENTION, DENSE, {"mask": MASK, "dropout": 0.5, "seed": torch.tensor(-1)}),
+        (schemas.ATTENTION_WEIGHTS, DENSE[:2], {"mask": MASK}),
+        (schemas.RAGGED_ATTENTION, RAGGED, {"lengths": LENGTHS, "window": [1, 1]}),
+        (schemas.PAGED_ATTENTION, PAGES, {"page_table": TABLE, "kv_lengths": LENGTHS - 1}),
+        (schemas.RESTRICTED_ATTENTION, BAND, {"output_context": True}),
+        (schemas.SEQUENCE_SOFTMAX, [(6, 2)], {"index": INDEX}),
     ],
     ids=lambda x: getattr(x, "name", ""),
 )
@@ -315,7 +315,7 @@ def test_results_and_gradients_can_be_freed(name, mode, monkeypatch):
     inputs = operands(shapes, grad=mode == "gradient" and name != "paged")
     expected = function(*inputs)
     if mode == "large":
-        monkeypatch.setattr(_dispatch, "_SMALL", 0)
+        monkeypatch.setattr(dispatch, "_SMALL", 0)
     output, grads = with_gradients(function, inputs)
     assert torch.equal(output, expected)
     for result in output, *(grads or ()):
@@ -355,9 +355,9 @@ def test_help_shows_the_options(function):
 @pytest.mark.parametrize(
     ("operator", "first"),
     [
-        (_ops.ATTENTION, "q k v mask bias q_offset"),
-        (_ops.RAGGED_ATTENTION, "q k v lengths offsets kv_lengths kv_offsets"),
-        (_ops.PAGED_ATTENTION, "q key_pages value_pages page_table kv_lengths lengths offsets"),
+        (schemas.ATTENTION, "q k v mask bias q_offset"),
+        (schemas.RAGGED_ATTENTION, "q k v lengths offsets kv_lengths kv_offsets"),
+        (schemas.PAGED_ATTENTION, "q key_pages value_pages page_table kv_lengths lengths offsets"),
     ],
 )
 def test_arguments_keep_the_places_that_saved_programs_rely_on(operator, first):

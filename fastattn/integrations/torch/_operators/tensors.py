@@ -76,6 +76,22 @@ def is_in_forward_mode() -> bool:
     return bool(forward_ad._current_level >= 0)
 
 
+def is_plain(*tensors: Tensor | None) -> bool:
+    """Whether a kernel may read these from memory, with nothing in PyTorch that must see it."""
+    if is_traced() or is_in_forward_mode():
+        return False
+    for x in tensors:
+        if x is not None and not (
+            type(x) in _PLAIN
+            and x.is_cpu
+            and x.layout is torch.strided
+            and not (x.is_nested or x.is_neg() or (x.requires_grad and torch.is_grad_enabled()))
+            and x.data_ptr()
+        ):
+            return False
+    return True
+
+
 def plain_arrays(arguments: dict[str, Any]) -> dict[str, Any] | None:
     """`arguments` with their tensors viewed, or None if autograd or a subclass must see one."""
     arrays, may_have_tangents = dict(arguments), is_in_forward_mode()

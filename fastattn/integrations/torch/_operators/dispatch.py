@@ -9,8 +9,8 @@ import fastattn
 from fastattn._core import checks, splits
 from fastattn._core.options import declared
 from fastattn.fused._options import DenseForward
-from fastattn.integrations import _tensors
-from fastattn.integrations._operator import Arguments, Operator
+from fastattn.integrations.torch._operators import tensors
+from fastattn.integrations.torch._operators.operator import Arguments, Operator
 
 _OPEN = 2**63 - 1  # stands for "no limit" in `window` and `chunk`: a schema's list has no None
 _SMALL = 2**15  # elements, up to which copying a result costs less than the checks on `out=`
@@ -29,25 +29,27 @@ def call(operator: Operator, arguments: Arguments, *, like: Tensor | None = None
     if arguments.get("dropout") and arguments.get("seed") is None:
         arguments = {**arguments, "seed": draw_seed()}
     # The dispatcher would cost a decoding step as much as its kernel does.
-    if not _tensors.is_traced() and (arrays := _tensors.plain_arrays(arguments)):
+    if not tensors.is_traced() and (arrays := tensors.plain_arrays(arguments)):
         function = getattr(fastattn, operator.name)
         if arrays[operator.data[0]].size <= _SMALL:
             result = function(**arrays)
-            output = _tensors.as_tensor(result[0] if type(result) is tuple else result)
+            output = tensors.as_tensor(result[0] if type(result) is tuple else result)
             if like is None:
                 return output.clone()
             return torch.empty_like(like, dtype=output.dtype).copy_(output)
         like = operator.fake(arguments)[0] if like is None else like
         output = torch.empty_like(like, dtype=operator.data_type(arguments))
-        function(**arrays, out=_tensors.as_array("out", output))
+        function(**arrays, out=tensors.as_array("out", output))
         return output
 
-    wanted = [name for name, x in arguments.items() if _tensors.needs_grad(x)]
+    wanted = [name for name, x in arguments.items() if tensors.needs_grad(x)]
     operator.expect_gradients(wanted, arguments)
     given = schema_types(operator, arguments, is_saved=bool(wanted))
     dtype = operator.data_type(given)
     if _is_transformed(given[operator.data[0]]):
-        from fastattn.integrations._transforms import under_transform  # it loads the compiler
+        from fastattn.integrations.torch._operators.transforms import (
+            under_transform,
+        )  # it loads the compiler
 
         output = under_transform(operator, given)[0].to(dtype)
         # A sum is laid out like its first term. `copy_` would fail under a vmap over k or v alone.
@@ -80,7 +82,7 @@ def _is_transformed(first: Tensor) -> bool:
 def _converted(name: str, value: Any, kind: str, is_saved: bool) -> Any:
     """An argument as the type `kind` of a schema. `is_saved` if a backward pass will read it."""
     if isinstance(value, Tensor) and kind.startswith(("Tensor", "float")):
-        _tensors.expect_tensors({name: value})
+        tensors.expect_tensors({name: value})
         # Callers go on to change their lengths in place, before the backward pass has run.
         value = value.clone() if is_saved and name in _INTEGERS else value
         return float(value) if kind == "float?" else value

@@ -5,23 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from transformers import masking_utils
+from transformers import PreTrainedModel, masking_utils
 
-from fastattn.integrations._tensors import is_traced, mask_or_bias
+from fastattn.integrations.torch._operators.tensors import is_traced, mask_or_bias
 
 Options = dict[str, Any]  # keywords of `fastattn.attention`
 
+_NEVER_NONE = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 _BLOCK = 256  # queries compared at a time, which keeps the memory linear in the keys
 # These take 0 for False, and so would hide just the keys that an additive mask shows.
 _LOGICAL = {getattr(torch.ops.aten, f"logical_{x}") for x in ("not", "and", "or", "xor")}
-READ_AS_BOOLEANS = (
+_READ_AS_BOOLEANS = (
     "this model reads its attention mask as booleans, and fastattn's is additive; "
     'load it with attn_implementation="sdpa"'
 )
 
 
-class _LazyMask(Tensor):  # type: ignore[misc]
-    """Options for the kernel, which pass for the additive (batch, 1, queries, keys) mask.
+class LazyMask(Tensor):  # type: ignore[misc]
+    """Options for the kernel, which pass for the (batch, 1, queries, keys) mask of a given type.
 
     Some models slice, extend or add the mask themselves. Any such operation fills in `dense`,
     which from then on is the mask, since it may have been written to.
@@ -37,8 +38,8 @@ class _LazyMask(Tensor):  # type: ignore[misc]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket in _LOGICAL:
-            raise NotImplementedError(READ_AS_BOOLEANS)
+        if func.overloadpacket in _LOGICAL and any(map(_is_additive, args)):
+            raise NotImplementedError(_READ_AS_BOOLEANS)
         args, kwargs = tree_map_only(cls, cls.filled, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -49,8 +50,15 @@ class _LazyMask(Tensor):  # type: ignore[misc]
         if self.dense is None:
             visible = _visible(*self.shape[-2:], **self.options)
             self.dense = torch.zeros(self.shape, dtype=self.dtype)
-            self.dense.masked_fill_(~visible, torch.finfo(self.dtype).min)
+            if self.dtype is torch.bool:
+                self.dense |= visible
+            else:
+                self.dense.masked_fill_(~visible, torch.finfo(self.dtype).min)
         return self.dense
+
+
+def _is_additive(x: object) -> bool:
+    return isinstance(x, LazyMask) and x.is_floating_point()
 
 
 def make_mask(batch_size: int, q_length: int, kv_length: int, **request: Any) -> Tensor:
@@ -59,27 +67,56 @@ def make_mask(batch_size: int, q_length: int, kv_length: int, **request: Any) ->
     It returns a mask even where transformers would accept None. With None, attention would have
     to take causality from the module's `is_causal`, which some models omit or set wrongly.
     """
-    # transformers sets these flags only on its own patterns, with no overlay or packing added.
-    is_stock = request.get("allow_is_causal_skip") or request.get("allow_is_bidirectional_skip")
     request.update(batch_size=batch_size, q_length=q_length, kv_length=kv_length)
-    request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
     dtype = request.pop("dtype", torch.float32)
     dtype = dtype if dtype.is_floating_point else torch.float32
-    if is_traced() or torch.device(request.get("device", "cpu")).type != "cpu":
-        return masking_utils.eager_mask(dtype=dtype, **request)
+    if _can_be_lazy(request):
+        return _lazy_mask(request, dtype)
+    if _takes_booleans(type(request.get("config"))):  # a dense mask cannot refuse to be misread
+        return masking_utils.sdpa_mask(**request | _NEVER_NONE)
+    return masking_utils.eager_mask(dtype=dtype, **request | _NEVER_NONE)
 
+
+def make_sdpa_mask(**request: Any) -> Tensor | None:
+    """What `masking_utils.sdpa_mask` returns, None included, but not filled in until it is read."""
+    if not _can_be_lazy(request) or request["q_length"] == 1:
+        return masking_utils.sdpa_mask(**request)
+    # Whether there is a mask does not depend on its pattern, and this one takes no memory.
+    blank = {"mask_function": lambda *_: torch.tensor(True), "use_vmap": False}
+    if masking_utils.sdpa_mask(**request | blank) is None:
+        return None
+    return _lazy_mask(request, torch.bool)
+
+
+def _can_be_lazy(request: dict[str, Any]) -> bool:
+    return not is_traced() and torch.device(request.get("device", "cpu")).type == "cpu"
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _takes_booleans(config_class: type) -> bool:
+    """Whether the models of this config's family are written for the boolean masks of "sdpa"."""
+    family = config_class.__module__.rpartition(".")[0] + "."
+    models = (x for x in PreTrainedModel.__subclasses__() if x.__module__.startswith(family))
+    return {model._supports_sdpa for model in models} == {True}
+
+
+def _lazy_mask(request: dict[str, Any], dtype: torch.dtype) -> Tensor:
+    # transformers sets these flags only on its own patterns, with no overlay or packing added.
+    is_stock = request.get("allow_is_causal_skip") or request.get("allow_is_bidirectional_skip")
+    request = request | _NEVER_NONE
+    batch_size, q_length, kv_length = (request[x] for x in ("batch_size", "q_length", "kv_length"))
     shape, kv_offset = (batch_size, 1, q_length, kv_length), int(request.get("kv_offset", 0))
     # int() copies a static cache's offset, a tensor that the cache goes on to update in place.
     offset = int(request.get("q_offset", 0)) - kv_offset
     if (options := _ranges(request, offset, bool(is_stock))) is None:
-        return _LazyMask(shape, dtype, mask=masking_utils.sdpa_mask(**request))
+        return LazyMask(shape, dtype, mask=masking_utils.sdpa_mask(**request))
     if (attention_mask := request.get("attention_mask")) is not None:
         given = attention_mask[:batch_size, kv_offset : kv_offset + kv_length]
         keys = torch.zeros((len(given), 1, 1, kv_length), dtype=torch.bool)
         keys[:, 0, 0, : given.shape[1]] = given  # a static cache is longer than its mask
         if not keys.all():
             options["mask"] = keys
-    return _LazyMask(shape, dtype, **options)
+    return LazyMask(shape, dtype, **options)
 
 
 def _ranges(request: dict[str, Any], offset: int, is_stock: bool) -> Options | None:
@@ -141,7 +178,7 @@ def visibility(
         side = None if sliding_window is None else sliding_window - 1
         offset = keys - 1 if queries == 1 else 0
         return {"window": (side, 0 if causal else side), "q_offset": offset}
-    if isinstance(mask, _LazyMask):
+    if isinstance(mask, LazyMask):
         # A mask that hides nothing may have any shape: "sdpa" would have got None in its place,
         # so some models never resize it to match their keys.
         if mask.dense is None and (not mask.options or mask.shape[-2:] == (queries, keys)):

@@ -11,8 +11,8 @@ from fastattn._core import checks
 from fastattn._core.quantize import Quantize
 from fastattn.fused._options import DenseForward, PagedForward, RaggedForward
 from fastattn.fused._visibility import Chunk, Window
-from fastattn.integrations._operator import Arguments, Fold, Operator, Results
-from fastattn.integrations._tensors import result_type
+from fastattn.integrations.torch._operators.operator import Arguments, Fold, Operator, Results
+from fastattn.integrations.torch._operators.tensors import result_type
 
 Names = tuple[str, ...]
 

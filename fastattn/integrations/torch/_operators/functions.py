@@ -12,27 +12,15 @@ from typing_extensions import Unpack
 from fastattn._core import checks
 from fastattn._core.options import Function, documents
 from fastattn.fused._options import DenseForward, PagedForward, RaggedForward
-from fastattn.integrations import _list_ops, _ops, _tensors
-from fastattn.integrations._accelerate import accelerate
-from fastattn.integrations._dispatch import call, schema_types
-from fastattn.integrations._operator import Arguments
+from fastattn.integrations.torch._operators import list_schemas, schemas, tensors
+from fastattn.integrations.torch._operators.dispatch import call, schema_types
+from fastattn.integrations.torch._operators.operator import Arguments
 from fastattn.ragged._sparse import SparseOptions
 
-__all__ = [
-    "accelerate",
-    "paged_attention",
-    "ragged_attention",
-    "restricted_attention",
-    "scaled_dot_product_attention",
-    "sequence_softmax",
-    "sequence_sum",
-    "sparse_attention",
-]
-
 # `attn_mask`, `is_causal`, `dropout_p` and PyTorch's generator replace the options left out here.
-_DENSE = _ops.keywords(DenseForward, "mask", "bias", "kv_lengths", "causal", "dropout", "seed")
-_RAGGED, _PAGED = _ops.keywords(RaggedForward), _ops.keywords(PagedForward)
-_SPARSE = _ops.keywords(SparseOptions)
+_DENSE = schemas.keywords(DenseForward, "mask", "bias", "kv_lengths", "causal", "dropout", "seed")
+_RAGGED, _PAGED = schemas.keywords(RaggedForward), schemas.keywords(PagedForward)
+_SPARSE = schemas.keywords(SparseOptions)
 
 
 def _documents(keywords: dict[str, Any]) -> Callable[[Function], Function]:
@@ -64,7 +52,7 @@ def scaled_dot_product_attention(
     is 0 by default. Dropout follows `torch.manual_seed`, though it drops other weights than PyTorch
     would. Only `query`, `key` and `value` may require a gradient.
     """
-    query, key, value = _tensors.autocast(query=query, key=key, value=value)
+    query, key, value = tensors.autocast(query=query, key=key, value=value)
     if not query.dtype == key.dtype == value.dtype:
         dtypes = f"{query.dtype}, {key.dtype} and {value.dtype}"
         raise TypeError(f"query, key and value must have one dtype, got {dtypes}")
@@ -83,9 +71,9 @@ def scaled_dot_product_attention(
     elif q_offset is None and is_causal:
         arguments["q_offset"] = 0
     if attn_mask is not None:
-        (attn_mask,) = _tensors.autocast(attn_mask=attn_mask)
-        _tensors.expect_constants(attn_mask=attn_mask)
-        arguments.update(_tensors.mask_or_bias(attn_mask, q.ndim))
+        (attn_mask,) = tensors.autocast(attn_mask=attn_mask)
+        tensors.expect_constants(attn_mask=attn_mask)
+        arguments.update(tensors.mask_or_bias(attn_mask, q.ndim))
     if is_causal is not False:
         arguments["causal"] = is_causal
     if 0 < dropout_p < 1:
@@ -94,7 +82,7 @@ def scaled_dot_product_attention(
     # which takes no dropout or mask of three axes, and otherwise contiguous ones.
     is_plain = query.is_contiguous() or dropout_p or (attn_mask is not None and attn_mask.ndim == 3)
     like = None if is_plain or not _pytorch_fuses(query, key, value, enable_gqa) else q
-    output = call(_ops.ATTENTION, arguments, like=like)
+    output = call(schemas.ATTENTION, arguments, like=like)
     if dropout_p == 1:
         output = output * 0
     return output[0] if q is not query and query.ndim == key.ndim == value.ndim == 2 else output
@@ -103,8 +91,8 @@ def scaled_dot_product_attention(
 @_documents(_RAGGED)
 def ragged_attention(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[RaggedForward]) -> Tensor:
     """`fastattn.ragged_attention` with autograd. By default PyTorch's generator draws `seed`."""
-    q, k, v = _tensors.autocast(q=q, k=k, v=v)
-    return call(_ops.RAGGED_ATTENTION, {"q": q, "k": k, "v": v, **_known(options, _RAGGED)})
+    q, k, v = tensors.autocast(q=q, k=k, v=v)
+    return call(schemas.RAGGED_ATTENTION, {"q": q, "k": k, "v": v, **_known(options, _RAGGED)})
 
 
 @_documents(_PAGED)
@@ -118,9 +106,9 @@ def paged_attention(
 ) -> Tensor:
     """`fastattn.paged_attention`, which has no gradient. Autocast leaves the pages as they are."""
     data = {"q": q, "key_pages": key_pages, "value_pages": value_pages}
-    _tensors.expect_tensors(data)
+    tensors.expect_tensors(data)
     pages = {"page_table": page_table, "kv_lengths": kv_lengths}
-    return call(_ops.PAGED_ATTENTION, {**data, **pages, **_known(options, _PAGED)})
+    return call(schemas.PAGED_ATTENTION, {**data, **pages, **_known(options, _PAGED)})
 
 
 def restricted_attention(
@@ -136,9 +124,9 @@ def restricted_attention(
     `output_context` appends the weights to it, and gradients flow through them too.
     """
     data = {"queries": queries, "keys": keys, "values": values}
-    _tensors.expect_tensors(data)
+    tensors.expect_tensors(data)
     options = {"scale": scale, "output_context": output_context}
-    return call(_ops.RESTRICTED_ATTENTION, {**data, **options})
+    return call(schemas.RESTRICTED_ATTENTION, {**data, **options})
 
 
 def sequence_softmax(
@@ -149,9 +137,9 @@ def sequence_softmax(
     index: ArrayLike | None = None,
 ) -> Tensor:
     """`fastattn.sequence_softmax` with autograd."""
-    _tensors.expect_tensors({"x": x})
+    tensors.expect_tensors({"x": x})
     split = {"lengths": lengths, "offsets": offsets, "index": index}
-    return call(_ops.SEQUENCE_SOFTMAX, {"x": x, **split})
+    return call(schemas.SEQUENCE_SOFTMAX, {"x": x, **split})
 
 
 @_documents(_SPARSE)
@@ -159,9 +147,9 @@ def sparse_attention(
     q: Tensor, k: Tensor, v: Tensor, rows: ArrayLike, **options: Unpack[SparseOptions]
 ) -> Tensor:
     """`fastattn.sparse_attention`, with gradients for q, k, v and `bias`."""
-    q, k, v = _tensors.autocast(q=q, k=k, v=v)
+    q, k, v = tensors.autocast(q=q, k=k, v=v)
     operands = {"q": q, "k": k, "v": v, "rows": rows}
-    return call(_list_ops.SPARSE_ATTENTION, {**operands, **_known(options, _SPARSE)})
+    return call(list_schemas.SPARSE_ATTENTION, {**operands, **_known(options, _SPARSE)})
 
 
 def sequence_sum(
@@ -179,15 +167,15 @@ def sequence_sum(
     Under a compiler, a tracer or a `torch.func` transform, `index` needs `count`.
     """
     data = {"x": x} if weights is None else {"x": x, "weights": weights}
-    _tensors.expect_tensors(data)
+    tensors.expect_tensors(data)
     edges = {"rows": rows, "lengths": lengths, "offsets": offsets, "index": index, "count": count}
-    given = schema_types(_list_ops.SEQUENCE_SUM, edges)  # whose shapes give the result's
+    given = schema_types(list_schemas.SEQUENCE_SUM, edges)  # whose shapes give the result's
     if index is not None and count is None:
-        if _tensors.is_traced():
+        if tensors.is_traced():
             raise ValueError("count must be given with index when tracing, since it is a shape")
-        owners = checks.integers("index", _tensors.as_array("index", given["index"]))
+        owners = checks.integers("index", tensors.as_array("index", given["index"]))
         given["count"] = int(owners.max(initial=-1)) + 1
-    return call(_list_ops.SEQUENCE_SUM, {**data, **given})
+    return call(list_schemas.SEQUENCE_SUM, {**data, **given})
 
 
 def _pytorch_fuses(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
@@ -226,7 +214,7 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[Tensor, 
         if x.ndim < 2:
             raise ValueError(f"{name} must be (..., length, dim), got shape {tuple(x.shape)}")
     rank = max(q.ndim, k.ndim, v.ndim, 3)
-    q, k, v = (_tensors.with_rank(x, rank) for x in (q, k, v))
+    q, k, v = (tensors.with_rank(x, rank) for x in (q, k, v))
     try:
         batch = torch.broadcast_shapes(*(x.shape[:end] for x in (q, k, v)))
     except RuntimeError:

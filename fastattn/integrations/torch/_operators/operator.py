@@ -9,7 +9,7 @@ from torch import Tensor
 
 import fastattn
 from fastattn._core import checks
-from fastattn.integrations import _tensors
+from fastattn.integrations.torch._operators import tensors
 
 Arguments: TypeAlias = dict[str, Any]  # by name
 Results: TypeAlias = tuple[Tensor, ...]
@@ -54,25 +54,25 @@ class Operator:
         return as_tuple(self.op(**{x: arguments[x] for x in self.arguments if x in arguments}))
 
     def data_type(self, arguments: Arguments) -> torch.dtype:
-        return _tensors.result_type([arguments[x].dtype for x in self.data if x in arguments])
+        return tensors.result_type([arguments[x].dtype for x in self.data if x in arguments])
 
     def expect_gradients(self, wanted: list[str], arguments: Arguments) -> None:
         """Refuse a call that cannot give a gradient to each of the arguments in `wanted`."""
         for name in wanted:
             if name not in self.differentiable:
-                raise _tensors.no_gradient(f"{name} in {self.name}")
+                raise tensors.no_gradient(f"{name} in {self.name}")
         if wanted and arguments.get("quantize") is not None:
-            raise _tensors.no_gradient("a call with quantize")
+            raise tensors.no_gradient("a call with quantize")
 
     def _named(self, args: Any) -> Arguments:
         return {name: x for name, x in zip(self.arguments, args, strict=False) if x is not None}
 
     def _run(self, *args: Any) -> Tensor | Results:
-        if _tensors.is_in_forward_mode():  # PyTorch strips the tangents, and takes ours for zero
+        if tensors.is_in_forward_mode():  # PyTorch strips the tangents, and takes ours for zero
             raise NotImplementedError("fastattn has no forward-mode derivative")
         given = self._named(args)
         arrays = given | {
-            name: _tensors.as_array(name, x) for name, x in given.items() if isinstance(x, Tensor)
+            name: tensors.as_array(name, x) for name, x in given.items() if isinstance(x, Tensor)
         }
         # Dropout must come with a seed: a compiler assumes that equal arguments give equal results.
         checks.expect_forward_seed(given.get("dropout", 0.0), given.get("seed"))
@@ -81,10 +81,10 @@ class Operator:
         # PyTorch allocates the results, since it cannot resize or free memory that NumPy owns.
         results = self.fake(given)
         written = len(results) if "grad" in given else 1  # as many as `out` takes
-        out = _returned(tuple(_tensors.as_array("out", x) for x in results[:written]))
+        out = _returned(tuple(tensors.as_array("out", x) for x in results[:written]))
         others = as_tuple((self.kernel or getattr(fastattn, self.name))(**arrays, out=out))
         for result, array in zip(results[written:], others[written:], strict=True):
-            result.copy_(_tensors.as_tensor(array))
+            result.copy_(tensors.as_tensor(array))
         return _returned(results)
 
     def save(self, ctx: Any, inputs: Any, output: Tensor | Results) -> None:

@@ -4,7 +4,13 @@ from typing import Any
 
 import torch
 
-from fastattn.integrations._operator import OPERATORS, Arguments, Operator, Results, as_tuple
+from fastattn.integrations.torch._operators.operator import (
+    OPERATORS,
+    Arguments,
+    Operator,
+    Results,
+    as_tuple,
+)
 
 
 def under_transform(operator: Operator, arguments: Arguments) -> Results:

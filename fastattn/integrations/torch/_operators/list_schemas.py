@@ -9,7 +9,7 @@ from torch import Tensor
 import fastattn
 from fastattn._core.checks import Array
 from fastattn._core.output import narrowed
-from fastattn.integrations._operator import Arguments, Operator, Results
+from fastattn.integrations.torch._operators.operator import Arguments, Operator, Results
 from fastattn.ragged._sums import sequence_sum_backward
 
 _EDGES = dict.fromkeys(["rows", "lengths", "offsets", "index"], "Tensor?")

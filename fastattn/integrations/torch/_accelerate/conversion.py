@@ -1,0 +1,125 @@
+"""The walk that applies the rules. It decides everything first, and only then changes the model."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from fastattn._core.quantize import Quantize
+from fastattn.integrations.torch._accelerate import table, weights
+from fastattn.integrations.torch._accelerate.copying import copy_without_hooks
+from fastattn.integrations.torch._accelerate.table import RULES, Converted, Rule
+
+_TOLERANCE = 2e-5  # of a trial, relative to the mean size of the result
+_VERDICTS: dict[object, str] = {}
+
+
+def convert(
+    model: nn.Module, quantize: Quantize, skip: Sequence[str] = (), on_trial: Rule | None = None
+) -> None:
+    _revert(model)
+    names = {module: name for name, module in model.named_modules()}
+    skipped = {x for name in skip for x in model.get_submodule(name).modules()}
+    plan: dict[nn.Module, Rule | str] = dict.fromkeys(skipped, "it is in skip")
+    for module in (x for x in names if x not in skipped):
+        is_root = module is model
+        plan[module] = (is_root and on_trial) or _choose(module, quantize, is_root, not on_trial)
+    tied = _settle_ties(plan, skipped, quantize)
+
+    model.requires_grad_(False)
+    for module, name in names.items():
+        if isinstance(rule := plan[module], str):
+            vars(module).update({"_declined": rule} if rule else {})
+            continue
+        if rule.mixin:
+            module.__class__ = table.converted_class(rule.name, module.__class__)
+            module._quantize = quantize
+        if type(weight := module._parameters.get(rule.weight)) is nn.Parameter:
+            weights.pack(weight, weight, rule.transposed, quantize, id(weight) in tied, name)
+        rule.prepare(module)
+
+
+def _revert(model: nn.Module) -> None:
+    for module in model.modules():
+        vars(module).pop("_declined", None)
+        if isinstance(module, Converted):
+            for weight in module._packed_weights().values():
+                weights.unpack(weight)
+            module.__class__ = table.original_class(module)
+
+
+def _choose(module: nn.Module, quantize: Quantize, is_root: bool, tries: bool) -> Rule | str:
+    """The first rule that takes the module, or else the reason of the first that reports one."""
+    reasons = []
+    for rule in table.rules_for(module.__class__):
+        if is_root and not rule.takes_root:
+            continue
+        if not (reason := rule.refusal(module, quantize) or (tries and trial(rule, module))):
+            return rule
+        reasons += [reason] if rule.kind else []
+    return reasons[0] if reasons else ""
+
+
+def _settle_ties(plan: dict[Any, Rule | str], skipped: set[Any], quantize: Quantize) -> set[int]:
+    """Amend the plan for weights that are shared. Return those that must also be kept unpacked."""
+    holders, tied = defaultdict(list), set()
+    for module, rule in plan.items():
+        for name, x in module._parameters.items():
+            packs = isinstance(rule, Rule) and name == rule.weight
+            holders[id(x)].append((module, rule if packs else None))
+    for key, uses in holders.items():
+        rules = {rule for _, rule in uses}
+        if len(rules) == 1:
+            continue
+        # A second copy of the weight pays only if it is smaller than the first.
+        if not quantize or len(rules - {None}) > 1 or any(x in skipped for x, _ in uses):
+            reason = "its weight is tied to a module that is not converted"
+            plan.update({module: reason for module, rule in uses if rule})
+        else:
+            tied.add(key)
+            plan.update(
+                {x: RULES["holder"] for x, _ in uses if not getattr(plan[x], "mixin", None)}
+            )
+    return tied
+
+
+def trial(rule: Rule, module: nn.Module) -> str:
+    """Run a float32 copy of the module with the rule and without. Say how they differ, if they do.
+
+    Modules of the same code, shapes and settings share a verdict.
+    """
+    if (examples := rule.examples(module)) is None:
+        return ""
+    key = rule, *((table.original_class(x).forward, _settings(x)) for x in module.modules())
+    if key not in _VERDICTS:
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            _revert(original := copy_without_hooks(module, {}).float())
+            convert(fast := copy_without_hooks(original, {}), None, on_trial=rule)
+            _VERDICTS[key] = _compare(original, fast, examples)
+    return _VERDICTS[key]
+
+
+def _settings(module: nn.Module) -> str:
+    plain = [x for x in vars(module).items() if isinstance(x[1], int | float | str | tuple)]
+    return repr((plain, [getattr(x, "shape", None) for x in module._parameters.values()]))
+
+
+def _compare(original: nn.Module, fast: nn.Module, examples: Any) -> str:
+    verdict = "the rule could not be tried, since the module took none of its examples"
+    for args in examples:
+        twins = [x.clone() if torch.is_tensor(x) else x for x in args]  # it may write to them
+        try:
+            wanted = tree_leaves(original(*twins))
+        except Exception:  # an example may not fit
+            continue
+        try:
+            for got, want in zip(tree_leaves(fast(*args)), wanted, strict=True):
+                tolerance = _TOLERANCE * float(want.abs().mean()) if torch.is_tensor(want) else 0
+                torch.testing.assert_close(got, want, rtol=_TOLERANCE, atol=tolerance)
+        except Exception:
+            return "the rule gave another result than the module did, when it was tried"
+        verdict = ""
+    return verdict

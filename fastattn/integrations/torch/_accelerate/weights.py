@@ -1,0 +1,256 @@
+"""Weights that are held once, in packed form, and still read as the tensors that they were."""
+
+import math
+import secrets
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fastattn._blocks.linear import WIDEST_STRIP, Linear
+from fastattn._core.quantize import Quantize
+from fastattn.integrations.torch._accelerate import pickles
+from fastattn.integrations.torch._operators import tensors
+
+aten = torch.ops.aten
+# A graph can hold only tensors, so it names a matrix by a key. Keys are random, so that a graph
+# which was saved cannot find another model's matrix in another process.
+_LINEARS: weakref.WeakValueDictionary[int, Linear] = weakref.WeakValueDictionary()
+_PLAIN = Tensor, nn.Parameter
+
+
+class Matrix:
+    """The (outputs, inputs) values of a weight. It never changes, so copies of a model share it."""
+
+    def __init__(
+        self,
+        rows: Tensor,
+        dtype: torch.dtype,
+        transposed: bool,  # whether the weight is (inputs, outputs)
+        quantize: Quantize,
+        is_tied: bool,  # to an embedding or the like, for which it is also kept unpacked
+        owner: str,  # the module's name
+    ) -> None:
+        values = tensors.as_array("weight", rows.detach().float().contiguous())
+        self.linear, self.dtype = Linear(values, None, quantize=quantize), dtype
+        self.settings = transposed, quantize, is_tied, owner
+        with torch.inference_mode(False):
+            self.key = torch.tensor(key := secrets.randbits(63), device="cpu")
+            self.dense = torch.empty(values.shape if is_tied else 0, dtype=dtype, device="cpu")
+            if is_tied:
+                self.dense.copy_(rows.detach())
+        _LINEARS[key] = self.linear
+
+    def weight(self) -> Any:
+        with torch.inference_mode(False):
+            layout = torch.empty(self.linear.shape, dtype=self.dtype, device="meta")
+            layout = layout.T if self.settings[0] else layout
+            weight = PackedWeight(self.key, self.dense, self.linear.shape, layout, self)
+        weight._is_param = True
+        return weight
+
+
+pickles.READERS["weight"] = lambda *args: Matrix(*args).weight()
+
+
+def refusal(values: Tensor, quantize: Quantize) -> str:
+    """Why these values cannot be packed, if they cannot."""
+    if values.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return f"its weight is {values.dtype}"
+    if not values.is_cpu or values.layout is not torch.strided or not values.numel():
+        return "its weight is empty, sparse or not on the CPU"
+    if quantize and not all(x.isfinite() for x in values.aminmax()):
+        return "its weight is not finite, and so cannot be rounded"
+    return ""
+
+
+def pack(weight: Tensor, values: Tensor, transposed: bool, quantize: Quantize, *rest: Any) -> None:
+    """Give `weight` these values: packed if they can be, and else as an ordinary parameter."""
+    if refusal(values, quantize):
+        _become(weight, nn.Parameter(values.detach().clone(), False))
+    else:
+        rows = values.T if transposed else values
+        _become(weight, Matrix(rows, values.dtype, transposed, quantize, *rest).weight())
+
+
+def unpack(weight: "PackedWeight") -> None:
+    _become(weight, nn.Parameter(weight.copied(), False))
+
+
+def _become(weight: Tensor, new: Tensor) -> None:
+    """The object stays, so everything that holds it, such as a tied layer, sees the change."""
+    for name in "key", "dense", "whole", "matrix", "_is_param":
+        vars(weight).pop(name, None)
+    vars(weight).update(vars(new))
+    weight.__class__, new.__class__ = new.__class__, weight.__class__
+    torch._C._swap_tensor_impl(weight, new)  # `swap_tensors` refuses a weight that a graph has seen
+
+
+class PackedWeight(Tensor):  # type: ignore[misc]
+    """A read-only view, with the strides of `layout`, of a matrix whose shape is `whole`.
+
+    An operation that reads it gets an unpacked copy, unless it is a product that the kernel takes.
+    Its own views are of this class too, so that a write through one is refused, and not lost.
+    """
+
+    def __new__(cls, key: Tensor, dense: Tensor, whole: Any, layout: Tensor, matrix: Any) -> Any:
+        geometry = _geometry(layout)
+        self = Tensor._make_wrapper_subclass(cls, *geometry, dtype=layout.dtype, device="cpu")
+        self.key, self.dense, self.whole = key, dense, whole
+        self.matrix = matrix  # keeps it alive. The stand-ins of a compiler have none
+        return self
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, parameters = kwargs or {}, func._schema.arguments
+        given = dict(zip((x.name for x in parameters), args, strict=False)) | kwargs
+        written = [given.get(x.name) for x in parameters if x.alias_info and x.alias_info.is_write]
+        for weight in (x for x in tree_leaves(written) if isinstance(x, cls)):
+            weight.data = weight  # which refuses
+        # Inference mode passes on whole operators, such as `reshape`, which only may be a view.
+        has_parts = func.is_view or func in (aten.linear.default, aten.matmul.default)
+        if has_parts and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if func.is_view:
+            weight = args[0]
+            if func is aten.view.dtype:
+                return func(weight.copied(), *args[1:])
+            layout = torch.empty(weight.whole, dtype=weight.dtype, device="meta")
+            views = func(layout.as_strided(*_geometry(weight)), *args[1:], **kwargs)
+            parts = weight.key, weight.dense, weight.whole
+            with torch.inference_mode(weight.is_inference()):
+                return tree_map_only(Tensor, lambda x: cls(*parts, x, weight.matrix), views)
+        if func in (aten.mm.default, aten.addmm.default) and not kwargs:
+            *bias, x, weight = args
+            if not isinstance(x, cls) and isinstance(weight, cls) and weight._is_factor_of(x):
+                y = _traced_multiply(weight.key, x, weight.whole[0])
+                return (y + bias[0] if bias else y).to(x.dtype)
+        args, kwargs = tree_map_only(cls, cls.unpacked, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _is_factor_of(self, x: Tensor) -> bool:
+        """Whether `x @ self` is the product for which the matrix was packed."""
+        outputs, inputs = self.whole
+        fits = x.dtype == self.dtype and x.layout is torch.strided and x.shape[1:] == (inputs,)
+        return bool(fits and _geometry(self) == ((inputs, outputs), (1, inputs), 0))
+
+    def unpacked(self) -> Tensor:
+        rows = self.dense if self.dense.numel() else _unpack(self.key, *self.whole).to(self.dtype)
+        return rows.as_strided(*_geometry(self))
+
+    def copied(self) -> Tensor:
+        return self.unpacked().clone(memory_format=torch.contiguous_format)
+
+    # These reach a tensor's memory without an operator.
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        name = self.matrix.settings[-1] if self.matrix else "a layer"
+        raise RuntimeError(
+            f"the weight of {name!r} is packed, and cannot be changed in place; use "
+            f"load_state_dict, or accelerate the original again with that module in `skip`"
+        )
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.copied().numpy()
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.unpacked().tolist()
+
+    def __repr__(self) -> str:
+        return f"PackedWeight(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not isinstance(self, nn.Parameter):
+            return self.copied().__reduce_ex__(protocol)
+        rows = self.dense if self.dense.numel() else _unpack(self.key, *self.whole)
+        return pickles.reduced("weight", rows, self.dtype, *self.matrix.settings)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.matrix.weight() if isinstance(self, nn.Parameter) else self.copied()
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["key", "dense"], (self.whole, self.dtype, self.storage_offset())
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, context: Any, shape: Any, strides: Any) -> Tensor:
+        whole, dtype, offset = context
+        layout = torch.empty(whole, dtype=dtype, device="meta").as_strided(shape, strides, offset)
+        return PackedWeight(inner["key"], inner["dense"], whole, layout, None)
+
+
+def product(
+    x: Any, weight: Any, bias: Any, activation: str = "identity", first: int = 0, count: int = 0
+) -> Tensor | None:
+    """activation(x weight^T + bias), or `count` of its columns from `first`, on the kernel.
+
+    This is the short way, for a plain call. None means that the call must go through PyTorch,
+    which then gives gradients, graphs and errors of its own.
+    """
+    if type(weight) is not PackedWeight or type(x) not in _PLAIN or not tensors.is_plain(x, bias):
+        return None
+    (outputs, inputs), dtype = weight.whole, x.dtype
+    if x.shape[-1:] != (inputs,) or not (bias is None or bias.shape == (outputs,)):
+        return None
+    if torch.is_autocast_enabled("cpu") and x.is_floating_point() and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype("cpu")
+    elif dtype != weight.dtype:
+        return None
+    if tensors.needs_grad(weight) or "_is_param" not in vars(weight):
+        return None
+    y = _multiply(weight.matrix.linear, x, bias, activation, first, count or outputs)
+    return y if dtype is torch.float32 else y.to(dtype)
+
+
+def _multiply(
+    linear: Linear, x: Tensor, bias: Tensor | None, activation: str, first: int, count: int
+) -> Tensor:
+    x, skipped = _dense_float32(x), first % WIDEST_STRIP
+    bias = None if bias is None else _dense_float32(bias)
+    *leading, _ = x.shape
+    out = x.new_empty((*leading, skipped + count))
+    rows, biases = math.prod(leading), 0 if bias is None else bias.data_ptr()
+    linear.at(
+        x.data_ptr(), rows, biases, activation, out.data_ptr(), first - skipped, first + count
+    )
+    return out[..., skipped:].contiguous() if skipped else out
+
+
+def _dense_float32(x: Tensor) -> Tensor:
+    """Asking costs less than a conversion that has nothing to do."""
+    return x if x.dtype is torch.float32 and x.is_contiguous() else x.float().contiguous()
+
+
+def _geometry(x: Tensor) -> tuple[Any, Any, int]:
+    return x.shape, x.stride(), x.storage_offset()
+
+
+def _linear_for(key: Tensor) -> Linear:
+    if (linear := _LINEARS.get(int(key))) is None:
+        raise RuntimeError("a graph of an accelerated model runs only while that model is loaded")
+    return linear
+
+
+@torch.library.custom_op("fastattn::unpack", mutates_args=())  # type: ignore[untyped-decorator]
+def _unpack(key: Tensor, outputs: int, inputs: int) -> Tensor:
+    return torch.from_numpy(_linear_for(key).parameters()[0]).clone()
+
+
+@torch.library.custom_op("fastattn::linear", mutates_args=())  # type: ignore[untyped-decorator]
+def _traced_multiply(key: Tensor, x: Tensor, outputs: int) -> Tensor:
+    if (linear := _linear_for(key)).shape != (outputs, x.shape[-1]):
+        raise ValueError(f"x must have {linear.shape[1]} features, got shape {tuple(x.shape)}")
+    return _multiply(linear, x, None, "identity", 0, outputs)
+
+
+_unpack.register_fake(lambda key, *shape: key.new_empty(shape, dtype=torch.float32))
+_traced_multiply.register_fake(lambda key, x, n: x.new_empty(*x.shape[:-1], n, dtype=torch.float32))

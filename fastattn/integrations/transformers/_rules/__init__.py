@@ -1,0 +1,1 @@
+"""The rules of `accelerate` for the classes of transformers. Every file here is imported."""
