@@ -10,7 +10,7 @@ LOCK := requirements/lock.txt
 LOCKED := PIP_CONSTRAINT=$(LOCK) PIP_BUILD_CONSTRAINT=$(LOCK)
 INSTALL := $(LOCKED) $(PY) -m pip install --quiet
 # The lists that some target installs.
-LISTS := base test models integrations nvrtc lint bench openvino plot wheel docs locker
+LISTS := base test models integrations nvrtc lint bench openvino timm plot wheel docs locker
 CYTHON_FILES := $(shell find fastattn -name '*.pyx' -o -name '*.px[di]')
 CXX_FILES := $(shell find fastattn/csrc -name '*.h' -o -name '*.cpp')
 CXX_FILES += $(wildcard fastattn/cuda/*.cu fastattn/cuda/*.cuh tests/emulator/*.h)
@@ -50,15 +50,16 @@ test-cuda: build $(VENV)/test.installed $(VENV)/nvrtc.installed
 test-install: build $(VENV)/test.installed $(VENV)/wheel.installed
 	$(PY) -m pytest tests/install -m 'not release' $(ARGS)
 
-test-integrations: build $(patsubst %,$(VENV)/%.installed,test models integrations plot)
+test-integrations: build $(patsubst %,$(VENV)/%.installed,test models integrations timm plot)
 	PYTHONDONTWRITEBYTECODE= $(PY) -m pytest $(PARALLEL) tests/integrations $(ARGS)
 
 # Run before a release, and after any change to the build or to a target. The stress tests run
 # alone, since they need the cores and the memory.
-test-release: release-tools build $(patsubst %,$(VENV)/%.installed,test wheel integrations)
+test-release: release-tools build $(patsubst %,$(VENV)/%.installed,test wheel integrations timm)
 	FASTATTN_TEST_STRICT=1 $(PY) -m pytest tests/stress
 	FASTATTN_TEST_STRICT=1 PATH="$$PATH:$(NEWEST_PYTHON)/bin" \
 		$(PY) -m pytest $(PARALLEL) --dist=loadfile tests/install $(ARGS)
+	$(PY) tests/integrations/accelerate_sweep.py
 
 # The kernels' tests, on a separate build. `python -m pytest` would import the checkout instead.
 # The emulated GPU's kernels are not instrumented, so their tests would only repeat `make test`.
@@ -113,7 +114,7 @@ wheel: $(VENV)/wheel.installed
 	PATH="$(abspath $(VENV))/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 # What the test targets install. With all of it there, `make test` covers the adapters too.
-test-packages: $(patsubst %,$(VENV)/%.installed,base test models integrations nvrtc plot)
+test-packages: $(patsubst %,$(VENV)/%.installed,base test models integrations timm nvrtc plot)
 
 # Fetches what it can. A tool that is still missing fails the tests that need it, by name.
 release-tools:
@@ -150,4 +151,9 @@ $(VENV)/%.installed: requirements/%.txt $(LOCK) $(VENV)/created
 
 $(VENV)/openvino.installed: requirements/openvino.txt $(LOCK) $(VENV)/created
 	$(INSTALL) --no-deps --requirement $<
+	touch $@
+
+$(VENV)/timm.installed: requirements/timm.txt $(LOCK) $(VENV)/created
+	rm -rf $(VENV)/timm
+	$(INSTALL) --no-deps --target $(VENV)/timm --requirement $<
 	touch $@

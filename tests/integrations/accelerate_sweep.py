@@ -1,193 +1,222 @@
-"""`accelerate` on every architecture of transformers, in tiny random form, against the original.
+"""`accelerate` on every architecture of transformers, and on common models of timm and PEFT.
 
-    python tests/integrations/accelerate_sweep.py RESULTS.jsonl [MODEL_TYPE ...]
-
-Each runs in a process of its own, with limits on its time and memory. Those that RESULTS.jsonl
-holds already are not run again, unless they are named.
+Each arithmetic must be within its bound of the original, on a padded batch too, and must convert as
+much as tests/data/accelerate_sweep.txt lists. Each model runs in a process of its own.
 """
 
-import inspect
+import argparse
+import copy
+import gc
 import json
-import math
 import multiprocessing
+import os
 import resource
+import signal
 import sys
+import tempfile
+import time
 import warnings
 from collections import Counter
+from multiprocessing.connection import wait
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
+from accelerate_subjects import NAMES, build, import_timm
 from torch.utils._pytree import tree_leaves
-from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-from fastattn.integrations import transformers as backend
-from fastattn.integrations.torch import accelerate
+import fastattn
+from fastattn.integrations.torch import accelerate, explain
 
-SECONDS, BYTES, PARAMETERS = 6, 8 * 2**30, 30_000_000
-BOUND = 2e-5
-SIZES = {  # a value, and the settings that get it
-    2: "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers depth "
-    "num_decoder_layers num_encoder_layers num_experts_per_tok moe_topk moe_k",
-    4: "num_attention_heads num_heads n_head n_heads encoder_attention_heads num_key_value_heads "
-    "decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts",
-    1: "n_group topk_group first_k_dense_replace",
-    16: "head_dim d_kv d_head kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim "
-    "v_head_dim rotary_dim",
-    64: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size word_embed_proj_dim",
-    96: "intermediate_size d_ff d_inner ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_dim "
-    "ffn_hidden_size moe_intermediate_size shared_expert_intermediate_size mlp_dim",
-    5: "sliding_window",
-    300: "vocab_size src_vocab_size tgt_vocab_size entity_vocab_size vocab_size_per_layer_input",
-}
-SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
+LIST = Path(__file__).parents[1] / "data/accelerate_sweep.txt"
+HEADING = """\
+# Written by `python tests/integrations/accelerate_sweep.py --store`. For each kind of module: how
+# many run in the arithmetic that is asked for, under None/int16/int8. Attention's int8 is int16.
+# A model that cannot be built and run in small form, even without fastattn, is "unbuilt".
+"""
+BOUNDS = {None: 2e-5, "int16": 0.005, "int8": 0.15}
+ROUNDING = {None: 3e-7, "int16": 3e-4, "int8": 0.015}  # the error of one linear layer
+SECONDS_TO_BUILD, SECONDS, BYTES = 3, 120, 8 * 2**30
 
 
-def shrunk(config, is_bold):
-    """If `is_bold`, also settings whose names only end like those of SIZES, and those per stage."""
-    for name, value in list(vars(config).items()):
-        endings = (x for x in SMALL if is_bold and "_" in x and name.endswith((x, f"{x}s")))
-        size = SMALL.get(name) or SMALL.get(next(endings, None))
-        if isinstance(value, transformers.PreTrainedConfig):
-            shrunk(value, is_bold)
-        elif size and (type(value) is int or (is_bold and name == "head_dim")):
-            setattr(config, name, size)
-        elif is_bold and size and isinstance(value, list | tuple):
-            setattr(config, name, [size] * len(value))
-        elif name.endswith("token_id") and type(value) is int and value >= 300:
-            setattr(config, name, 299)
-        elif name.endswith("layer_types") and value:
-            others = [x for x in value if is_bold and x != value[0]]
-            setattr(config, name, [value[0], (others or value)[-1]])
-        elif name == "depths" and isinstance(value, list | tuple):
-            config.depths = [min(depth, 2) for depth in value]
-        elif is_bold and name == "rope_parameters" and value and "rope_theta" in value:
-            pairs = int(8 * value.get("partial_rotary_factor", 1))
-            value["mrope_section"] = [pairs // 2, pairs // 4, pairs // 4]
-    return config
+def stored():
+    """For each name, its counts by kind, or None if it is unbuilt."""
+    listed = {}
+    for name, *fields in (x.split() for x in LIST.read_text().splitlines() if x[0] != "#"):
+        pairs = (field.split("=") for field in fields)
+        is_built = fields != ["unbuilt"]
+        listed[name] = {k: [*map(int, v.split("/"))] for k, v in pairs} if is_built else None
+    return listed
 
 
-def tiny(kind, is_bold=False):
-    config = shrunk(transformers.AutoConfig.for_model(kind), is_bold)
-    with torch.device("meta"):
-        if transformers.AutoModel.from_config(config).num_parameters() > PARAMETERS:
-            raise MemoryError("too many parameters")
-    torch.manual_seed(0)
-    model = transformers.AutoModel.from_config(config).float().eval()
-    for module in model.modules():  # the usual small weights and zero biases would hide faults
-        if isinstance(module, torch.nn.Linear):
-            module.weight.data.normal_(0, module.in_features**-0.5)
-            if module.bias is not None:
-                module.bias.data.normal_(0, 0.1)
-    return model
+def store(listed):
+    def line(name, counts):
+        fields = (f"{k}={'/'.join(map(str, v))}" for k, v in sorted((counts or {}).items()))
+        return " ".join([name, *(["unbuilt"] if counts is None else fields)]) + "\n"
+
+    LIST.write_text(HEADING + "".join(line(x, listed[x]) for x in NAMES if x in listed))
 
 
-def inputs_for(model, lengths):
-    """A batch of two. The second is padded if `lengths` differ."""
-    config, takes = model.config, inspect.signature(model.forward).parameters
-    main, inputs = model.main_input_name, {}
-    if "input_values" in main:
-        inputs["input_values"] = torch.randn(2, 4000)
-    elif "input_features" in main:
-        bins = getattr(config, "num_mel_bins", 80)
-        inputs["input_features"] = (
-            torch.randn(2, bins, 3000)
-            if "whisper" in config.model_type
-            else (torch.randn(2, 64, getattr(config, "feature_projection_input_dim", bins)))
-        )
-    elif "input_ids" in takes:
-        inputs["input_ids"] = torch.randint(3, 30, (2, 12))
-    if inputs and "attention_mask" in takes:
-        length = next(iter(inputs.values())).shape[1]
-        inputs["attention_mask"] = (torch.arange(length) < length * lengths[:, None]).long()
-    # A language model with an optional image would need the image's tokens in its text.
-    has_image = "pixel_values" in main or hasattr(model, "get_text_features")
-    if "pixel_values" in takes and (has_image or not inputs):
-        vision = getattr(config, "vision_config", config)
-        size = getattr(vision, "image_size", None) or 64
-        frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
-        size = [size, size] if isinstance(size, int) else size
-        inputs["pixel_values"] = torch.randn(2, *frames, getattr(vision, "num_channels", 3), *size)
-    if "decoder_input_ids" in takes:
-        inputs["decoder_input_ids"] = torch.randint(3, 30, (2, 7))
-    return inputs
-
-
-def run(model, inputs):
-    torch.manual_seed(0)  # some models mask at random
-    leaves = tree_leaves(model(**inputs))
-    return [x for x in leaves if torch.is_tensor(x) and x.is_floating_point() and x.numel()]
+def run(model, batches):
+    leaves = []
+    for inputs in batches:
+        torch.manual_seed(0)  # some models mask at random
+        leaves += tree_leaves(model(**inputs))
+    return [
+        x.detach() for x in leaves if torch.is_tensor(x) and x.is_floating_point() and x.numel()
+    ]
 
 
 def error(got, want):
-    """The largest of the outputs' errors."""
+    """The largest of the outputs' errors, or NaN if any is."""
     errors = [
-        (x - y).abs().sum() / y.abs().sum().clamp(min=1e-30) for x, y in zip(got, want, strict=True)
+        (x - y).abs().sum() / y.abs().sum().clamp(min=1e-30) if x.shape == y.shape else np.inf
+        for x, y in zip(got, want, strict=True)
     ]
-    return torch.stack(errors).max().item()
+    return float(np.max(errors))
 
 
-def check(kind, is_bold=False):
-    """The verdict is "right", "wrong", "raised", or "unbuilt" if the original itself cannot run."""
+@torch.no_grad()
+def is_as_sensitive(model, batches, rounding, size):
+    """Whether noise like the rounding, in the original's matrices, moves it by half of `size`.
+
+    A random model may amplify any rounding, or choose its top k among near ties.
+    """
+    wanted = run(model, batches)
+    for seed in range(8):
+        noisy, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
+        for x in noisy.parameters():
+            if x.ndim == 2 and x.is_floating_point():
+                scale = rounding * x.square().mean().sqrt()
+                x.add_(torch.randn(x.shape, generator=generator) * scale)
+        if error(run(noisy, batches), wanted) >= size / 2:
+            return True
+    return False
+
+
+def original(name, is_bold=False):
     try:
-        model = tiny(kind, is_bold)
-        batches = [inputs_for(model, torch.tensor([1, share])) for share in (1, 0.6)]
-        batches = batches[: 1 + ("attention_mask" in batches[0])]
+        model, batches = build(name, is_bold)
         with torch.no_grad():
-            wanted = [run(model, inputs) for inputs in batches]
-        if not wanted[0] or not all(x.isfinite().all() for x in tree_leaves(wanted)):
+            wanted = run(model, batches)
+        if not wanted or not all(x.isfinite().all() for x in wanted):
             raise ValueError("no finite output")
-    except Exception as fault:
-        return {"verdict": "unbuilt", "why": repr(fault)[:200]} if is_bold else check(kind, True)
+    except Exception:
+        if is_bold:
+            raise
+        return original(name, is_bold=True)
+    return model, batches, wanted
+
+
+def compare(model, batches, wanted):
+    """The errors, the counts, and the faults. `sensitive` has what only its sensitivity excuses."""
+    result = {"errors": [], "counts": {}, "faults": [], "sensitive": []}
+    for i, (quantize, bound) in enumerate(BOUNDS.items()):
+        asked = quantize or "float32"
+        try:
+            fast = accelerate(model, quantize)
+            for row in explain(fast):
+                best = "int16" if quantize and row.kind == "attention" else asked
+                result["counts"].setdefault(row.kind, [0, 0, 0])[i] += row.arithmetic == best
+            result["errors"].append(size := error(run(fast, batches), wanted))
+        except Exception as fault:
+            result["faults"].append(f"{asked} raised {fault!r:.300}")
+            continue
+        if not size <= bound:
+            is_excused = is_as_sensitive(model, batches, ROUNDING[quantize], size)
+            result["sensitive" if is_excused else "faults"].append(f"{asked} is off by {size:.2g}")
+    return result
+
+
+def losses(counts, listed):
+    return [
+        f"{kind} has {now} converted, and {before} listed"
+        for kind, before in (listed or {}).items()
+        if np.less(now := counts.get(kind, [0, 0, 0]), before).any()
+    ]
+
+
+def work(name, is_listed, path):
+    """Only a model that was never built is hurried, so a slow machine fails nothing."""
+    resource.setrlimit(resource.RLIMIT_AS, (BYTES, BYTES))
+    signal.setitimer(signal.ITIMER_PROF, SECONDS if is_listed else SECONDS_TO_BUILD)
+    signal.alarm(5 * SECONDS)
     try:
-        fast = accelerate(model)
-        worst = error(tree_leaves([run(fast, inputs) for inputs in batches]), tree_leaves(wanted))
-        int8 = error(run(accelerate(model, "int8"), batches[-1]), wanted[-1])
+        subject = original(name)
     except Exception as fault:
-        return {"verdict": "raised", "why": repr(fault)[:200]}
-    return {
-        "verdict": "right" if worst <= BOUND and math.isfinite(int8) else "wrong",
-        "error": worst,
-        "int8": int8,
-        "packed": sum(type(x).__name__.startswith("Packed") for x in fast.modules()),
-        "attention": any(vars(x).get("_adopted_by") is backend.adopt for x in fast.modules()),
-    }
+        path.write_text(json.dumps({"unbuilt": f"{fault!r:.300}"}))
+        return
+    signal.setitimer(signal.ITIMER_PROF, SECONDS)
+    path.write_text(json.dumps({"faults": ["its process died"]}))
+    result = compare(*subject)
+    path.write_text(json.dumps({**result, "seconds": round(time.process_time(), 1)}))
 
 
-def record(kind, path, result=None):
-    if result is None:
-        resource.setrlimit(resource.RLIMIT_AS, (BYTES, BYTES))
-        resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
-        result = check(kind)
-    with path.open("a") as file:
-        print(json.dumps({"kind": kind, **result}), file=file)
+def results(names, listed, jobs):
+    waiting, running = names[::-1], {}
+    with tempfile.TemporaryDirectory() as folder:
+        while waiting or running:
+            while waiting and len(running) < jobs:
+                name, path = waiting.pop(), Path(folder, str(len(waiting)))
+                if name.startswith("timm/"):  # these come last, so transformers never sees it
+                    import_timm()
+                path.write_text(json.dumps({"unbuilt": "it took too much time or memory"}))
+                arguments = name, listed.get(name) is not None or "/" in name, path
+                child = multiprocessing.get_context("fork").Process(target=work, args=arguments)
+                child.start()
+                running[child.sentinel] = child, name, path
+            for child, name, path in map(running.pop, wait(running)):
+                child.join()
+                yield name, json.loads(path.read_text())
 
 
-def results_in(path):
-    return {result["kind"]: result for result in map(json.loads, path.read_text().splitlines())}
-
-
-def main(path, *kinds):
-    path = Path(path)
-    path.parent.mkdir(exist_ok=True)
-    path.touch()
+def prepare():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     torch.set_num_threads(1)
-    check("bert")  # imports what every child needs
-    for kind in kinds or sorted(MODEL_MAPPING_NAMES.keys() - results_in(path)):
-        child = multiprocessing.get_context("fork").Process(target=record, args=(kind, path))
-        child.start()
-        child.join(10 * SECONDS)
-        if child.exitcode != 0:
-            child.kill()
-            verdict = "over a limit" if child.exitcode in (None, -9) else "crashed"
-            record(kind, path, {"verdict": verdict})
-    results = results_in(path).values()
-    faults = [x for x in results if x["verdict"] in ("wrong", "raised", "crashed")]
-    print(*faults, dict(Counter(x["verdict"] for x in results)), sep="\n")
-    return bool(faults)
+    fastattn.set_num_threads(1)
+    for isa in reversed(fastattn.info()["available_isas"]):
+        fastattn._kernels.select_isa(isa)
+        if fastattn._kernels.has_tiles(np.dtype("int8")):
+            break
+    else:
+        sys.exit("the sweep needs a CPU on which int8 runs")
+    compare(*original("bert"))  # imports what every child needs
+    gc.freeze()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="such as bert, timm/resnet18 or peft/lora")
+    parser.add_argument("--store", action="store_true", help="list what is converted now")
+    parser.add_argument("--jobs", type=int, default=min(os.cpu_count(), 4))
+    parser.add_argument("--verbose", action="store_true", help="print every result")
+    options, listed = parser.parse_args(), stored()
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"unknown models: {sorted(unknown)}")
+    usual = [x for x in NAMES if options.store or listed.get(x, {}) is not None]
+    names, tally = sorted(options.names, key=NAMES.index) or usual, Counter()
+    prepare()
+    for name, result in results(names, listed, options.jobs):
+        faults, counts = result.get("faults", []), result.get("counts")
+        if "unbuilt" in result and ("/" in name or not (options.store or listed.get(name) is None)):
+            faults.append(f"it is unbuilt: {result['unbuilt']}")
+        if options.store:
+            listed.update({} if faults else {name: counts})
+        elif name not in listed:
+            faults.append("it is not listed: run with --store")
+        elif counts is not None:
+            faults += losses(counts, listed[name])
+        verdict = next((x for x in ("unbuilt", "sensitive") if result.get(x)), "right")
+        tally[verdict := "FAILED" if faults else verdict] += 1
+        if notes := [result] if options.verbose else faults or result.get("sensitive"):
+            print(f"{name}: {verdict}:", *notes, sep="  ", flush=True)
+    if options.store:
+        store(listed)
+    print(dict(tally))
+    return bool(tally["FAILED"])
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

@@ -2,31 +2,34 @@
 
 import pytest
 import torch
-from accelerate_sweep import check, inputs_for, tiny
+from accelerate_subjects import inputs_for, tiny
+from accelerate_sweep import compare, losses, original, stored
 from numpy.testing import assert_allclose
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from fastattn.integrations.torch import accelerate
 
-KINDS = ["bart", "bloom", "clip", "deberta-v2", "gemma2", "hy_v4", "mamba", "mixtral", "mpnet"]
-KINDS += [
-    "aimv2",
-    "modernbert",
-    "nemotron_asr_streaming_encoder",
-    "paligemma",
-    "t5",
-    "vit",
-    "whisper",
-]
+NAMES = ["aimv2", "bart", "bloom", "clip", "deberta-v2", "gemma2", "hy_v4", "mamba", "mixtral"]
+NAMES += ["modernbert", "mpnet", "nemotron_asr_streaming_encoder", "paligemma", "t5", "whisper"]
+NAMES += ["peft/dora", "timm/vit_tiny_patch16_224"]
 TEXTS = ["Cats sleep a lot.", "Use sorted() to sort a list, or its sort method to do so in place."]
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", KINDS)
-def test_an_architecture(kind):
-    result = check(kind)
-    assert result["verdict"] == "right", result
-    assert result["packed"]
+@pytest.mark.usefixtures("int8_isa")
+@pytest.mark.parametrize("name", NAMES)
+def test_an_architecture(name):
+    result = compare(*original(name))
+    assert result["faults"] + result["sensitive"] + losses(result["counts"], stored()[name]) == []
+
+
+@pytest.mark.usefixtures("int8_isa")
+def test_the_sweep_notices_a_model_that_ignores_padding_or_converts_less():
+    model, (full, padded), wanted = original("bert")
+    model.set_attn_implementation("eager")
+    result = compare(model, [full, {"input_ids": padded["input_ids"]}], wanted)
+    assert [fault.split()[0] for fault in result["faults"]] == ["float32", "int16", "int8"]
+    assert [loss.split()[0] for loss in losses(result["counts"], stored()["bert"])] == ["attention"]
 
 
 @pytest.mark.filterwarnings("ignore")
