@@ -731,11 +731,12 @@ def test_assigning_to_one_side_of_a_tie_leaves_the_other():
 
 
 @pytest.mark.parametrize("view", [lambda w: w.T, lambda w: w[:64]], ids=["transposed", "rows"])
-def test_a_parameter_that_is_a_view_of_a_converted_weight_is_copied_as_that_view(view):
-    fast = accelerate(linear(bias=False).eval())
+def test_a_parameter_that_is_a_view_of_a_converted_weight_acts_as_that_view(view):
+    model = linear(bias=False).eval()
+    fast = accelerate(model)
     fast.weight = nn.Parameter(view(fast.weight), requires_grad=False)
-    for same in copy.deepcopy(fast), pickle.loads(pickle.dumps(fast)):
-        assert_near(same(X), fast(X))
+    for same in fast, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast)):
+        assert_near(same(X), X @ view(model.weight).T)
 
 
 def test_a_layer_that_is_parametrised_afterwards():
