@@ -6,6 +6,7 @@ import io
 import pickle
 import subprocess
 import sys
+import threading
 import weakref
 
 import pytest
@@ -239,6 +240,10 @@ class Own(Block):
     pass
 
 
+for _block in Block, Reused, Misleading:
+    _block.forward.__module__ = Block.__module__
+
+
 def calls_its_activation(model, x, monkeypatch):
     calls, forward = [], nn.GELU.forward
     with monkeypatch.context() as patch:
@@ -270,6 +275,8 @@ def test_a_fused_block_follows_changes():
         lambda m: m[0].insert(1, nn.Sigmoid().eval()),
         lambda m: setattr(m[1], "activation", nn.ReLU().eval()),
         lambda m: setattr(m[0][2], "approximate", "tanh"),
+        lambda m: m[0].add_module("2", m[0]._modules.pop("2")),
+        lambda m: m[0].add_module("in", nn.ReLU().eval()),
     ):
         change(fast), change(model)
         assert error(fast(x), model(x)) < 2e-6
@@ -404,3 +411,49 @@ def test_multihead_attention(options):
     for call in {}, masks, {"average_attn_weights": False}:
         assert_close(fast(q, k, v, **call), model(q, k, v, **call))
     assert_close(fast(q[:, 0], k[:, 0], v[:, 0]), model(q[:, 0], k[:, 0], v[:, 0]))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested.tensor")
+@pytest.mark.parametrize("skip", ["0", "0.layers.0", "0.layers.0.self_attn"])
+def test_a_skipped_encoder_still_reads_a_float_mask(skip):
+    layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
+    model = nn.ModuleList([nn.TransformerEncoder(layer, 2), nn.Linear(2, 2)]).eval()
+    x, mask = torch.randn(2, 5, 16), torch.tensor([[0.0] * 5, [0, 0, 0, -0.5, -1]])
+    fast = accelerate(model, skip=[skip])
+    assert_close(*(m[0](x, src_key_padding_mask=mask) for m in (fast, model)))
+
+
+class Tap:
+    def __init__(self, features):
+        self.features = features
+
+    def __call__(self, module, args, output):
+        self.features["last"] = output
+
+
+def test_a_callable_hook_that_holds_a_part_of_the_model_is_refused():
+    model = mlp()
+    model.features = {}
+    model[0].register_forward_hook(Tap(model.features))
+    with pytest.raises(ValueError, match="inplace=True"):
+        accelerate(model)
+
+
+def test_a_parametrisation_is_the_copys_own():
+    model, x = mlp(), torch.randn(3, 130)
+    nn.utils.parametrizations.weight_norm(model[0]).eval()
+    fast = accelerate(model)
+    nn.utils.parametrize.remove_parametrizations(fast[0], "weight")
+    assert_close(fast(x), model(x))
+
+
+def test_a_packed_weight_is_not_exported_by_address():
+    with pytest.raises(BufferError, match="clone it"):
+        torch.from_dlpack(accelerate(mlp())[0].weight)
+
+
+def test_a_trial_that_fails_concerns_one_module_only():
+    broken, locked, healthy = (nn.MultiheadAttention(44, 2).eval() for _ in range(3))
+    broken.in_proj_weight.data[0], locked.lock = torch.nan, threading.Lock()
+    rows = explain(accelerate(nn.ModuleList([broken, locked, healthy]).eval(), inplace=True))
+    assert [row.arithmetic for row in rows if row.kind == "attention"] == [None, None, "float32"]

@@ -14,7 +14,7 @@ from fastattn.integrations.torch._accelerate.copying import copy_without_hooks
 from fastattn.integrations.torch._accelerate.table import RULES, Converted, Rule
 
 _TOLERANCE = 2e-5  # of a trial, relative to the mean size of the result
-_VERDICTS: dict[object, str] = {}
+_PASSED: set[object] = set()
 
 
 def convert(
@@ -29,7 +29,10 @@ def convert(
         plan[module] = (is_root and on_trial) or _choose(module, quantize, is_root, not on_trial)
     tied = _settle_ties(plan, skipped, quantize)
 
-    model.requires_grad_(False)
+    # Once frozen, a skipped encoder layer would take a short cut that misreads float masks.
+    layers = (x for x in skipped if isinstance(x, nn.TransformerEncoderLayer))
+    for x in set(model.parameters()) - {x for layer in layers for x in layer.parameters()}:
+        x.requires_grad_(False)
     for module, name in names.items():
         if isinstance(rule := plan[module], str):
             vars(module).update({"_declined": rule} if rule else {})
@@ -89,17 +92,22 @@ def _settle_ties(plan: dict[Any, Rule | str], skipped: set[Any], quantize: Quant
 def trial(rule: Rule, module: nn.Module) -> str:
     """Run a float32 copy of the module with the rule and without. Say how they differ, if they do.
 
-    Modules of the same code, shapes and settings share a verdict.
+    Modules of the same code, shapes and settings as one that has passed are not tried.
     """
     if (examples := rule.examples(module)) is None:
         return ""
     key = rule, *((table.original_class(x).forward, _settings(x)) for x in module.modules())
-    if key not in _VERDICTS:
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    if key in _PASSED:
+        return ""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        try:
             _revert(original := copy_without_hooks(module, {}).float())
-            convert(fast := copy_without_hooks(original, {}), None, on_trial=rule)
-            _VERDICTS[key] = _compare(original, fast, examples)
-    return _VERDICTS[key]
+        except TypeError:
+            return "the rule could not be tried, since the module cannot be copied"
+        convert(fast := copy_without_hooks(original, {}), None, on_trial=rule)
+        if not (verdict := _compare(original, fast, examples)):
+            _PASSED.add(key)
+    return verdict
 
 
 def _settings(module: nn.Module) -> str:

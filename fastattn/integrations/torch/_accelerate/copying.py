@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.module import _WrappedHook
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 Memo = dict[int, Any]  # `deepcopy`'s: from the id of each object that the model holds to its copy
@@ -26,6 +27,11 @@ def owned_copy(model: nn.Module) -> Any:
     for name, module in model.named_modules(prefix="model"):
         for hooks in (getattr(module, x) for x in _HOOKS):
             memo[id(hooks)].update({key: _rebound(x, memo, name) for key, x in hooks.items()})
+        if parametrize.is_parametrized(module):  # its class is its own, and refers to it
+            (twin := memo[id(module)]).__class__ = type(module).__bases__[0]
+            parametrize._inject_new_class(twin)
+            for key in twin.parametrizations:
+                parametrize._inject_property(twin, key)
         # Accelerate's `dispatch_model` wraps `to` in a closure, only to warn against calling it.
         for key in [key for key, x in vars(module).items() if _only_warns(x)]:
             delattr(memo[id(module)], key)
@@ -33,7 +39,7 @@ def owned_copy(model: nn.Module) -> Any:
     for holder in memo[id(memo)]:
         if isinstance(holder, dict | list | tuple | set):
             for x in gc.get_referents(holder):
-                if id(x) not in memo or isinstance(x, MethodType):
+                if isinstance(x, FunctionType | MethodType | BuiltinMethodType | weakref.ref):
                     _expect_unbound(getattr(x, "__func__", x), memo, "an attribute")
     return fast
 
@@ -41,7 +47,10 @@ def owned_copy(model: nn.Module) -> Any:
 def copy_without_hooks(model: nn.Module, memo: Memo) -> Any:
     # Parameter's own copy loses attributes, and calls the constructor of a subclass.
     parameters = [x for x in model.parameters() if issubclass(type(x), nn.Parameter)]
-    memo |= {id(x): Tensor._make_subclass(type(x), x.detach().clone()) for x in parameters}
+    memo |= {
+        id(x): Tensor._make_subclass(type(x), x.detach().clone(), x.requires_grad)
+        for x in parameters
+    }
     memo |= {id(getattr(module, x)): OrderedDict() for module in model.modules() for x in _HOOKS}
     try:
         with _WithoutHistory():
@@ -97,11 +106,15 @@ def _captured(x: Any, seen: set[int]) -> Iterator[object]:
         parts = [x.func, *x.args, *x.keywords.values()]
     elif isinstance(x, weakref.ref):
         parts = [x()]
+    elif callable(x) and not isinstance(x, type | nn.Module):
+        parts = list(getattr(x, "__dict__", {}).values())
     for part in (y for y in parts if id(y) not in seen):
         seen.add(id(part))
         yield from (part, *_captured(part, seen))
         if isinstance(part, dict | list | tuple):
-            yield from (y for y in gc.get_referents(part) if isinstance(y, nn.Module))
+            yield from (
+                y for y in gc.get_referents(part) if isinstance(y, nn.Module | nn.Parameter)
+            )
 
 
 def _only_warns(x: object) -> bool:

@@ -163,6 +163,9 @@ class PackedWeight(Tensor):  # type: ignore[misc]
         array.flags.writeable = False
         return array
 
+    def __dlpack__(self, **options: Any) -> Any:
+        raise BufferError("a packed weight has no memory to share; clone it first")
+
     def tolist(self) -> Any:
         return self.unpacked().tolist()
 

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Iterator
 from functools import partial, partialmethod
 from itertools import product
+from keyword import iskeyword
 from typing import Any
 
 import torch
@@ -44,9 +45,9 @@ class Fused(table.Converted):
         if self.training or tensors.is_traced() or torch.is_autocast_enabled("cpu"):
             return super().forward(*args, **kwargs)
         program, forward = self._program, table.original_class(self).forward
-        if program is None or program[:2] != (forward, self._modules):
+        if program is None or program[:2] != (forward, [*self._modules.items()]):
             run = None if conversion.trial(self._rule, self) else _fused_function(self)
-            self._program = program = forward, dict(self._modules), run or forward
+            self._program = program = forward, [*self._modules.items()], run or forward
         return program[2](self, *args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -62,10 +63,7 @@ class Block(table.Rule, name="block"):
     mixin, rank, takes_root = Fused, 0, False
 
     def matches(self, cls: Any) -> bool:
-        if cls is not nn.Sequential and not cls.__module__.startswith(_LIBRARIES):
-            return False
-        arguments = inspect.signature(cls.forward).parameters.values()
-        return all(x.default is x.empty and x.kind is x.POSITIONAL_OR_KEYWORD for x in arguments)
+        return _is_traceable(cls)
 
     def refusal(self, module: nn.Module, quantize: Quantize) -> str:
         return super().refusal(module, quantize) or ("" if _fused_function(module) else "no gain")
@@ -79,12 +77,23 @@ class Block(table.Rule, name="block"):
 
     def prepare(self, module: nn.Module) -> None:
         forward = table.original_class(module).forward
-        module._program = forward, dict(module._modules), _fused_function(module)
+        module._program = forward, [*module._modules.items()], _fused_function(module)
+
+
+def _is_traceable(cls: Any) -> bool:
+    homes = cls.__module__, getattr(cls.forward, "__module__", None) or ""
+    if not all(x.startswith(_LIBRARIES) or x == nn.Sequential.__module__ for x in homes):
+        return False
+    arguments = inspect.signature(cls.forward).parameters.values()
+    return all(x.default is x.empty and x.kind is x.POSITIONAL_OR_KEYWORD for x in arguments)
 
 
 def _fused_function(block: nn.Module) -> Any:
     """The block's `forward` with its steps fused, or None if there is nothing to fuse."""
-    if not any(map(_is_layer, block.children())) or (graph := _trace(block)) is None:
+    is_plain = _is_traceable(table.original_class(block)) and not any(
+        map(iskeyword, block._modules)
+    )
+    if not (is_plain and any(map(_is_layer, block.children()))) or (graph := _trace(block)) is None:
         return None
     fused = 0
     for node in [x for x in graph.nodes if x.op == "call_module"]:
