@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from types import FunctionType
 
 import pytest
 import torch
@@ -136,7 +137,8 @@ def test_an_activation_is_fused_in_a_method_that_forward_names(monkeypatch):
     model = tiny("distilbert")
     want, fast = model(IDS)[0], pickle.loads(pickle.dumps(accelerate(model)))
     fast(IDS)  # traces and tries its blocks
-    monkeypatch.delattr(transformers.activations.GELUActivation, "forward")
+    for layer in fast.transformer.layer:
+        monkeypatch.delattr(layer.ffn.activation, "act")
     assert error(fast(IDS)[0], want) < 2e-5
 
 
@@ -241,13 +243,15 @@ class Own(Block):
 
 
 for _block in Block, Reused, Misleading:
-    _block.forward.__module__ = Block.__module__
+    _block.forward = FunctionType(_block.forward.__code__, {"__name__": "timm", "torch": torch})
 
 
 def calls_its_activation(model, x, monkeypatch):
-    calls, forward = [], nn.GELU.forward
+    calls, gelu = [], functional.gelu
     with monkeypatch.context() as patch:
-        patch.setattr(nn.GELU, "forward", lambda *args: calls.append(1) or forward(*args))
+        patch.setattr(
+            functional, "gelu", lambda x, **options: calls.append(1) or gelu(x, **options)
+        )
         model(x)
     return bool(calls)
 

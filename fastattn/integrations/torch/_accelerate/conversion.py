@@ -51,7 +51,8 @@ def _revert(model: nn.Module) -> None:
         if isinstance(module, Converted):
             for weight in module._packed_weights().values():
                 weights.unpack(weight)
-            module.__class__ = table.original_class(module)
+            if not hasattr(module, "parametrizations"):  # whose class is built on ours
+                module.__class__ = module._original
 
 
 def _choose(module: nn.Module, quantize: Quantize, is_root: bool, tries: bool) -> Rule | str:

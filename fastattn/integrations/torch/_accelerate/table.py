@@ -24,6 +24,7 @@ class Converted(nn.Module):  # type: ignore[misc]
     """Mixed into the class of a converted module, which so keeps its hooks and attributes."""
 
     _rule: ClassVar["Rule"]
+    _original: ClassVar[type]
     _quantize: Quantize
 
     def _packed_weights(self) -> dict[str, Any]:
@@ -43,16 +44,20 @@ class Converted(nn.Module):  # type: ignore[misc]
         self._parameters.update(others)
         return self
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: Any, *args: Any
+    ) -> None:
         """PyTorch loads an ordinary weight, which is then packed again."""
         packed = {name: x for name, x in self._packed_weights().items() if prefix + name in state}
         self._parameters.update({x: nn.Parameter(packed[x].copied(), False) for x in packed})
         try:
-            super()._load_from_state_dict(state, prefix, *args)
+            super()._load_from_state_dict(state, prefix, metadata, *args)
         finally:
             for name, weight in packed.items():
-                loaded, self._parameters[name] = self._parameters[name], weight
-                weights.pack(weight, loaded, *weight.matrix.settings)
+                # `assign=True` gives this module a new parameter, and so undoes any tie.
+                target = nn.Parameter() if metadata.get("assign_to_params_buffers") else weight
+                weights.pack(target, self._parameters[name], *weight.matrix.settings)
+                self._parameters[name] = target
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
@@ -63,7 +68,7 @@ class Converted(nn.Module):  # type: ignore[misc]
             state[prefix + name], weight.matrix.saved = values, weakref.ref(values)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        made = pickles.reduced("module", self._rule.name, type(self).__bases__[1])
+        made = pickles.reduced("module", self._rule.name, self._original)
         return *made, self.__getstate__()
 
 
@@ -89,13 +94,16 @@ class Rule:
     def matches(self, cls: type) -> bool:
         return any(_full_name(x) in self.types for x in cls.__mro__)
 
+    def matches_forward(self, cls: type) -> bool:
+        definer = next(x for x in cls.__mro__ if "forward" in vars(x))
+        return _full_name(definer) in self.types and is_stock(definer)
+
     def refusal(self, module: nn.Module, quantize: Quantize) -> str:
         """Why the module must stay as it is, or "" if it can be converted."""
         if self.mixin and "forward" in vars(module):
             return "its forward is replaced, as by the hooks of Accelerate's dispatch_model"
-        definer = next(x for x in type(module).__mro__ if "forward" in vars(x))
-        if self.mixin and self.types and _full_name(definer) not in self.types:
-            return "its class has a forward of its own"
+        if self.mixin and self.types and not self.matches_forward(type(module)):
+            return "its class has a forward of its own, or a patched one"
         if self.weight is None:
             return ""
         weight = module._parameters.get(self.weight)
@@ -128,8 +136,14 @@ def arithmetic_status(quantize: Quantize) -> tuple[str, str]:
     return best, "" if best == (quantize or "float32") else f"this CPU is no faster in {quantize}"
 
 
+def is_stock(cls: Any) -> bool:
+    """Whether the class's `forward` comes from the class's own library."""
+    home = getattr(cls.forward, "__globals__", {}).get("__name__", "")
+    return bool(home.partition(".")[0] == cls.__module__.partition(".")[0])
+
+
 def original_class(module: nn.Module) -> Any:
-    return type(module).__bases__[1] if isinstance(module, Converted) else type(module)
+    return module._original if isinstance(module, Converted) else type(module)
 
 
 @cache
@@ -153,7 +167,7 @@ def _import_rules(library: str) -> None:
 @cache
 def converted_class(rule: str, original: type) -> Any:
     rules_for(original)  # imports the rule
-    names = {"_rule": RULES[rule], "__module__": original.__module__}
+    names = {"_rule": RULES[rule], "_original": original, "__module__": original.__module__}
     return type(original.__name__, (RULES[rule].mixin, original), names)  # type: ignore[arg-type]
 
 

@@ -48,7 +48,7 @@ class Matrix:
             layout = torch.empty(self.linear.shape, dtype=self.dtype, device="meta")
             layout = layout.T if self.settings[0] else layout
             weight = PackedWeight(self.key, self.dense, self.linear.shape, layout, self)
-        weight._is_param = True
+        weight._is_param = weight.is_whole = True
         return weight
 
 
@@ -61,6 +61,8 @@ def refusal(values: Tensor, quantize: Quantize) -> str:
         return f"its weight is {values.dtype}"
     if not values.is_cpu or values.layout is not torch.strided or not values.numel():
         return "its weight is empty, sparse or not on the CPU"
+    if values.ndim < 2:
+        return "its weight is not a matrix"
     if quantize and not all(x.isfinite() for x in values.aminmax()):
         return "its weight is not finite, and so cannot be rounded"
     return ""
@@ -81,7 +83,7 @@ def unpack(weight: "PackedWeight") -> None:
 
 def _become(weight: Tensor, new: Tensor) -> None:
     """The object stays, so everything that holds it, such as a tied layer, sees the change."""
-    for name in "key", "dense", "whole", "matrix", "_is_param":
+    for name in "key", "dense", "whole", "matrix", "is_whole", "_is_param":
         vars(weight).pop(name, None)
     vars(weight).update(vars(new))
     weight.__class__, new.__class__ = new.__class__, weight.__class__
@@ -94,6 +96,8 @@ class PackedWeight(Tensor):  # type: ignore[misc]
     An operation that reads it gets an unpacked copy, unless it is a product that the kernel takes.
     Its own views are of this class too, so that a write through one is refused, and not lost.
     """
+
+    is_whole = False  # True for the weight itself, and False for a view
 
     def __new__(cls, key: Tensor, dense: Tensor, whole: Any, layout: Tensor, matrix: Any) -> Any:
         geometry = _geometry(layout)
@@ -173,13 +177,15 @@ class PackedWeight(Tensor):  # type: ignore[misc]
         return f"PackedWeight(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if not isinstance(self, nn.Parameter):
-            return self.copied().__reduce_ex__(protocol)
+        if not self.is_whole:
+            return self.__deepcopy__({}).__reduce_ex__(protocol)
         rows = self.dense if self.dense.numel() else _unpack(self.key, *self.whole)
         return pickles.reduced("weight", rows, self.dtype, *self.matrix.settings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return self.matrix.weight() if isinstance(self, nn.Parameter) else self.copied()
+        if self.is_whole:
+            return self.matrix.weight()
+        return nn.Parameter(self.copied(), False) if "_is_param" in vars(self) else self.copied()
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["key", "dense"], (self.whole, self.dtype, self.storage_offset())
@@ -192,7 +198,13 @@ class PackedWeight(Tensor):  # type: ignore[misc]
 
 
 def product(
-    x: Any, weight: Any, bias: Any, activation: str = "identity", first: int = 0, count: int = 0
+    x: Any,
+    weight: Any,
+    bias: Any,
+    transposed: bool = False,
+    activation: str = "identity",
+    first: int = 0,
+    count: int = 0,
 ) -> Tensor | None:
     """activation(x weight^T + bias), or `count` of its columns from `first`, on the kernel.
 
@@ -208,7 +220,7 @@ def product(
         dtype = torch.get_autocast_dtype("cpu")
     elif dtype != weight.dtype:
         return None
-    if tensors.needs_grad(weight) or "_is_param" not in vars(weight):
+    if tensors.needs_grad(weight) or not weight.is_whole or weight.matrix.settings[0] != transposed:
         return None
     y = _multiply(weight.matrix.linear, x, bias, activation, first, count or outputs)
     return y if dtype is torch.float32 else y.to(dtype)

@@ -11,6 +11,7 @@ from functools import cache
 from types import CodeType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -43,6 +44,7 @@ def _attention(
     if (
         not (isinstance(module, Attention) and query.is_cpu)
         or dropout
+        or query.dtype is torch.float64
         or any(map(tensors.needs_grad, (*operands, position_bias)))
         or any(kwargs[name] is not None for name in kwargs if name in _LEFT_TO_SDPA)
     ):
@@ -86,6 +88,8 @@ class Sdpa(AttentionRule, name="sdpa"):
         if (name := module.config._attn_implementation) in _CHOSEN:
             chosen, _ = arithmetic_status(_CHOSEN[name])
             return chosen, "" if _CHOSEN[name] == module._quantize else f'it is set to "{name}"'
+        if any(x.dtype is torch.float64 for x in module.parameters()):
+            return None, "it computes in float64"
         if name == _SDPA:
             return super().status(module)
         return None, f'its attention has since been set to "{name}"'

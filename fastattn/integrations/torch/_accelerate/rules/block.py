@@ -81,8 +81,9 @@ class Block(table.Rule, name="block"):
 
 
 def _is_traceable(cls: Any) -> bool:
-    homes = cls.__module__, getattr(cls.forward, "__module__", None) or ""
-    if not all(x.startswith(_LIBRARIES) or x == nn.Sequential.__module__ for x in homes):
+    if not (cls is nn.Sequential or cls.__module__.startswith(_LIBRARIES)):
+        return False
+    if not table.is_stock(nn.Sequential if cls.forward is nn.Sequential.forward else cls):
         return False
     arguments = inspect.signature(cls.forward).parameters.values()
     return all(x.default is x.empty and x.kind is x.POSITIONAL_OR_KEYWORD for x in arguments)
@@ -165,6 +166,8 @@ def _kernel_of(activation: Any) -> str | None:
     if not isinstance(activation, nn.Module):
         return _FUNCTIONS.get(activation)
     if not (cls := type(activation)).__module__.startswith(("torch.nn.", "transformers.")):
+        return None
+    if not table.is_stock(cls):
         return None
     is_tanh = cls is nn.GELU and activation.approximate == "tanh"
     return "gelu_tanh" if is_tanh else _KERNELS.get(cls.__name__)

@@ -20,7 +20,8 @@ class Packed(Converted):
             )
         if bias not in self._parameters:
             return None
-        return weights.product(x, weight, self._parameters[bias], activation, *columns)
+        operands = x, weight, self._parameters[bias]
+        return weights.product(*operands, self._rule.transposed, activation, *columns)
 
     def _get_name(self) -> str:
         return f"Packed{type(self).__name__}"
