@@ -28,16 +28,16 @@ from fastattn.fused._multihead import (
     multi_head_attention_backward,
 )
 from fastattn.fused._rope import rope
-from fastattn.ragged._padding import (
+from fastattn.runtime import get_num_threads, info, set_num_threads
+from fastattn.sequence._padding import (
     attention_padding_mask,
     sequence_mask,
     sequence_pad,
     sequence_unpad,
 )
-from fastattn.ragged._sequences import sequence_softmax, sequence_softmax_backward
-from fastattn.ragged._sparse import sparse_attention, sparse_attention_backward
-from fastattn.ragged._sums import sequence_sum
-from fastattn.runtime import get_num_threads, info, set_num_threads
+from fastattn.sequence._sequences import sequence_softmax, sequence_softmax_backward
+from fastattn.sequence._sparse import sparse_attention, sparse_attention_backward
+from fastattn.sequence._sums import sequence_sum
 
 __version__ = "0.2.0"
 

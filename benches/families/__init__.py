@@ -14,7 +14,7 @@ MODULES = (
     "mask",
     "lists",
     "tiny",
-    "attention",
+    "fused",
     "scores",
     "decoding",
     "gradients",

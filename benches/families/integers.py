@@ -11,7 +11,7 @@ import numpy as np
 import fastattn
 from benches import embedders
 from benches.families import models, pipeline
-from benches.families.attention import (
+from benches.families.fused import (
     Shape,
     dense,
     float32_peers,

@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t
 
-from fastattn._loops.attention.tiles cimport AttentionTiles
+from fastattn._loops.fused.tiles cimport AttentionTiles
 from fastattn._loops.band.tiles cimport BandTiles
 from fastattn._loops.core.rows cimport Arithmetic, Rows
 from fastattn._loops.layers.tiles cimport LinearTiles, RowTiles

@@ -12,7 +12,7 @@ from fastattn._core.checks import Array, DType
 from fastattn._core.quantize import INT8
 
 ALIGNMENT = 64  # bytes: a cache line, and the widest vector
-_BYTE_GROUP, _BYTE_GROUP_SIZE, _LINK_SIZE = 32, 36, 4  # as in csrc/attention/stored.h
+_BYTE_GROUP, _BYTE_GROUP_SIZE, _LINK_SIZE = 32, 36, 4  # as in csrc/fused/stored.h
 # By type code. float16 rounds its limit to infinity. int8 subtracts keys, which must not overflow.
 _TOO_LARGE = {"e": 65520.0, "b": 1e38}
 

@@ -12,12 +12,12 @@
 #include "simd/peak.h"
 
 #if !defined(FASTATTN_ONLY_INTEGERS)
-#include "attention/backward.h"
-#include "attention/decode.h"
-#include "attention/single_block.h"
-#include "attention/weights.h"
 #include "band/dots.h"
 #include "band/sums.h"
+#include "fused/backward.h"
+#include "fused/decode.h"
+#include "fused/single_block.h"
+#include "fused/weights.h"
 #include "layers/layer_norm.h"
 #include "layers/linear.h"
 #include "layers/rope.h"
@@ -27,7 +27,7 @@
 #include "sequence/sums.h"
 #endif
 #if defined(FASTATTN_HAS_INT16)
-#include "attention/integers.h"
+#include "fused/integers.h"
 #include "layers/int16.h"
 #endif
 #if defined(FASTATTN_HAS_INT8)

@@ -1,8 +1,8 @@
 // The boundary between the Cython loops and the vector tiles: a table of functions for each target.
 #pragma once
 
-#include "attention/tiles.h"
 #include "band/tiles.h"
+#include "fused/tiles.h"
 #include "layers/tiles.h"
 #include "sequence/tiles.h"
 

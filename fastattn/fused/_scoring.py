@@ -1,4 +1,4 @@
-"""The options that say what a logit is. csrc/attention/logit.h computes it."""
+"""The options that say what a logit is. csrc/fused/logit.h computes it."""
 
 import math
 import secrets

@@ -1,4 +1,4 @@
-"""The options that say which keys a query sees. _loops/attention/visibility.pxd applies them."""
+"""The options that say which keys a query sees. _loops/fused/visibility.pxd applies them."""
 
 from typing import Annotated, Literal, TypeAlias, TypedDict
 

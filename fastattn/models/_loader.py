@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastattn._blocks import Heads, Linear, Norm
 from fastattn._core.checks import FLOAT32, Array
 from fastattn._core.quantize import Quantize
+from fastattn.layers import Heads, Linear, Norm
 
 QKV = ("query", "key", "value")
 # Fixed by the pickle's format. Any other part is pickled under its own name.

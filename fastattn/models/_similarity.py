@@ -11,7 +11,7 @@ from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array
 from fastattn.models._pooling import normalized
 from fastattn.models._values import supported
-from fastattn.ragged._lists import stored
+from fastattn.sequence._lists import stored
 
 _BLOCK_ELEMENTS = 1 << 17
 _FEWEST_ROWS = 512  # in a block, since NumPy holds the GIL through a product of 500 rows or fewer

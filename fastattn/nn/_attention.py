@@ -9,7 +9,6 @@ from typing import Annotated, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastattn._blocks import Attention, Heads, Workspace
 from fastattn._core import checks, splits
 from fastattn._core.checks import FLOAT32, INT64, Array
 from fastattn._core.options import Option, Options, Unpack, checked, documents
@@ -18,6 +17,7 @@ from fastattn.cache import KVCache
 from fastattn.cache._contiguous import as_one_step
 from fastattn.fused._options import DenseOptions
 from fastattn.fused._visibility import Window
+from fastattn.layers import Attention, Heads, Workspace
 from fastattn.nn._module import Module, Named, Shapes, Source
 from fastattn.nn._rowwise import Linear, Projection, activations, as_rows
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastattn._blocks import Norm
 from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array
 from fastattn._core.options import Option, Options, Unpack, checked, documents
 from fastattn.cache import KVCache
 from fastattn.cache._contiguous import as_one_step
+from fastattn.layers import Norm
 from fastattn.nn._attention import Caches, CallOptions, MultiHeadAttention, Present, Scope, Tokens
 from fastattn.nn._module import Module, Named, Source, differs_from_torch
 from fastattn.nn._rowwise import FeedForward, LayerNorm, checked_eps

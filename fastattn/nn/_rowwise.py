@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeGuard
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastattn import _blocks, _kernels
+from fastattn import _kernels, layers
 from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array
 from fastattn._core.output import Output, narrowed
@@ -115,14 +115,14 @@ class Linear(Leaf):
         return result.finish()
 
     @cached_property
-    def _block(self) -> _blocks.Linear:
+    def _block(self) -> layers.Linear:
         """The initial weights, which are drawn only if they are used before others are loaded."""
         weight = np.random.default_rng(self._seed).standard_normal(self._shape, FLOAT32)
         weight *= _INITIAL_DEVIATION
         return self._packed(weight, np.zeros(len(weight), FLOAT32) if self._has_bias else None)
 
-    def _packed(self, weight: Array, bias: Array | None = None) -> _blocks.Linear:
-        return _blocks.Linear(
+    def _packed(self, weight: Array, bias: Array | None = None) -> layers.Linear:
+        return layers.Linear(
             weight, bias, activation=self._function, gated=self._gated, quantize=self.quantize
         )
 
@@ -190,7 +190,7 @@ class _Norm(Leaf):
         self.size = checks.integer("size", size, 1)
         beta = np.zeros(self.size) if self._KIND == "layer" else None
         eps = checked_eps("eps", eps)
-        self._block = _blocks.Norm(self._KIND, np.ones(self.size), beta, eps=eps)
+        self._block = layers.Norm(self._KIND, np.ones(self.size), beta, eps=eps)
 
     @property
     def eps(self) -> float:
@@ -210,7 +210,7 @@ class _Norm(Leaf):
         return dict.fromkeys(names if self._KIND == "layer" else names[:1], (self.size,))
 
     def _load(self, source: Source, *arrays: Array) -> None:
-        self._block = _blocks.Norm(self._KIND, *arrays, eps=self.eps)
+        self._block = layers.Norm(self._KIND, *arrays, eps=self.eps)
 
     def _parameters(self) -> list[Array]:
         return self._block.parameters()
@@ -225,14 +225,14 @@ class LayerNorm(_Norm):
 class OptionalNorm(LayerNorm):
     """A norm that exists only if the parameters last loaded had any of its own."""
 
-    loaded: _blocks.Norm | None = None
+    loaded: layers.Norm | None = None
 
     def _needs(self, prefix: str, source: Source, given: Mapping[str, Any]) -> Shapes:
         shapes = super()._needs(prefix, source, given)
         return shapes if shapes.keys() & given.keys() else {}
 
     def _load(self, source: Source, *arrays: Array) -> None:
-        self.loaded = _blocks.Norm(self._KIND, *arrays, eps=self.eps) if arrays else None
+        self.loaded = layers.Norm(self._KIND, *arrays, eps=self.eps) if arrays else None
 
     def _parameters(self) -> list[Array]:
         return self.loaded.parameters() if self.loaded else []

@@ -7,7 +7,7 @@ import pytest
 
 import fastattn
 from fastattn import _kernels, nn, reference
-from fastattn._blocks import Linear
+from fastattn.layers import Linear
 
 from support import assert_close, assert_same_bits, assert_same_bits_on_any_team, normal, widen
 

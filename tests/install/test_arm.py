@@ -14,10 +14,10 @@ PACKAGES = ["numpy", "threadpoolctl", "ml_dtypes", "pytest", "hypothesis"]
 HAS_DOT_PRODUCTS = {"neoverse-n1": True, "cortex-a53": False}
 # Emulation is some fifty times slower, so of each family only these run.
 QUICK = {
-    "attention/test_attention.py": ["known_values", "positions"],
-    "attention/test_attention_backward.py": ["hidden_contents_change_nothing_and_have_no_gradient"],
-    "attention/test_quantize.py": ["integers_are_used_where_the_target_has_them"],
-    "attention/test_score_options.py": ["chunks", "relative_bias_is_clipped_at_its_ends"],
+    "fused/test_attention.py": ["known_values", "positions"],
+    "fused/test_attention_backward.py": ["hidden_contents_change_nothing_and_have_no_gradient"],
+    "fused/test_quantize.py": ["integers_are_used_where_the_target_has_them"],
+    "fused/test_score_options.py": ["chunks", "relative_bias_is_clipped_at_its_ends"],
     "band/test_banded.py": [
         "forward_and_backward_match_kaldi",
         "forward_and_backward_match_reference",
@@ -28,9 +28,9 @@ QUICK = {
         "int8_rounds_to_the_nearest_of_256_levels",
     ],
     "core/test_guard_pages.py": ["linear_parameters", "attention_weights_and_bias_rows"],
-    "nn/test_linear.py": ["activation_follows_its_formula", "every_count_of_rows", "layer_norm"],
+    "layers/test_linear.py": ["activation_follows_its_formula", "every_count_of_rows", "layer_norm"],
     "sequence/test_key_lists.py": ["sums_match_reference", "gradients_by_differences"],
-    "nn/test_rotary.py": ["rope_matches_reference"],
+    "layers/test_rotary.py": ["rope_matches_reference"],
     "sequence/test_padding.py": ["matches_paddle_lite"],
     "sequence/test_sequence.py": ["softmax_matches_paddle", "softmax_and_sum_match_reference"],
 }

@@ -7,7 +7,7 @@ import pytest
 
 import fastattn
 from fastattn import reference
-from fastattn.ragged._sums import sequence_sum_backward
+from fastattn.sequence._sums import sequence_sum_backward
 
 from support import LAYOUTS, assert_close, assert_same_bits, normal, widen
 

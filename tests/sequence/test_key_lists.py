@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import fastattn
 from fastattn import reference
-from fastattn.ragged._sums import sequence_sum_backward
+from fastattn.sequence._sums import sequence_sum_backward
 
 from support import (
     Arrays,

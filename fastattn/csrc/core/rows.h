@@ -19,7 +19,7 @@ enum Arithmetic { kFloat32, kFloat64, kInt16, kInt8, kArithmetics };
 constexpr int64_t kInt16Span = 512;
 
 // How an operand lies in memory: in the arithmetic's float type or, for float32, in 16 bits.
-// Cached values may also be in kBytes, and keys in kCentredBytes: see attention/stored.h.
+// Cached values may also be in kBytes, and keys in kCentredBytes: see fused/stored.h.
 enum Storage { kNative, kFloat16, kBFloat16, kBytes, kCentredBytes };
 constexpr int64_t kByteGroup = 32, kByteGroupSize = 4 + kByteGroup;  // elements, and their bytes
 

@@ -9,7 +9,7 @@ namespace fastattn {
 namespace {
 
 constexpr int kStripWidth = kStripVectors * kLanes<float>;
-static_assert(64 % kStripWidth == 0, "WIDEST_STRIP in _blocks/linear.py must be whole strips");
+static_assert(64 % kStripWidth == 0, "WIDEST_STRIP in layers/linear.py must be whole strips");
 constexpr int64_t kDeepestPass = 256;  // short sums are accurate, and start prefetching soon
 
 // The rows of one strip that a task takes, and scratch with kStripWidth words for each of them.

@@ -4,7 +4,7 @@
 // waste no lanes. It ends in one transposing sum, which leaves a product in each lane.
 #pragma once
 
-#include "attention/logit.h"
+#include "fused/logit.h"
 #include "sequence/named_rows.h"
 
 namespace fastattn {

@@ -8,11 +8,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from fastattn._blocks import Attention, Heads, Mlp, Norm, Rope, Workspace
 from fastattn._core.checks import Array
 from fastattn._core.options import Options, checked
 from fastattn._kernels import Split
 from fastattn.fused._options import DenseForward
+from fastattn.layers import Attention, Heads, Mlp, Norm, Rope, Workspace
 from fastattn.models._loader import QKV, Loader
 from fastattn.models._pooling import sequence_starts
 from fastattn.models._text import Batch

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fastattn._blocks import Rope, Workspace
 from fastattn._core.checks import Array
 from fastattn._kernels import Split
+from fastattn.layers import Rope, Workspace
 from fastattn.models._architectures import base
 from fastattn.models._architectures.base import Architecture, Head, Layer, Network
 from fastattn.models._loader import Loader

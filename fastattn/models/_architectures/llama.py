@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping
 
-from fastattn._blocks import Heads, Norm, Workspace
 from fastattn._core.checks import Array
 from fastattn._core.options import Options
+from fastattn.layers import Heads, Norm, Workspace
 from fastattn.models._architectures import base
 from fastattn.models._architectures.base import FULL, SLIDING, Architecture, Head, Layer
 from fastattn.models._loader import Loader

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from fastattn._blocks import Rope
+from fastattn.layers import Rope
 from fastattn.models._architectures import base
 from fastattn.models._architectures.base import FULL, SLIDING, Architecture, Head
 from fastattn.models._loader import Loader

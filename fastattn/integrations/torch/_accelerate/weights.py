@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastattn._blocks.linear import WIDEST_STRIP, Linear
 from fastattn._core.quantize import Quantize
 from fastattn.integrations.torch._accelerate import pickles
 from fastattn.integrations.torch._operators import tensors
+from fastattn.layers.linear import WIDEST_STRIP, Linear
 
 aten = torch.ops.aten
 # A graph can hold only tensors, so it names a matrix by a key. Keys are random, so that a graph

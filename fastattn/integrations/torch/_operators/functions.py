@@ -15,7 +15,7 @@ from fastattn.fused._options import DenseForward, PagedForward, RaggedForward
 from fastattn.integrations.torch._operators import list_schemas, schemas, tensors
 from fastattn.integrations.torch._operators.dispatch import call, schema_types
 from fastattn.integrations.torch._operators.operator import Arguments
-from fastattn.ragged._sparse import SparseOptions
+from fastattn.sequence._sparse import SparseOptions
 
 # `attn_mask`, `is_causal`, `dropout_p` and PyTorch's generator replace the options left out here.
 _DENSE = schemas.keywords(DenseForward, "mask", "bias", "kv_lengths", "causal", "dropout", "seed")

@@ -10,7 +10,7 @@ import fastattn
 from fastattn._core.checks import Array
 from fastattn._core.output import narrowed
 from fastattn.integrations.torch._operators.operator import Arguments, Operator, Results
-from fastattn.ragged._sums import sequence_sum_backward
+from fastattn.sequence._sums import sequence_sum_backward
 
 _EDGES = dict.fromkeys(["rows", "lengths", "offsets", "index"], "Tensor?")
 _QKV = "q", "k", "v"
