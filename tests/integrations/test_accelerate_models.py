@@ -24,10 +24,11 @@ def test_an_architecture(name):
 
 
 @pytest.mark.usefixtures("int8_isa")
-def test_the_sweep_notices_a_model_that_ignores_padding_or_converts_less():
+def test_the_sweep_notices_a_model_that_misreads_padding_or_converts_less():
     model, (full, padded), wanted = original("bert")
     model.set_attn_implementation("eager")
-    result = compare(model, [full, {"input_ids": padded["input_ids"]}], wanted)
+    inverted = 1 - padded["attention_mask"]
+    result = compare(model, [full, padded | {"attention_mask": inverted}], wanted)
     assert [fault.split()[0] for fault in result["faults"]] == ["float32", "int16", "int8"]
     assert [loss.split()[0] for loss in losses(result["counts"], stored()["bert"])] == ["attention"]
 
