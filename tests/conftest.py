@@ -81,7 +81,7 @@ def int8_isa():
 @pytest.fixture
 def small_int16(monkeypatch):
     """Use int16 even for weights that are too small to gain by it."""
-    monkeypatch.setattr("fastattn._blocks.linear._SMALLEST_INT16", 0)
+    monkeypatch.setattr("fastattn.layers.linear._SMALLEST_INT16", 0)
 
 
 @pytest.fixture(scope="session")

@@ -132,7 +132,7 @@ def test_fixed_weights_cost_no_gradient(monkeypatch):
     call, shapes, _ = sums("index", True)
     x, weights = leaves(shapes)
     expected = with_gradients(call, [x, weights])[1][0]
-    monkeypatch.delattr("fastattn.ragged._lists.Lists.products")
+    monkeypatch.delattr("fastattn.sequence._lists.Lists.products")
 
     def loss(x):
         return call(x, weights.detach()).sin().sum()
