@@ -34,14 +34,15 @@ def test_the_sweep_notices_a_model_that_misreads_padding_or_converts_less():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("is_compiled", [False, True])
 @torch.no_grad()
-def test_the_backend_refuses_a_model_that_would_invert_its_mask(is_compiled):
+def test_the_backend_never_lets_a_model_invert_its_mask():
     model = tiny("nemotron_asr_streaming_encoder")
-    model.set_attn_implementation("fastattn_float")
     inputs = inputs_for(model, torch.tensor([1, 0.6]))
+    want = model(**inputs)[0]
+    model.set_attn_implementation("fastattn_float")
     with pytest.raises(NotImplementedError, match="reads its attention mask as booleans"):
-        (torch.compile(model, backend="eager") if is_compiled else model)(**inputs)
+        model(**inputs)
+    assert_allclose(torch.compile(model, backend="eager")(**inputs)[0], want, atol=1e-4)
 
 
 def test_a_sentence_transformer():

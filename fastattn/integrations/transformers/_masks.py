@@ -82,7 +82,7 @@ def make_sdpa_mask(**request: Any) -> Tensor | None:
     if not _can_be_lazy(request) or request["q_length"] == 1:
         return masking_utils.sdpa_mask(**request)
     # Whether there is a mask does not depend on its pattern, and this one takes no memory.
-    blank = {"mask_function": lambda *_: torch.tensor(True), "use_vmap": False}
+    blank = {"mask_function": lambda *_: torch.tensor([[[[True]]]]), "use_vmap": False}
     if masking_utils.sdpa_mask(**request | blank) is None:
         return None
     return _lazy_mask(request, torch.bool)

@@ -40,6 +40,10 @@ def _attention(
     position_bias: Tensor | None = None,
     **kwargs: Any,
 ) -> Any:
+    if kwargs.get("indices") is not None and attention_mask is not None:
+        # Sparse attention makes a mask of its indices, and a boolean one only for the name "sdpa".
+        is_additive = attention_mask.is_floating_point()
+        attention_mask = attention_mask == 0 if is_additive else attention_mask
     operands = query, key, value, attention_mask
     if (
         not (isinstance(module, Attention) and query.is_cpu)

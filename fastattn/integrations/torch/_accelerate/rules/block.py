@@ -106,7 +106,7 @@ def _fused_function(block: nn.Module) -> Any:
         is_module = step.op == "call_module"
         if _kernel_of(block._modules[step.target] if is_module else step.target):
             with graph.inserting_before(node):
-                activation = graph.get_attr(step.target) if is_module else step.target
+                activation = graph.get_attr(step.target) if is_module else step.target.__name__
                 operands = graph.get_attr(node.target), activation, *node.args
                 step.replace_all_uses_with(graph.call_function(_activated, operands))
             graph.erase_node(step)
@@ -175,6 +175,7 @@ def _kernel_of(activation: Any) -> str | None:
 
 def _activated(layer: nn.Module, activation: Any, x: Tensor) -> Tensor:
     """activation(layer(x)), in one pass unless a hook wants to see what lies between them."""
+    activation = getattr(functional, activation) if isinstance(activation, str) else activation
     is_free = isinstance(layer, PackedLinear) and not any(map(_is_watched, (layer, activation)))
     y = layer._product(x, kernel) if is_free and (kernel := _kernel_of(activation)) else None
     return activation(layer(x)) if y is None else y
