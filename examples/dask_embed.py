@@ -37,6 +37,7 @@ def embed_file(source: Path, target: Path) -> int:
     vectors = get_worker().plugins[Model.name].embedder.encode(texts)
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:  # so that it appears whole
         np.save(partial := Path(folder, target.name), vectors)
+        target.touch(exist_ok=False)  # fails if a file has appeared since the start
         partial.replace(target)
     return len(texts)
 

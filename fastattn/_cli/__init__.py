@@ -19,15 +19,13 @@ from fastattn._cli import reading, writing
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status, which for a signal is what a shell reports."""
     args = _parser().parse_args(argv)
-    # Unwind on `kill` as on Ctrl-C, so that a partial output is removed.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for number in signal.Signals:  # unwind as on Ctrl-C, to remove a partial output; obey `nohup`
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
         (_info if args.command == "info" else _run_model)(args)
-    except BrokenPipeError:  # Python flushes again at exit, and would complain
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+    except (BrokenPipeError, KeyboardInterrupt) as error:
+        return 141 if isinstance(error, BrokenPipeError) else 130
     except Exception as error:  # the hub's and the tokenizer's errors share no narrower base
         message = " ".join(str(error).split())
         if isinstance(error, OSError) and error.filename and error.strerror:
@@ -38,70 +36,55 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _info(_: argparse.Namespace) -> None:
-    installed = metadata.distributions(name="fastattn")  # none, for a checkout built in place
-    version = next((package.version for package in installed), None)
-    print(json.dumps({"version": version, **fastattn.info()}), flush=True)
-
-
-def _embed(args: argparse.Namespace, model: Any, texts: list[str]) -> Any:
-    return model.encode(texts, prompt=args.prompt, prompt_name=args.prompt_name)
-
-
-def _rerank(args: argparse.Namespace, model: Any, texts: list[str]) -> Any:
-    return model.predict([(args.query, text) for text in texts])
-
-
-def _classify(_: argparse.Namespace, model: Any, texts: list[str]) -> Any:
-    return model.predict(texts)
+    # There is no version for a checkout that was built in place.
+    version = next((x.version for x in metadata.distributions(name="fastattn")), None)
+    with writing.open_output(None, force=False) as output:
+        output.write(f"{json.dumps({'version': version, **fastattn.info()})}\n".encode())
 
 
 def _run_model(args: argparse.Namespace) -> None:
     """Open the files, and only then fetch the model, which may take minutes."""
-    from fastattn import models  # an extra, which `info` does without
+    from fastattn.models import Classifier, Embedder, Reranker  # an extra; `info` does without
 
-    kind: Any
-    kind, compute = {
-        "embed": (models.Embedder, _embed),
-        "rerank": (models.Reranker, _rerank),
-        "classify": (models.Classifier, _classify),
-    }[args.command]
-    top = vars(args).get("top")
-    if writing.is_npy(args.output) and (top or args.id_field is not None):
-        flag = "--top" if top else "--id-field"
-        raise ValueError(f"{flag} writes JSON Lines, so --output cannot be a .npy file")
+    is_npy = args.output and args.output.suffix.lower() == ".npy"
+    if is_npy and (args.top or args.id_field is not None):
+        raise ValueError(f"{'--top' if args.top else '--id-field'} writes JSON Lines, not .npy")
     writing.refuse_input_as_output(args.input, args.output)
     with ExitStack() as stack:
         source = stack.enter_context(args.input.open("rb")) if args.input else sys.stdin.buffer
-        output = stack.enter_context(writing.open_output(args.output))
+        out = stack.enter_context(writing.open_output(args.output, args.force))
         if args.threads:
             fastattn.set_num_threads(args.threads)
         options = {name: vars(args)[name] for name in ("revision", "quantize", "max_length")}
+        kind: Any = {"embed": Embedder, "rerank": Reranker, "classify": Classifier}[args.command]
         model = kind.from_pretrained(args.model, **options)
-        texts = reading.read_texts(
-            source, args.input, args.format, args.encoding, args.field or (), args.id_field
-        )
-        if not args.force:
-            width = model.get_embedding_dimension() if args.command == "embed" else 0
-            texts = writing.protect_output(args.output, args.command, width, texts)
-        if sys.stderr and sys.stderr.isatty() and not (source.isatty() or output.isatty()):
+        texts = reading.read_texts(source, args)
+        if sys.stderr and sys.stderr.isatty() and not (source.isatty() or out.isatty()):
             from tqdm import tqdm
 
             texts = iter(stack.enter_context(tqdm(texts, unit=" texts", delay=2, leave=False)))
-        run, batches = partial(compute, args, model), reading.batches(texts)
-        if top:
-            writing.write_hits(model.rank(args.query, texts, top, return_documents=True), output)
-        elif writing.is_npy(args.output):
-            writing.write_array(map(run, batches), output, args.command)
+        run = partial(_compute, args, model)
+        if args.top:
+            writing.write_hits(model.rank(args.query, texts, args.top, return_documents=True), out)
+        elif is_npy:
+            writing.write_array(map(run, reading.batches(texts)), out)
         else:
-            labels = getattr(model, "labels", ())
-            for batch in batches:
-                writing.write_lines(batch, run(batch), output, args.command, labels)
+            key, labels = "embedding" if kind is Embedder else "score", getattr(model, "labels", [])
+            for batch in reading.batches(texts):
+                writing.write_lines(batch, run(batch), out, key, labels)
+
+
+def _compute(args: argparse.Namespace, model: Any, texts: list[str]) -> Any:
+    if args.command == "embed":
+        return model.encode(texts, prompt=args.prompt, prompt_name=args.prompt_name)
+    return model.predict([(args.query, x) for x in texts] if args.command == "rerank" else texts)
 
 
 def _parser() -> argparse.ArgumentParser:
-    # No abbreviated flags: a later flag would make them ambiguous.
+    """No flag may be abbreviated, since a later flag would make that ambiguous."""
     about = "Embed, rerank and classify text on a CPU."
     parser = argparse.ArgumentParser("fastattn", description=about, allow_abbrev=False)
+    parser.set_defaults(top=None)
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     command = partial(subparsers.add_parser, allow_abbrev=False)
     command("info", help="print the version, instruction set and thread count as JSON")
@@ -116,11 +99,12 @@ def _parser() -> argparse.ArgumentParser:
         add("--threads", type=_positive, metavar="N", help="default: every available core")
         add("-i", "--input", type=_file, metavar="FILE", help="lines or records (default: stdin)")
         add("-o", "--output", type=_file, metavar="FILE", help=".npy or .jsonl (default: stdout)")
-        add("--format", choices=reading.FORMATS, help="of the input (default: by name or start)")
+        add("--format", choices=reading.FORMATS, help="of the input (default: by name or line 1)")
         add("--field", action="append", metavar="NAME", help="holds the text; repeat to join some")
         add("--id-field", metavar="NAME", help="copy this field of each record to the output")
         add("--encoding", default="utf-8-sig", help="of the input (UTF-8)")
-        add("--force", action="store_true", help="replace the output file, whatever it holds")
+        add("--no-quoting", action="store_true", help='a " in a table is an ordinary character')
+        add("--force", action="store_true", help="replace an output file that is not empty")
     prompt = embed.add_mutually_exclusive_group()
     prompt.add_argument("--prompt", metavar="TEXT", help="put this before every text")
     prompt.add_argument("--prompt-name", metavar="NAME", help="use this prompt of the checkpoint")
@@ -136,4 +120,6 @@ def _positive(text: str) -> int:
 
 
 def _file(name: str) -> Path | None:
+    if name.endswith(("/", "/.", os.sep)):  # which Path would drop
+        raise argparse.ArgumentTypeError(f"expected a file, got the folder {name!r}")
     return None if name == "-" else Path(name)

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import fastattn
-from fastattn._cli import main, reading, writing
+from fastattn._cli import main, reading
 from fastattn.models import Classifier, Embedder, Reranker
 
 from checkpoints import HIDDEN, tiny_embedder, tiny_reranker
@@ -128,64 +128,59 @@ def test_a_format_that_is_not_written_is_refused_before_the_model_loads(run, nam
     assert "files are not written" in error
 
 
-@pytest.mark.parametrize(
-    ("command", "name"),
-    [("embed", name) for name in ("v.npy", "v.jsonl", "v.txt", "v", "corpus.en", "v.2025")]
-    + [("rerank", name) for name in ("v.npy", "v.jsonl", "v.NDJSON")],
-)
-def test_an_earlier_output_is_replaced_but_not_by_nothing(run, embedder, reranker, command, name):
-    words = ["embed", embedder] if command == "embed" else ["rerank", reranker, "cat"]
-    assert run(*words, "-o", name) == (0, [], "")
+@pytest.mark.parametrize("name", ["out.npy", "out.jsonl", "out"])
+def test_even_an_earlier_output_needs_force(run, embedder, name):
+    assert run("embed", embedder, "-o", name) == (0, [], "")
     first = Path(name).read_bytes()
-    for nothing in b"", b"\n", b"\xef\xbb\xbf":
-        status, _, error = run(*words, "-o", name, stdin=nothing)
-        assert (status, Path(name).read_bytes()) == (1, first)
-        assert "the input is empty" in error
-    assert run(*words, "-o", name, stdin=b"cat") == (0, [], "")
-    one_row = Path(name).stat().st_size
-    assert run(*words, "-o", name, "--force", stdin=b"") == (0, [], "")
-    assert Path(name).stat().st_size < one_row < len(first)
+    Path(name).chmod(0o600)
+    status, _, error = run("embed", embedder, "-o", name, stdin=b"cat")
+    assert (status, Path(name).read_bytes(), "--force replaces it" in error) == (1, first, True)
+    assert run("embed", embedder, "-o", name, "--force", stdin=b"cat") == (0, [], "")
+    assert Path(name).stat().st_size < len(first)
+    assert Path(name).stat().st_mode & 0o777 == 0o600
 
 
-def test_hits_and_scores_replace_each_other(run, reranker):
-    for top in [], ["--top=2"], ["--top=1"], []:
-        assert run("rerank", reranker, "cat", *top, "-o", "out.jsonl") == (0, [], "")
+def test_a_users_file_is_refused_before_the_model_loads(run):
+    Path("gold.jsonl").write_text('{"id": "q1", "score": 4.5}\n')
+    np.save("mine.npy", np.ones((2, HIDDEN), np.float32))
+    assert "--force replaces it" in run("rerank", "./absent", "cat", "-o", "gold.jsonl")[2]
+    assert "--force replaces it" in run("embed", "./absent", "-o", "mine.npy")[2]
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.txt", "a cat\n"),
-        ("a.txt", "19.99\n5.5\n"),
-        ("a.jsonl", '{"text": "a"}\n'),
-        ("a.jsonl", "[101,2023]\n"),
-        ("a.jsonl", "[0.5,1e-05]\nmy notes\n"),
-        ("a.npy", "a cat\n"),
-        ("a.jsonl", "[0.5,1.25]\n"),
-        ("a.npy", np.ones((2, HIDDEN))),
-        ("mine.npy", np.ones((1000, 7), np.float32)),
-        ("a.npy", np.ones(3, np.float32)),
-        ("a.npy", np.array([None])),
-    ],
-)
-def test_any_other_file_needs_force(run, embedder, name, content):
-    Path(name).write_text(content) if isinstance(content, str) else np.save(name, content)
-    before = Path(name).read_bytes()
-    status, _, error = run("embed", embedder, "-o", name)
-    assert (status, Path(name).read_bytes()) == (1, before)
-    assert "may not be an earlier output; --force" in error
-    assert run("embed", embedder, "-o", name, "--force") == (0, [], "")
-    assert Path(name).read_bytes() != before
+@pytest.mark.parametrize("has_links", [True, False])
+def test_a_file_that_appears_at_the_last_moment_is_kept(run, embedder, monkeypatch, has_links):
+    def link(source, target, real=os.link):
+        if target.name == "taken":
+            target.write_text("mine")
+        if not has_links:
+            raise PermissionError
+        real(source, target)
+
+    monkeypatch.setattr(os, "link", link)
+    assert "--force replaces it" in run("embed", embedder, "-o", "taken")[2]
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"taken": "mine"}
+    assert run("embed", embedder, "-o", "free") == (0, [], "")
+    assert len(Path("free").read_text().splitlines()) == len(TEXTS)
 
 
-def test_rerank_keeps_labels_and_embeddings(run, embedder, reranker):
-    Path("gold.txt").write_text("0.5\n1.25\n")
-    np.save("gold.npy", np.float32([0.5, 1.25]))
-    run("embed", embedder, "-o", "index.npy")
-    for name in "gold.txt", "gold.npy", "index.npy":
-        before = Path(name).read_bytes()
-        assert "--force replaces it" in run("rerank", reranker, "cat", "-o", name)[2]
-        assert Path(name).read_bytes() == before
+@pytest.mark.parametrize("name", ["newdir/", "newdir/."])
+def test_a_folder_is_no_output(run, embedder, capsys, name):
+    with pytest.raises(SystemExit, match="2"):
+        run("embed", embedder, "-o", name)
+    assert ("expected a file" in capsys.readouterr().err, list(Path().iterdir())) == (True, [])
+
+
+def test_the_output_is_what_numpy_saves(run, embedder):
+    run("embed", embedder, "-o", "out.npy")
+    np.save(saved := io.BytesIO(), np.load("out.npy"))
+    assert Path("out.npy").read_bytes() == saved.getvalue()
+
+
+def test_no_quoting(run, embedder):
+    text = b'"Up" is a film\n'
+    flags = "--format", "tsv", "--no-quoting"
+    expected = run("embed", embedder, stdin=text)
+    assert run("embed", embedder, *flags, stdin=b"id\ttext\n1\t" + text) == expected
 
 
 def test_classify(run, tmp_path):
@@ -219,7 +214,10 @@ def test_ids_are_carried_and_fields_are_joined(run, commands):
         ids = [IDS[row["line"] - 1] for row in rows] if "--top=9" in words else IDS
         expected = [{"id": x} | ({key: y} if key else y) for x, y in zip(ids, rows, strict=True)]
         assert run(*words, *BEIR_FLAGS, stdin=BEIR) == (0, expected, "")
-    assert run(*commands[0], "--id-field", "n", stdin=b"n;text\n007;a\n")[1][0]["id"] == "007"
+    assert (
+        run(*commands[0], "--id-field=n", "--format=csv", stdin=b"n;text\n007;a\n")[1][0]["id"]
+        == "007"
+    )
 
 
 def test_several_scores_with_an_id_are_not_called_an_embedding(run, tmp_path):
@@ -243,37 +241,14 @@ def test_no_id_is_lost(run, embedder, flags, stdin, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "flags"), [("out.jsonl", ()), ("out.jsonl", BEIR_FLAGS), ("out.npy", ())]
-)
-def test_a_command_replaces_only_its_own_output(run, commands, name, flags):
-    commands = commands[:3] if name == "out.npy" else commands
-    for first in commands:
-        for second in commands:
-            assert run(*first, *flags, "-o", name, "--force", stdin=BEIR)[0] == 0
-            assert run(*second, *flags, "-o", name, stdin=BEIR)[0] == (first[0] != second[0])
-
-
-def test_an_array_is_known_by_its_mark_or_by_its_width(run, embedder):
-    rows = np.arange(21, dtype=np.float32).reshape(3, 7)
-    with Path("marked.npy").open("wb") as file:
-        writing.write_array([rows[:1], rows[1:]], file, "embed")
-    for mode in None, "r":
-        np.testing.assert_array_equal(np.load("marked.npy", mmap_mode=mode), rows)
-    np.save("unmarked.npy", np.ones((2, HIDDEN), np.float32))
-    for name in "marked.npy", "unmarked.npy":
-        assert run("embed", embedder, "-o", name) == (0, [], "")
-        assert np.load(name).shape == (len(TEXTS), HIDDEN)
-
-
-@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["-o", "old.npy", "--force"], "standard input: line 4"),
-        (["-i", "absent.txt", "-o", "old.npy"], "absent.txt: No such file"),
+        (["-i", "absent.txt", "-o", "new.npy"], "absent.txt: No such file"),
         (["-o", "absent/new.npy"], "absent: No such file"),
         (["-i", "old.npy", "-o", "old.npy", "--force"], "is the input too"),
         (["--format", "jsonl", "-o", "new.npy"], "standard input: line 4"),
-        (["-i", "old.npy", "--field", "a", "-o", "new.npy"], "no field 'a'"),
+        (["-i", "old.npy", "--format=csv", "--field=a", "-o", "new.npy"], "no field 'a'"),
         (["-i", "old.npy", "--prompt-name", "unheard", "-o", "new.jsonl"], "unheard"),
     ],
 )
@@ -324,11 +299,12 @@ def shell(tmp_path, embedder, reranker):
         ("rerank --top 1 < a.txt 1<> soft", "standard output is the input too"),
         ("rerank -i a.txt -o /dev/fd/3 3>> a.txt", "/dev/fd/3 is the input too"),
         ("mkfifo fifo; embed -i fifo -o fifo", "fifo is the input too"),
-        ("cat a.txt | embed -o a.txt", "a.txt exists and may not be"),
-        ("cat a.txt | rerank -o soft", "soft exists and may not be"),
-        ("embed -i a.txt -o /dev/stdin < log", "may not be an earlier output"),
-        ("embed -i a.txt -o log 9<> log", "may not be an earlier output"),
-        ("embed -i a.txt -o stdout.npy >> log", "not a file of its own"),
+        ("cat a.txt | embed -o a.txt", "a.txt exists and is not empty"),
+        ("cat a.txt | rerank -o soft", "soft exists and is not empty"),
+        ("embed -i a.txt -o /dev/stdin < log", "--force replaces it"),
+        ("embed -i a.txt -o log 9<> log", "--force replaces it"),
+        ("embed -i a.txt -o stdout.npy | cat; exit $PIPESTATUS", "not a file of its own"),
+        ("embed -i a.txt -o log >> log", "--force replaces it"),
     ],
 )
 def test_no_name_or_redirection_loses_a_file(shell, tmp_path, line, message):
@@ -346,8 +322,6 @@ def test_no_name_or_redirection_loses_a_file(shell, tmp_path, line, message):
         "rerank --top 2 -o /dev/stderr 2>> log",
         "rerank -o /dev/fd/3 1<> log 3>> log",
         "embed -o /proc/self/fd/7 7>> log",
-        "embed -o log >> log",
-        "embed -o log 1<> log",
         "embed -o /dev/stdout | cat >> log",
         "mkfifo fifo; cat fifo >> log & embed -o fifo; wait",
     ],
@@ -356,6 +330,20 @@ def test_a_stream_keeps_what_it_held(shell, tmp_path, line):
     assert shell(f"exec < a.txt; {line}").returncode == 0
     old, *rows = (tmp_path / "log").read_text().splitlines()
     assert (old, len([json.loads(row) for row in rows])) == ("old", 2)
+
+
+@pytest.mark.parametrize("unbuffered", ["1", ""])
+def test_a_short_write_is_a_failure(shell, tmp_path, unbuffered):
+    (tmp_path / "log").write_text("x" * 1000)  # one row crosses the limit of 1,024 bytes
+    result = shell(f"ulimit -f 1; echo a | PYTHONUNBUFFERED={unbuffered} embed >> log")
+    assert (result.returncode, result.stderr.count(b"\n")) == (1, 1)
+    assert b"File too large" in result.stderr
+
+
+def test_nohup_is_obeyed(run):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    run("info")
+    assert signal.signal(signal.SIGHUP, before) == signal.SIG_IGN
 
 
 def test_standard_output_may_be_closed(shell, tmp_path):
@@ -383,13 +371,13 @@ def test_a_device_or_a_socket_may_be_input_and_output(run, embedder):
         assert len(json.loads(ours.recv(1 << 16))) == HIDDEN
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_leaves_no_file(embedder, tmp_path, number):
     with subprocess.Popen(
         [*COMMAND, "embed", embedder, "-o", tmp_path / "out.npy"],
         stdin=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # noqa: PLW1509
     ) as process:
         process.stdin.write(b"a\n" * 40_000)
         process.stdin.flush()

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import re
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -27,11 +28,13 @@ class Pipe(io.BytesIO):
         return super().read1(3)
 
 
-def read(name, data, kind=None, field=None, encoding="utf-8-sig"):
+def read(name, data, kind=None, field=None, encoding="utf-8-sig", no_quoting=False):
     """A name of None is standard input."""
-    source = Pipe(data.encode() if isinstance(data, str) else data)
-    fields = [] if field is None else [field]
-    return list(reading.read_texts(source, name and Path(name), kind, encoding, fields))
+    if not isinstance(data, io.BytesIO):
+        data = Pipe(data.encode() if isinstance(data, str) else data)
+    args = Namespace(input=name and Path(name), format=kind, field=field and [field], id_field=None)
+    args.encoding, args.no_quoting = encoding, no_quoting
+    return list(reading.read_texts(data, args))
 
 
 def table(separator, ending="\n"):
@@ -76,14 +79,13 @@ def test_each_way_of_saving_a_table(separator, ending):
         clean.replace(f"x{ending}", f"x{ending}{ending}"),
         clean.replace("text", "Text "),
     ):
-        assert read("a.csv", data) == read("a.tsv", data) == read(None, data, kind="csv") == TEXTS
-        assert read(None, data, field="text") == TEXTS
-        with pytest.raises(ValueError, match=r"looks like a table .* pass --format csv"):
-            read(None, data)
+        assert read("a.csv", data) == read(None, data, kind="csv") == TEXTS
+        assert separator != "\t" or read("a.tsv", data) == TEXTS
+        with pytest.raises(ValueError, match="pass --format"):
+            read(None, data, field="text")
     assert read("A.CSV.GZ", gzip.compress(clean.encode())) == TEXTS
-    for name in "a.csv", "part-0", None:
-        with pytest.raises(ValueError, match="fields found: 'id', 'review', 'more'"):
-            read(name, clean.replace("text", "review"))
+    with pytest.raises(ValueError, match="fields found: 'id', 'review', 'more'"):
+        read("a.csv", clean.replace("text", "review"))
 
 
 @pytest.mark.parametrize(
@@ -100,6 +102,13 @@ def test_each_way_of_saving_a_table(separator, ending):
         ("a.csv", "Text,text\na,b\n", ["b"]),
         ("a.csv", 'id, text\n1, a\n2, "b, c"\n', ["a", "b, c"]),
         ("a.csv", "id,text\n", []),
+        ("a.csv", ",text\n0,a\n1,b\n", ["a", "b"]),
+        ("a.csv", "text\na;b\nc;d\n", ["a;b", "c;d"]),
+        ("a.csv", "id;text\n1;a, b, c\n2;d, e, f\n", ["a, b, c", "d, e, f"]),
+        ("a.csv", 'id,text\n1,"a;\nb;\nc;\nd;"\n', ["a;\nb;\nc;\nd;"]),
+        ("a.csv", "Text,,\nid,text,more\n1,a,x\n", ["a"]),
+        ("a.tsv", "id;text\n1;a, b\n", ["a, b"]),
+        ("a.tsv", "text\na, b\nc, d\n", ["a, b", "c, d"]),
         ("a.jsonl", '{"text": "a\u2028b"}\n\ufeff{"Text": "c"}', ["a\u2028b", "c"]),
         ("a.txt.gz", gzip.compress(b"a\n\n", mtime=0) * 2, ["a", "", "a", ""]),
     ],
@@ -127,6 +136,12 @@ def test_the_texts(name, data, texts):
         ['{"a": 1} is an object', "and this is not"],
         ["The server replies", "with this:", '{"text": "a"}', "and closes", "the socket"],
         ["text"],
+        ["Well, yes, I think so", "No, sir, not at all"],
+        ['"Hello."', '"Hi."'],
+        ["你好,世界", "今天天气很好,我们去公园"],
+        ["1,000 came", "2,000 left"],
+        ['<p align="center">', "</p>"],
+        ["Only the first line counts", "id,text", "1\ta", '{"text": "a"}'],
         ["images, text, sound"],
         ["cat", "text", "dog"],
     ],
@@ -138,45 +153,37 @@ def test_prose_that_resembles_records_is_lines(lines):
 @pytest.mark.parametrize(
     "lines",
     [
-        ["text", "Cats", "Dogs"],
-        ["name, review, stars", "Bob, Great food, 5"],
-        ["name, review, city", "Bob, Great food, Rome"],
-        ["1,100,good", "2,200,bad"],
+        ["id,review", "1,Fine, good, ok", "2,Meh"],
+        ["Fine film\t4/5", "Dull\t1/5"],
         [",review", "0,good", "1,bad"],
-        ['"a cat"', '"a \\"dog\\""'],
-        ['["a cat"]', '["a dog"]'],
-        ['<?xml version="1.0"?>', "<a>", "one", "two", "three", "</a>"],
-        ["<doc>a cat</doc>", "<doc>a dog</doc>"],
-        ["id,text"],
-        ["id, text", "a, Cats"],
-        ["id, review", "1, Good"],
-        ["name,What do you think?", 'Ann,"Good, mostly"'],
-        ["0\tA passage, with no header.", "1\tAnother."],
-        ["# export", '{"text": "a"}'],
-        ["// export", "[", "{", '"text": "a"', "}", "]"],
-        ["{'text': 'a'}"],
-        ['["a cat", "a dog"]'],
-        ['{"data": [{"text": "a"}]}'],
+        ["\treview", "0\tgood"],
+        ['"","review"', '"1","good"'],
+        ["Review ID;Größe", "1;2"],
+        ["sep=;", "id;text"],
+        ["id|text"],
+        ["a" * 2000 + "\t1"],
     ],
 )
 def test_records_are_lines_only_if_that_is_meant(lines):
-    with pytest.raises(ValueError, match="pass --format lines"):
-        read(None, "\n".join(lines))
+    for name in None, "a.txt":
+        with pytest.raises(ValueError, match="pass --format csv, tsv or lines"):
+            read(name, "\n".join(lines))
     assert read("a.csv", "\n".join(lines), kind="lines") == lines
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.MD"])
-@pytest.mark.parametrize(
-    "lines",
-    [
-        ["你好,世界", "今天天气很好,我们去公园"],
-        ["1,000 came", "2,000 left"],
-        ["# Sizes", "", "| model | width |", "|---|---|", "| small | 384 |", "| base | 768 |"],
-        ['<p align="center">', '"Hello."', '"Goodbye."'],
-    ],
-)
-def test_a_name_that_says_text_is_believed(name, lines):
-    assert read(name, "\n".join(lines)) == lines
+@pytest.mark.parametrize("cells", [['"Up" is a film', "b"], ['"a', '5"'], ['"a', "b"]])
+def test_a_table_without_quoting(cells):
+    data = "id\ttext\n" + "".join(f"1\t{cell}\n" for cell in cells)
+    with pytest.raises(ValueError, match=r"line 2 has a quote .* pass --no-quoting"):
+        read("a.tsv", data)
+    assert read("a.tsv", data, no_quoting=True) == cells
+
+
+@pytest.mark.parametrize(("name", "separator"), [("a.tsv", "\t"), ("a.csv", "\t"), ("a.csv", ",")])
+def test_a_sentence_is_never_the_header(name, separator):
+    data = "id@sentence\n1@I like it\n2@Reach us by email, text, or phone\n3@Slow, dull, and long\n"
+    with pytest.raises(ValueError, match=r"no field 'text' \(fields found: 'id', 'sentence'\)"):
+        read(name, data.replace("@", separator))
 
 
 @pytest.mark.parametrize(
@@ -185,7 +192,6 @@ def test_a_name_that_says_text_is_believed(name, lines):
         ("a.txt", b"a\nb\ncaf\xe9\n", "line 3 is not valid utf-8; name its encoding, as in --enc"),
         ("a.txt", "a\nb".encode("utf-16"), "--encoding cp1252 or utf-16"),
         ("a.txt", "a\nb".encode("utf-16-le"), "line 1 holds a NUL"),
-        pytest.param("a.txt", "a\r" * 2000 + "b\n", "later ones in LF", id="mixed endings"),
         (
             "a.jsonl",
             '{"text": "a"}\n\n{"id": 1}',
@@ -197,7 +203,7 @@ def test_a_name_that_says_text_is_believed(name, lines):
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1 has half of a surrogate pair"),
         ("a.json", '[{"text": "a"}, 5]', "record 2 is not a JSON object"),
         ("a.json", '{\n "data": []\n}', "fields found: 'data'"),
-        ("a.csv", "id,type\na,text\nb,image\n", "first row (fields found: 'id', 'type')"),
+        ("a.csv", "id,type\na,text\nb,image\n", "(fields found: 'id', 'type')"),
         (
             "a.csv",
             (
@@ -210,13 +216,16 @@ def test_a_name_that_says_text_is_believed(name, lines):
         ("a.csv", ",type\n0,text\n1,image\n", "fields found: '', 'type'"),
         ("a.csv", "text,label\na,1\n,\n\n,\nc,1\n", "line 3 has only separators; delete it, or"),
         ("a.tsv", "text\tlabel\n\t\nc\t1\n", "line 2 has only separators"),
-        ("a.txt", "Export\nid,text\n1,a\n", "looks like a table (fields found: 'id', 'text')"),
+        ("a.csv", "review\nby email, text, or phone\n", "no field 'text'"),
+        ("a.csv", "Text,,\nid,review,more\n1,a,x\n", "fields found: 'id', 'review', 'more'"),
+        ("a.csv", "sep=;\n", "fields found: none"),
+        ("a.csv", "text\nCats, dogs\n", "line 2 has 2 field(s)"),
         ("a.csv", "review\ngood\ntext\nbad\n", "fields found: 'review'"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4 has 3 field(s), but the header has 2"),
         ("a.csv", "text,id\na\nb,1\n", "line 2 has 1 field(s)"),
         ("a.csv", "id,text\n1,a\nid,text\n", "line 3 repeats the header"),
         ("a.csv", "Text,TEXT\na,b\n", "more than one field 'text'"),
-        ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2 is not a valid row"),
+        ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2 has a quote that does not end"),
         ("a.tsv", 'id\ttext\n1\t"a\n2\t5"\n', "line 2 has a quote that runs over rows"),
         ("a.csv", PACKED, "unpack it"),
         ("a.csv.gz", PACKED[:-9], "Compressed file ended"),
@@ -231,7 +240,7 @@ def test_a_refusal_names_the_file_and_the_cause(name, data, message):
 
 
 def test_a_field_needs_records():
-    with pytest.raises(ValueError, match="--field needs records"):
+    with pytest.raises(ValueError, match="needs records"):
         read(None, "a", kind="lines", field="body")
 
 
@@ -256,5 +265,5 @@ def test_what_is_held_whole_is_refused_at_the_limit(monkeypatch, kind, start, mo
     source = io.BytesIO((start + more * 100_000).encode())
     monkeypatch.setattr(source, "close", lambda: None)
     with pytest.raises(ValueError, match=r"5,000 characters|limit \(5000\)"):
-        list(reading.read_texts(source, None, kind, "utf-8"))
+        read(None, source, kind)
     assert source.tell() < 50_000
