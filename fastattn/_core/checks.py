@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fastattn.cuda._devices import as_gpu_array, is_on_gpu
+from fastattn._core.devices import as_gpu_array, is_on_gpu
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = "np.dtype[Any]"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastattn._core.checks import Array, DType, compute_type, is_readable, result_type
-from fastattn.cuda._devices import is_on_gpu
+from fastattn._core.devices import is_on_gpu
 
 _OVERLAP_EFFORT = 100_000  # candidate solutions that NumPy may try
 

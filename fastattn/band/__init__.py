@@ -2,12 +2,15 @@
 
 import sys
 
-from fastattn.band._layer import RestrictedAttention
-from fastattn.band._streams import RestrictedAttentionStream, RestrictedAttentionStreams
+from fastattn.band._layer import (
+    RestrictedAttention,
+    RestrictedAttentionStream,
+    RestrictedAttentionStreams,
+)
 
 __all__ = ["RestrictedAttention"]
 
-# Pickles record this path, so that the private modules are free to move. Some have the second.
+# Pickles name this package, not a private module. Older ones name `fastattn.restricted`.
 for _stored in RestrictedAttention, RestrictedAttentionStream, RestrictedAttentionStreams:
     _stored.__module__ = __name__
 sys.modules["fastattn.restricted"] = sys.modules[__name__]

@@ -12,8 +12,8 @@ import numpy as np
 
 from fastattn._core import checks
 from fastattn._core.checks import Array, DType
+from fastattn._core.devices import as_gpu_array, import_cupy, is_on_gpu
 from fastattn._core.output import check_disjoint, check_out, clashes, each_out, nothing_to_add_to
-from fastattn.cuda._devices import as_gpu_array, import_cupy, is_on_gpu
 from fastattn.cuda._source import options, source
 from fastattn.cuda._stream import on_stream_of
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from fastattn._core import splits
 from fastattn._core.checks import Array
+from fastattn._core.devices import as_gpu_array, is_on_gpu
 from fastattn._core.output import each_out
 from fastattn._kernels import Split
 from fastattn.cuda._call import BLOCK, WARP, Call, GpuArray, gpu_call, struct, view
-from fastattn.cuda._devices import as_gpu_array, is_on_gpu
 
 Shape = tuple[int, ...]
 

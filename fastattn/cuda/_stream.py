@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from fastattn.cuda._devices import as_given, import_cupy, is_on_gpu
+from fastattn._core.devices import as_given, import_cupy, is_on_gpu
 
 
 @contextmanager
