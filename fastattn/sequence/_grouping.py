@@ -8,8 +8,6 @@ from fastattn import _kernels
 from fastattn._core import checks
 from fastattn._core.checks import INT64, Array
 
-_DIGIT_BITS = 10  # of a radix sort, whose cursors then stay in cache
-
 
 def is_indexed(lengths: object, offsets: object, index: object) -> bool:
     if index is None and lengths is None and offsets is None:
@@ -44,10 +42,11 @@ class Grouping:
 
     def __init__(self, index: Array, count: int, keeps_empty: bool) -> None:
         rows = len(index)
-        if count > max(4 * rows, 1 << _DIGIT_BITS) and not keeps_empty:
-            index, count = _without_gaps(index, count)
-        # A thread passes over rows / parts rows, and parts * count / threads cursors at half the
-        # cost each. This many parts make the sum least.
+        if count > max(4 * rows, 1024) and not keeps_empty:
+            used, index = np.unique(index, return_inverse=True)
+            index, count = index.astype(INT64, copy=False), len(used)
+        # More parts give a thread fewer rows (rows / parts) but more cursors (parts * count /
+        # threads), each half as costly as a row. This number of parts minimises the total.
         threads = _kernels.get_num_threads()
         parts = max(min(math.isqrt(2 * rows * threads // (count + 1024)), threads), 1)
         self._places = _kernels.temporary((rows,), INT64)
@@ -62,21 +61,6 @@ class Grouping:
     def unsort(self, x: Array, out: Array) -> None:
         """The inverse, between contiguous arrays."""
         _kernels.move_rows(self._places, _matrix(out), _matrix(x), False)
-
-
-def _without_gaps(index: Array, count: int) -> tuple[Array, int]:
-    """Renumber the sequences that have rows, by a radix sort: Ctrl-C could not stop `np.unique`."""
-    base, passes = 1 << _DIGIT_BITS, []
-    for shift in range(0, (count - 1).bit_length(), _DIGIT_BITS):
-        passes.append(Grouping(index >> shift & base - 1, base, keeps_empty=True))
-        index = passes[-1].sort(index)
-    ranks = np.zeros(len(index), INT64)
-    np.not_equal(index[1:], index[:-1], out=ranks[1:])
-    count = int(ranks.cumsum(out=ranks).max(initial=0)) + 1
-    for grouping in reversed(passes):
-        grouping.unsort(ranks, index)
-        ranks, index = index, ranks
-    return ranks, count
 
 
 def _matrix(x: Array) -> Array:

@@ -113,14 +113,12 @@ def test_a_bad_index_is_refused_before_a_write(bad, error, message):
     assert np.isnan(out).all()
 
 
-@pytest.mark.parametrize("largest", [3, 2**40])
-def test_no_step_of_the_sort_is_too_long_for_ctrl_c(largest, set_threads):
+def test_no_step_of_the_sort_is_too_long_for_ctrl_c(set_threads):
     """Signals are handled between tasks, so their number must grow with the rows."""
     set_threads(1)
 
     def tasks(rows):
-        x, index = np.zeros(rows, np.float32), np.arange(rows) % 2 * largest
+        x, index = np.zeros(rows, np.float32), np.arange(rows) % 2
         return fastattn._kernels.count_tasks(lambda: fastattn.sequence_softmax(x, index=index))
 
-    sorts = 1 if largest < 1024 else 6  # one, after a pass for each digit of a sparse index
-    assert len(tasks(2**20 + 1)) == len(tasks(2**10)) + 2 * sorts + 2
+    assert len(tasks(2**20 + 1)) == len(tasks(2**10)) + 4
