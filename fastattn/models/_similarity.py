@@ -1,7 +1,6 @@
 """How alike embeddings are. An index is read in blocks that stay in cache, and never copied."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,8 +14,6 @@ from fastattn.sequence._lists import stored
 
 _BLOCK_ELEMENTS = 1 << 17
 _FEWEST_ROWS = 512  # in a block, since NumPy holds the GIL through a product of 500 rows or fewer
-_BLOCKS_PER_THREAD = 16  # at least, to repay starting it
-_MOST_THREADS = 8  # each holds three blocks, and more would only wait for memory
 
 
 def _dots(x: Array, y: Array) -> Array:
@@ -55,24 +52,16 @@ def all_pairs(name: str, a: ArrayLike, b: ArrayLike) -> Array:
     scores = np.empty((len(a), len(b)), FLOAT32)
     queries, index, out = (a, b, scores) if len(a) <= len(b) else (b, a, scores.T)
     queries, blocks = _prepared(name, queries), _blocks(index)
-
-    def scan(part: list[slice]) -> None:
-        for query, row in zip(queries, out, strict=True):
-            copies = np.tile(query, (len(index[part[0]]), 1))  # which is faster than broadcasting
-            for block in part:
-                rows = _float32(index[block])
-                row[block] = measure(copies[: len(rows)], rows)
-
-    threads = min(_kernels.get_num_threads(), _MOST_THREADS, len(blocks) // _BLOCKS_PER_THREAD)
-    if len(queries) > 1 and measure not in (_euclidean, _manhattan):  # BLAS has its own threads
+    if len(queries) > 1 and measure not in (_euclidean, _manhattan):  # one BLAS call for a block
         for block in blocks:
             rows = _float32(index[block])
             out[:, block] = queries @ rows.T / (_norms(rows) if name == "cosine" else 1)
-    elif threads > 1:
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(scan, (blocks[i::threads] for i in range(threads))))
-    else:
-        scan(blocks)
+        return scores
+    for query, row in zip(queries, out, strict=True):
+        copies = np.tile(query, (len(index[blocks[0]]), 1))  # which is faster than broadcasting
+        for block in blocks:
+            rows = _float32(index[block])
+            row[block] = measure(copies[: len(rows)], rows)
     return scores
 
 
