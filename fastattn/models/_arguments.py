@@ -4,10 +4,13 @@ Many are sentence-transformers'. One that fastattn does not implement is accepte
 that asks for what it does anyway.
 """
 
+import functools
+import os
+from collections.abc import Callable
 from typing import Annotated, Any, TypedDict, cast
 
 from fastattn._core.checks import Array, flag, integer
-from fastattn._core.options import Option, Options
+from fastattn._core.options import Function, Option, Options
 from fastattn._core.quantize import Quantize, checked_quantize
 from fastattn.models._checkpoint import Location
 
@@ -26,6 +29,36 @@ def only(allowed: object, reason: str) -> Option:
     return Option(f"Must be {allowed!r}: {reason}.", check, allowed)
 
 
+def _of_type(kinds: Any, description: str) -> Callable[[str, object], object]:
+    def check(name: str, value: object) -> object:
+        if not isinstance(value, kinds):
+            raise TypeError(f"{name} must be {description}, got {type(value).__name__}")
+        return value
+
+    return check
+
+
+def aliases(**ours: str) -> Callable[[Function], Function]:
+    """Let a method take sentence-transformers' keywords, each given as `theirs="ours"`."""
+
+    def decorate(method: Any) -> Any:
+        @functools.wraps(method)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            for alias in sorted(ours.keys() & keywords.keys()):
+                if ours[alias] in keywords:
+                    raise TypeError(f"{ours[alias]} was given twice, the second time as {alias}")
+                keywords[ours[alias]] = keywords.pop(alias)
+            return method(*arguments, **keywords)
+
+        return call
+
+    return decorate
+
+
+TEXTS_ALIASES = aliases(sentences="texts", inputs="texts")
+_STR = _of_type(str, "a str or None")
+_PATH = _of_type(str | os.PathLike, "a str, a path or None")
+_TOKEN = _of_type(str | bool, "a str, a bool or None")
 _CPU = only("cpu", "models run on the CPU")
 _NO_KEYWORDS = only(None, "the checkpoint's files give these settings")
 NO_ACTIVATION = only(None, "apply your own to predict(..., logits=True)")
@@ -37,11 +70,11 @@ class Loading(TypedDict, total=False):
         Option('"int16" or "int8" permits integer products.', lambda _, x: checked_quantize(x)),
     ]
     max_length: Annotated[int | None, Option("The most tokens in a sequence.", positive)]
-    revision: Annotated[str | None, Option("A branch, tag or commit.")]
-    subfolder: Annotated[str | None, Option("Where the model's files are in the checkpoint.")]
-    token: Annotated[str | bool | None, Option("For a gated or private model.")]
-    cache_dir: Annotated[Location | None, Option("The Hugging Face cache.")]
-    cache_folder: Annotated[Location | None, Option("The same.")]
+    revision: Annotated[str | None, Option("A branch, tag or commit.", _STR)]
+    subfolder: Annotated[str | None, Option("The model's folder in the checkpoint.", _STR)]
+    token: Annotated[str | bool | None, Option("For a gated or private model.", _TOKEN)]
+    cache_dir: Annotated[Location | None, Option("The Hugging Face cache.", _PATH)]
+    cache_folder: Annotated[Location | None, Option("The same.", _PATH)]
     local_files_only: Annotated[bool, Option("Never download.", flag, False)]
     prompts: Annotated[dict[str, str] | None, Option("An Embedder's, added to the checkpoint's.")]
     default_prompt_name: Annotated[str | None, Option("An Embedder's attribute of that name.")]

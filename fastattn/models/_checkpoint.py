@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import huggingface_hub as hub  # which imports its functions only when they are used
 from huggingface_hub import constants
 
+from fastattn._core.options import Options
 from fastattn.models._values import Values
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -27,27 +28,18 @@ class Checkpoint:
     """The files of one revision.
 
     The cache holds only the files that some program asked for, so one that it lacks may still
-    exist. It is read directly, as importing the hub's client takes longer than loading a small
-    model. For each model, `refs/BRANCH` holds a commit, `snapshots/COMMIT/` its fetched files,
-    `.no_exist/COMMIT/` those that the hub denied, and `trees/COMMIT.json` a list of them all.
+    exist. It is read directly, as importing the hub's client adds 0.2 s to every start. For each
+    model, `refs/BRANCH` holds a commit, `snapshots/COMMIT/` its fetched files, `.no_exist/COMMIT/`
+    those that the hub denied, and `trees/COMMIT.json` a list of them all.
     """
 
-    def __init__(
-        self,
-        location: Location,
-        default_owner: str,
-        revision: str | None,
-        subfolder: str | None,
-        cache_dir: Location | None,
-        token: str | bool | None,
-        local_files_only: bool,
-    ) -> None:
-        _expect("name_or_folder", location, str | os.PathLike, "a str or path")
-        _expect("revision", revision, str | None, "a str or None")
-        _expect("subfolder", subfolder, str | None, "a str or None")
-        _expect("cache_dir", cache_dir, str | os.PathLike | None, "a str, a path or None")
-        _expect("token", token, str | bool | None, "a str, a bool or None")
-        self.name, self._subfolder = os.fspath(location), Path(subfolder or "")
+    def __init__(self, location: Location, default_owner: str, options: Options) -> None:
+        """`options` are the checked keywords of a model's constructor."""
+        if not isinstance(location, str | os.PathLike):
+            raise TypeError(f"name_or_folder must be a str or path, got {type(location).__name__}")
+        if "cache_dir" in options and "cache_folder" in options:
+            raise ValueError("at most one of cache_dir and cache_folder may be given, got both")
+        self.name, self._subfolder = os.fspath(location), Path(options.get("subfolder", ""))
         self._root = Path(os.path.expanduser(self.name))  # noqa: PTH111 (Path's raises on "~typo")
         self._in_cache, self._offline, self._has_asked_hub = False, True, False
         if self.name and self._root.is_dir():
@@ -62,8 +54,12 @@ class Checkpoint:
             raise FileNotFoundError(f"{self.name!r} is neither a folder nor a Hugging Face name")
         if default_owner and "/" not in self.name and not _OWNERLESS.fullmatch(self.name):
             self.name = f"{default_owner}/{self.name}"
-        self._in_cache, self._offline = True, local_files_only or constants.HF_HUB_OFFLINE
-        cache = Path(cache_dir or constants.HF_HUB_CACHE).expanduser()
+        self._in_cache = True
+        self._offline = options.get("local_files_only") or constants.HF_HUB_OFFLINE
+        cache_dir = options.get("cache_dir", options.get("cache_folder"))
+        home = os.getenv("SENTENCE_TRANSFORMERS_HOME")
+        cache = Path(cache_dir or home or constants.HF_HUB_CACHE).expanduser()
+        revision, token = options.get("revision"), options.get("token")
         model = cache / f"models--{self.name.replace('/', '--')}"
         # What hub.resolve_revision gives is a branch's name, with the commit as an attribute.
         revision = str(getattr(revision, "resolved", revision or "main"))
@@ -163,11 +159,6 @@ class Checkpoint:
         if _status(error) in (401, 403):
             reason += " (check the name; a gated or private model needs access and a token)"
         return OSError(f"{file} of {self.name} is not in the cache, and {reason}: {error}")
-
-
-def _expect(name: str, value: object, kinds: Any, description: str) -> None:
-    if not isinstance(value, kinds):
-        raise TypeError(f"{name} must be {description}, got {type(value).__name__}")
 
 
 def _status(error: BaseException | None) -> int | None:

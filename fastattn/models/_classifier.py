@@ -10,7 +10,7 @@ import numpy as np
 from fastattn._core.checks import Array, flag
 from fastattn._core.options import Options, checked, documents
 from fastattn.models._architectures.base import Architecture
-from fastattn.models._arguments import Running, delivered
+from fastattn.models._arguments import TEXTS_ALIASES, Running, delivered
 from fastattn.models._loader import Loader
 from fastattn.models._model import Model
 from fastattn.models._pooling import ACTIVATIONS, softmax
@@ -61,6 +61,7 @@ class Classifier(Scorer):
         """The name of each column of `predict`."""
         return list(self._settings["label_names"])
 
+    @TEXTS_ALIASES
     @documents(Running)
     def predict(
         self,

@@ -12,7 +12,7 @@ from fastattn._core.checks import Array, flag
 from fastattn._core.options import Option, Options, checked, documents
 from fastattn.models import _similarity
 from fastattn.models._architectures.base import Architecture
-from fastattn.models._arguments import Running, delivered, only, positive
+from fastattn.models._arguments import TEXTS_ALIASES, Running, aliases, delivered, only, positive
 from fastattn.models._loader import Loader
 from fastattn.models._model import Model
 from fastattn.models._pooling import ACTIVATIONS, normalized, pool, without_prefix
@@ -65,7 +65,7 @@ def _like(a: object, b: object, scores: Array) -> Array:
 
 
 class Embedder(Model):
-    """A sentence-transformers model: tokenizer, transformer, pooling, dense maps, normalising."""
+    """A sentence-transformers model: tokenizer, transformer, pooling, dense layers, scaling."""
 
     _texts_per_item = 1
     _read_settings = staticmethod(embedder_settings)
@@ -87,6 +87,7 @@ class Embedder(Model):
         "The measure that `similarity` uses.",
     )
 
+    @TEXTS_ALIASES
     @documents(_Encoding)
     def encode(self, texts: str | Iterable[str], **options: Unpack[_Encoding]) -> Array:
         """Float32 embeddings, (texts, width), or (width,) for one str.
@@ -96,20 +97,24 @@ class Embedder(Model):
         """
         return self._encode(texts, None, checked(options, _Encoding))
 
+    @TEXTS_ALIASES
     @documents(_Encoding)
     def encode_query(self, texts: str | Iterable[str], **options: Unpack[_Encoding]) -> Array:
         """`encode`, by default with the checkpoint's "query" prompt."""
         return self._encode(texts, "query", checked(options, _Encoding))
 
+    @TEXTS_ALIASES
     @documents(_Encoding)
     def encode_document(self, texts: str | Iterable[str], **options: Unpack[_Encoding]) -> Array:
         """`encode`, by default with the checkpoint's "document" prompt."""
         return self._encode(texts, "document", checked(options, _Encoding))
 
+    @aliases(embeddings1="a", embeddings2="b")
     def similarity(self, a: ArrayLike, b: ArrayLike) -> Array:
         """(rows of a, rows of b), by the checkpoint's measure: cosine unless it names another."""
         return _like(a, b, _similarity.all_pairs(self.similarity_fn_name, a, b))
 
+    @aliases(embeddings1="a", embeddings2="b")
     def similarity_pairwise(self, a: ArrayLike, b: ArrayLike) -> Array:
         """(rows,): the same measure, of each row of `a` with that row of `b`."""
         return _like(a, b, _similarity.pairwise(self.similarity_fn_name, a, b))

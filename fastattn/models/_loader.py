@@ -68,7 +68,7 @@ class Loader:
     def linear(
         self, part: str, inputs: int, outputs: int, activation: str = "identity", bias: bool = True
     ) -> Linear:
-        """A head's map, which is never quantized."""
+        """A head's linear layer, which is never quantized."""
         return replace(self, quantize=None).joined_linear({part: outputs}, inputs, bias, activation)
 
     def joined_linear(
@@ -80,7 +80,7 @@ class Loader:
         gated: bool = False,
         heads: Heads | None = None,
     ) -> Linear:
-        """One map for the parts that take the same input, in order or as `heads` lays them out."""
+        """One linear layer for parts with the same input, in order or as `heads` lays them out."""
 
         def stacked(tensors: Iterable[Tensor]) -> Array:
             arrays = [self._array(tensor, bias) for tensor in tensors]

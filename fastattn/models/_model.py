@@ -47,17 +47,7 @@ class Model:
         for name in overrides:
             if not hasattr(cls, name):
                 raise TypeError(f"{cls.__name__} does not implement {name}")
-        if "cache_dir" in given and "cache_folder" in given:
-            raise ValueError("at most one of cache_dir and cache_folder may be given, got both")
-        checkpoint = Checkpoint(
-            model_name_or_path,
-            cls._default_owner,
-            given.get("revision"),
-            given.get("subfolder"),
-            given.get("cache_dir", given.get("cache_folder")),
-            given.get("token"),
-            given.get("local_files_only", False),
-        )
+        checkpoint = Checkpoint(model_name_or_path, cls._default_owner, given)
         config = checkpoint.values("config.json")
         architecture = architecture_of(config)
         architecture.check_overrides(config)

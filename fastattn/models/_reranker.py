@@ -14,7 +14,7 @@ import numpy as np
 
 from fastattn._core.checks import FLOAT32, flag, integer
 from fastattn._core.options import checked, documents
-from fastattn.models._arguments import NO_ACTIVATION, Running, delivered, only
+from fastattn.models._arguments import NO_ACTIVATION, Running, aliases, delivered, only
 from fastattn.models._classifier import Scorer
 from fastattn.models._settings import is_classifier, reranker_settings
 from fastattn.models._text import Batch, checked_pair, checked_text, is_sequence, numbered
@@ -40,6 +40,7 @@ class Reranker(Scorer):
     _default_owner = "cross-encoder"
     _read_settings = staticmethod(reranker_settings)
 
+    @aliases(sentences="pairs", inputs="pairs", activation_fct="activation_fn")
     @documents(_Predicting)
     def predict(
         self,
@@ -69,6 +70,7 @@ class Reranker(Scorer):
         scores = rows.reshape(-1) if self._settings["labels"] == 1 else rows
         return delivered(scores[0] if is_one else scores, running)
 
+    @aliases(activation_fct="activation_fn")
     @documents(_Predicting)
     def rank(
         self,

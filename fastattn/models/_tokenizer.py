@@ -100,17 +100,18 @@ def _from_vocabulary(checkpoint: Checkpoint, config: Values, name: str | None) -
     if name not in _WORDPIECE_CLASSES or not (path := checkpoint.find("vocab.txt")):
         raise FileNotFoundError(f"{checkpoint.name} has no tokenizer.json{_REMEDY}")
     try:
-        lines = path.read_text("utf-8-sig").removesuffix("\n").split("\n")
-    except UnicodeDecodeError as error:
+        read = models.WordPiece.read_file(str(path))
+    except Exception as error:  # tokenizers raises no narrower class
         raise checkpoint.damaged(path, error) from error
-    ids = {line.rstrip(): i for i, line in enumerate(lines)}  # as tokenizers reads the file
+    ids = {token if i else token.removeprefix("\ufeff"): i for token, i in read.items()}
 
     defaults = _MPNET_SPECIALS if name == "MPNet" else _BERT_SPECIALS
     stated = Values(str(path), dict(zip(_SPECIAL_KEYS, defaults, strict=True)))
     stated.override(config)
     if "added_tokens_decoder" not in config:
         stated.override(checkpoint.values("special_tokens_map.json", rare=True))
-    specials = _special_tokens(stated)
+    entries = _special_entries(stated)
+    specials = _contents(entries)
     for place, token in specials.items():
         if not isinstance(token, str) or token not in ids:
             raise ValueError(f"{place} {token!r} is not in vocab.txt{_REMEDY}")
@@ -123,7 +124,8 @@ def _from_vocabulary(checkpoint: Checkpoint, config: Values, name: str | None) -
     tokenizer.decoder = decoders.WordPiece()
     frame = processors.RobertaProcessing if name == "MPNet" else processors.BertProcessing
     tokenizer.post_processor = frame((last, ids[last]), (first, ids[first]))
-    tokenizer.add_special_tokens(list(specials.values()))
+    unique = {entry["content"]: entry for entry in reversed(entries.values())}  # the first wins
+    tokenizer.add_special_tokens([_added_token(entry) for entry in unique.values()])
     return tokenizer
 
 
@@ -189,9 +191,10 @@ def _match_added_tokens(
     """transformers never splits a token that these other files name, so tokenizer.json must not."""
     added = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
     listed = config.section("added_tokens_decoder")
-    named = _special_tokens(config)
+    named = _contents(_special_entries(config))
     if "added_tokens_decoder" not in config:
-        named |= _special_tokens(checkpoint.values("special_tokens_map.json", rare=True))
+        mapped = checkpoint.values("special_tokens_map.json", rare=True)
+        named |= _contents(_special_entries(mapped))
         legacy = checkpoint.values("added_tokens.json", rare=True)
         named |= {legacy.place(content): content for content in legacy}
     named |= {listed.place(key): listed.section(key).read("content", TEXT) for key in listed}
@@ -207,16 +210,23 @@ def _match_added_tokens(
             if not added[content].special:
                 place = config.place("added_tokens_decoder")
                 raise ValueError(f"{place} lacks {content!r}, which tokenizer.json adds")
-    entries = map(listed.section, listed)  # whose flags override those in tokenizer.json
-    flags = {x["content"]: {k: x.flag(k) for k in _TOKEN_FLAGS if k in x} for x in entries}
-    tokenizer.add_tokens([AddedToken(content, **flags[content]) for content in flags])
+    # These flags override those in tokenizer.json.
+    tokenizer.add_tokens([_added_token(listed.section(key)) for key in listed])
 
 
-def _special_tokens(values: Values) -> dict[str, object]:
-    """The text of `mask_token` and its like, and of the further special tokens, by their places."""
+def _added_token(entry: Values) -> AddedToken:
+    return AddedToken(entry["content"], **{k: entry.flag(k) for k in _TOKEN_FLAGS if k in entry})
+
+
+def _special_entries(values: Values) -> dict[str, Values]:
+    """The content and flags of `mask_token` and every other special token, by their places."""
     tokens = {k: x for k, x in values.items() if k.endswith("_token") and isinstance(x, str | dict)}
     for key in "additional_special_tokens", "extra_special_tokens":
         more = values.optional(key, COLLECTION) or {}
         tokens |= more if isinstance(more, dict) else {f"{key}: {x}": x for x in more}
-    texts = (x.get("content") if isinstance(x, dict) else x for x in tokens.values())
-    return dict(zip(map(values.place, tokens), texts, strict=True))
+    entries = {k: x if isinstance(x, dict) else {"content": x} for k, x in tokens.items()}
+    return {values.place(k): Values(values.place(k), x) for k, x in entries.items()}
+
+
+def _contents(entries: dict[str, Values]) -> dict[str, object]:
+    return {place: entry.get("content") for place, entry in entries.items()}

@@ -90,6 +90,20 @@ def test_a_vocabulary_alone(tmp_path, config, special_tokens):
         assert (got.ids, got.type_ids) == (expected.input_ids, expected.token_type_ids)
 
 
+@pytest.mark.parametrize("file", ["special_tokens_map.json", "tokenizer_config.json"])
+@pytest.mark.parametrize("flags", [{}, {"single_word": True}, {"normalized": True}])
+def test_odd_lines_in_a_vocabulary_and_the_flags_of_its_special_tokens(tmp_path, file, flags):
+    (tiny_reranker(tmp_path) / "tokenizer.json").unlink()
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "x\ry", "b", "a\x1f", "c\x1fd", "c"]
+    (tmp_path / "vocab.txt").write_bytes("\n".join(words).encode())
+    kind = {"__type": "AddedToken"} if file == "tokenizer_config.json" else {}
+    edit(tmp_path / file, mask_token={"content": "[MASK]", **kind, **flags})
+    ours, theirs = Classifier(tmp_path).tokenizer, AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.get_vocab() == theirs.get_vocab()
+    for text in "a b c x y", "a[MASK]b [MASK] [mask]":
+        assert ours.encode(text).ids == theirs(text).input_ids
+
+
 PASSAGES = [
     "Bees visit flowers to gather nectar.",
     "The night train to Vienna leaves at ten.",

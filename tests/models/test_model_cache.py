@@ -30,6 +30,7 @@ def snapshot(tmp_path, monkeypatch):
     """A cached model. A download fails the test."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.delenv("SENTENCE_TRANSFORMERS_HOME", raising=False)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file, **__: pytest.fail(file))
     cache = tmp_path / "models--tiny--model"
     folder = tiny_embedder(cache / "snapshots" / COMMIT)
@@ -48,6 +49,14 @@ def assert_loads_as(folder, **options):
 @pytest.mark.parametrize("offline", [False, True])
 def test_a_name_is_found_in_the_cache(snapshot, offline, revision):
     assert_loads_as(snapshot, local_files_only=offline, revision=revision)
+
+
+def test_sentence_transformers_home_is_the_default_cache(snapshot, tmp_path, monkeypatch):
+    monkeypatch.setenv("SENTENCE_TRANSFORMERS_HOME", str(tmp_path / "empty"))
+    assert_loads_as(snapshot, local_files_only=True, cache_folder=tmp_path)
+    monkeypatch.setenv("SENTENCE_TRANSFORMERS_HOME", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
+    assert_loads_as(snapshot, local_files_only=True)
 
 
 def test_a_ref_may_end_in_a_newline(snapshot):
@@ -125,6 +134,7 @@ class Mirror(BaseHTTPRequestHandler):
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
     """The hub's real client, with an empty cache, in front of a Mirror on this machine."""
+    monkeypatch.delenv("SENTENCE_TRANSFORMERS_HOME", raising=False)
     with HTTPServer(("127.0.0.1", 0), Mirror) as server:
         server.model, server.drops = tiny_embedder(tmp_path / "model"), False
         url = f"http://127.0.0.1:{server.server_port}"

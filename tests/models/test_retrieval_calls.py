@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 from fastattn._cli import main
-from fastattn.models import Embedder, Encoder, Reranker, _text
+from fastattn.models import Classifier, Embedder, Encoder, Reranker, _text
 
 from checkpoints import HIDDEN, POSITIONS, add_dense, edit, tiny_embedder, tiny_reranker
 
@@ -25,6 +25,27 @@ def folder(tmp_path):
 
 def unit(rows):
     return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+@pytest.mark.parametrize("name", ["sentences", "inputs"])
+def test_texts_by_their_keywords_in_sentence_transformers(folder, tmp_path, name):
+    embedder, scorer = Embedder(folder), tiny_reranker(tmp_path / "scorer")
+    encoders = embedder.encode, embedder.encode_query, embedder.encode_document
+    calls = dict.fromkeys([*encoders, Classifier(scorer).predict], TEXTS)
+    for call, items in (calls | {Reranker(scorer).predict: [TEXTS[1:3]]}).items():
+        assert_array_equal(call(**{name: items}), call(items))
+        with pytest.raises(TypeError, match="multiple values"):
+            call(items, **{name: items})
+        with pytest.raises(TypeError, match="given twice"):
+            call(sentences=items, inputs=items)
+
+
+def test_other_keywords_of_sentence_transformers(folder, tmp_path):
+    model, (a, b) = Embedder(folder), np.random.default_rng(0).random((2, 3, 4))
+    for call in model.similarity, model.similarity_pairwise:
+        assert_array_equal(call(embeddings2=b, embeddings1=a), call(a, b))
+    rank = Reranker(tiny_reranker(tmp_path / "scorer")).rank
+    assert rank(query="a", documents=TEXTS, activation_fct=None) == rank("a", TEXTS)
 
 
 def test_dense_modules(folder):

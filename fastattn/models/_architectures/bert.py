@@ -167,7 +167,7 @@ class MPNet(Roberta):
 
 
 class NomicBert(Bert):
-    """Nussbaum et al., 2024: BERT with rope and SwiGLU, and no bias in its maps."""
+    """Nussbaum et al., 2024: BERT with rope and SwiGLU, and no bias in its linear layers."""
 
     is_rotary, attention_bias, mlp_bias = True, False, False
     names: Mapping[str, str] = {
