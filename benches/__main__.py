@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import fastattn
 from benches import harness, report
-from benches.families import FAMILIES, cores
+from benches.families import GROUPS, ROWS
+from benches.families.runtime import cores
 from benches.peers import missing, setting
 from benches.plot import write_plot
 from benches.projection import project
@@ -55,10 +56,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--list", action="store_true", help="describe the rows, and run nothing")
     args = parser.parse_args()
 
-    known = {*FAMILIES, *(row.name for rows in FAMILIES.values() for row in rows)}
+    known = {*GROUPS, *(row.name for rows in ROWS.values() for row in rows)}
     if unknown := [name for name in args.names if name not in known]:
         parser.error(f"no row or family is called {', '.join(unknown)}; see --list")
-    if empty := [name for name in args.names if not FAMILIES.get(name, True)]:
+    if empty := [name for name in args.names if not GROUPS.get(name, True)]:
         parser.error(f"{', '.join(empty)} needs a package or a device that is not here")
     if args.plot and missing(["matplotlib"]):
         parser.error("--plot needs matplotlib")
@@ -72,10 +73,10 @@ def parse_arguments() -> argparse.Namespace:
 
 def select(names: list[str]) -> list[tuple[str, Benchmark]]:
     return [
-        (family, row)
-        for family, rows in FAMILIES.items()
+        (module, row)
+        for module, rows in ROWS.items()
         for row in rows
-        if not names or family in names or row.name in names
+        if not names or {*module.split("."), row.name} & {*names}
     ]
 
 
@@ -146,8 +147,8 @@ def main() -> None:
     args = parse_arguments()
     selected = select(args.names)
     if args.list:
-        for family, row in selected:
-            print(f"{family:<14}{row.name:<26} {row.about}")
+        for module, row in selected:
+            print(f"{module.replace('.', ' '):<25}{row.name:<26} {row.about}")
         return
 
     names = {row.name for _, row in selected} if args.names else None

@@ -1,6 +1,7 @@
-"""Every benchmark, by family. To add a family, write a module with `ROWS` and name it below.
+"""Every benchmark, under the package's names for its families.
 
-A row is selected by its name, which must differ from those of all other rows and families.
+To add a topic, write a module with `ROWS` and name it below. A family, a topic or a row is selected
+by its name, which must differ from all the others.
 """
 
 from collections.abc import Sequence
@@ -10,28 +11,20 @@ from benches.spec import Benchmark
 
 MODULES = (
     "band",
-    "softmax",
-    "mask",
-    "lists",
-    "tiny",
-    "fused",
-    "scores",
-    "decoding",
-    "gradients",
-    "growth",
-    "tenfold",
+    *("sequence.softmax", "sequence.mask", "sequence.lists"),
+    *("fused.forward", "fused.scores", "fused.gradients", "fused.growth", "fused.integers"),
+    "cache",
     "layers",
-    "pipeline",
-    "models",
-    "text",
-    "accelerate",
-    "compilers",
-    "integers",
-    "service",
-    "cores",
+    *("models.embedding", "models.text", "models.quantized"),
+    *("integrations.pipeline", "integrations.accelerate", "integrations.compilers"),
+    *("runtime.tiny", "runtime.tenfold", "runtime.service", "runtime.cores"),
     "gpu",
 )
 
-FAMILIES: dict[str, Sequence[Benchmark]] = {
-    name: import_module(f"{__name__}.{name}").ROWS for name in MODULES
+ROWS: dict[str, Sequence[Benchmark]] = {
+    module: import_module(f"{__name__}.{module}").ROWS for module in MODULES
 }
+GROUPS: dict[str, list[Benchmark]] = {}  # by the name of a family or a topic
+for module, rows in ROWS.items():
+    for name in module.split("."):
+        GROUPS.setdefault(name, []).extend(rows)

@@ -13,7 +13,7 @@ import numpy as np
 
 import fastattn
 from benches.families.band import RECIPES, Recipe
-from benches.families.mask import MASK_VALUE, problem
+from benches.families.sequence.mask import MASK_VALUE, problem
 from benches.peers import load, missing
 from benches.spec import Array, Call, Case, Device, Limit, Peer, Row, Target, gaussian, offsets_of
 

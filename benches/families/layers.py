@@ -1,4 +1,4 @@
-"""Linear maps on BERT's shapes, and a whole encoder."""
+"""Linear layers on BERT's shapes, and a whole encoder."""
 
 from functools import partial
 from typing import Any

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from benches.families import FAMILIES, cores
+from benches.families import GROUPS, ROWS
+from benches.families.runtime import cores
 from benches.projection import team_time
 from benches.report import render
 from benches.results import Results, Scaling
@@ -35,8 +36,9 @@ def test_scaling(tmp_path):
 
 
 def test_the_usual_rows_exist():
-    names = {row.name for rows in FAMILIES.values() for row in rows}
-    assert names >= {*cores.SWEPT, *cores.PROJECTED}
+    names = [*GROUPS, *(row.name for rows in ROWS.values() for row in rows)]
+    assert len(set(names)) == len(names)
+    assert set(names) >= {*cores.SWEPT, *cores.PROJECTED}
 
 
 def test_a_missing_model_is_left_out_with_a_note(tmp_path):

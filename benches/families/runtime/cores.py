@@ -1,6 +1,6 @@
 """The rows by which thread scaling is judged, most of which belong to other families."""
 
-from benches.families.fused import dense, float32_peers, row, with_fastattn
+from benches.families.fused.forward import dense, float32_peers, row, with_fastattn
 from benches.limits import copy_of
 from benches.spec import Case, Row, Target
 

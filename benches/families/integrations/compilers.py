@@ -10,7 +10,15 @@ from functools import cache, partial
 from typing import Any
 
 import fastattn
-from benches.families.accelerate import MODELS, Prepare, eager, ours, prepared, runner, workload
+from benches.families.integrations.accelerate import (
+    MODELS,
+    Prepare,
+    eager,
+    ours,
+    prepared,
+    runner,
+    workload,
+)
 from benches.peers import load, missing
 from benches.spec import Call, Case, Peer, Row, Target
 

@@ -14,7 +14,7 @@ import numpy as np
 
 import fastattn
 from benches.embedders import OURS, corpus
-from benches.families.lists import scattered
+from benches.families.sequence.lists import scattered
 from benches.memory import STATUS, in_fresh_process, resident_bytes
 from benches.peers import load, missing
 from benches.spec import Array, Benchmark, Call, Case, Gauge, Peer, Row, Target, gaussian

@@ -19,7 +19,7 @@ import numpy as np
 
 import fastattn
 from benches.embedders import ENGINES, OURS, PEERS, ROOT, Engine, corpus
-from benches.families import pipeline
+from benches.families.integrations import pipeline
 from benches.harness import DisagreementError
 from benches.memory import STATUS
 from benches.peers import has_vnni, load, missing

@@ -60,7 +60,7 @@ def with_sparse_operators(operands: list[Array], rows: Array, lengths: Array) ->
 
 
 def with_geometric(operands: list[Array], rows: Array, lengths: Array) -> Call:
-    """What TransformerConv does between its linear maps."""
+    """What TransformerConv does between its linear layers."""
     torch, utils = load("torch"), load("torch_geometric.utils")
     (q, k, v), named = map(torch.from_numpy, operands), torch.from_numpy(rows)
     owners = torch.repeat_interleave(torch.from_numpy(lengths))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import fastattn
-from benches.families import pipeline
+from benches.families.integrations import pipeline
 from benches.peers import load, missing
 from benches.spec import Benchmark, Call, Case, Gauge, Peer, Row, Target, gaussian
 

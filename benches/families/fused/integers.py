@@ -9,18 +9,9 @@ from typing import Literal
 import numpy as np
 
 import fastattn
-from benches import embedders
-from benches.families import models, pipeline
-from benches.families.fused import (
-    Shape,
-    dense,
-    float32_peers,
-    with_fastattn,
-    with_openvino,
-    with_torch,
-)
-from benches.peers import load, missing
-from benches.spec import Array, Benchmark, Call, Case, Peer, Row, Target
+from benches.families.fused import with_openvino, with_torch
+from benches.families.fused.forward import Shape, dense, float32_peers, with_fastattn
+from benches.spec import Array, Benchmark, Case, Row, Target
 from fastattn import _kernels
 
 Width = Literal["int16", "int8"]
@@ -56,32 +47,6 @@ def vnni_over_avx2(shape: Shape) -> Case:
     return Case(partial(on, "avxvnni"), exact=case.exact, plain=partial(on, "avx2"))
 
 
-def minilm(kind: str) -> Case:
-    plain, texts = models.minilm(kind, int8=False), embedders.corpus(kind)
-    model = load("fastattn.models").Embedder.from_pretrained(embedders.MODEL, quantize="int16")
-
-    def as_it_comes(threads: int) -> Call:
-        return partial(embedders.openvino(threads, int8=False, as_it_comes=True), texts)
-
-    default = Peer("OpenVINO default", as_it_comes, embedders.PEERS["OpenVINO"].packages)
-    peers = [*plain.peers, default]
-    return Case(partial(model.encode, texts), peers, exact=plain.ours, plain=plain.ours)
-
-
-def modernbert(quantize: Width) -> Case:
-    text, embedder = pipeline.long_text(), load("fastattn.models").Embedder
-    plain, rounded = (
-        partial(
-            embedder.from_pretrained(
-                pipeline.MODEL, max_length=pipeline.TOKENS, quantize=width
-            ).encode,
-            [text],
-        )
-        for width in (None, quantize)
-    )
-    return Case(rounded, exact=plain, plain=plain)
-
-
 SHAPES: dict[str, tuple[Shape, float, float]] = {  # with the int16 and int8 targets
     "minilm": ((8, 12, 128, 32), 1.25, 1.7),
     "vit": ((8, 12, 197, 64), 1.1, 1.7),
@@ -105,22 +70,3 @@ if "avxvnni" in fastattn.info()["available_isas"]:
     bert = SHAPES["bert"][0]
     about = f"{bert}, int8, on avxvnni against avx2"
     ROWS.append(Row("bert-avxvnni", about, partial(vnni_over_avx2, bert), Target(gain=1.6)))
-if not missing(embedders.OURS.packages):
-    ROWS += [
-        Row(
-            f"{kind}-int16",
-            f"all-MiniLM-L6-v2, {models.WORK[kind][0]}, int16",
-            partial(minilm, kind),
-            Target(ratio),
-        )
-        for kind, ratio in {"query": 1.25, "sentences": 1.25, "paragraphs": 1.6}.items()
-    ]
-    ROWS += [
-        Row(
-            f"modernbert-{width}",
-            f"ModernBERT-base, {pipeline.TOKENS:,} tokens, {width}",
-            partial(modernbert, width),
-            Target(gain=gain),
-        )
-        for width, gain in zip(WIDTHS, (1.5, 2.5), strict=True)
-    ]

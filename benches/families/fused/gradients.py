@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import fastattn
-from benches.families.fused import Shape
+from benches.families.fused.forward import Shape
 from benches.limits import fma_peak
 from benches.peers import load
 from benches.spec import Array, Call, Case, Peer, Row, Target, gaussian

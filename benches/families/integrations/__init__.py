@@ -1,0 +1,1 @@
+"""fastattn inside PyTorch and transformers."""

@@ -1,0 +1,1 @@
+"""Costs that all families share: calls, threads and size."""

@@ -1,0 +1,1 @@
+"""Sequence operators and key lists."""
