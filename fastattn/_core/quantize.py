@@ -1,4 +1,4 @@
-"""The `quantize` argument. It is a permission, so anything more exact may stand in."""
+"""The `quantize` argument. A call may use more exact arithmetic than this option asks for."""
 
 from typing import Literal, TypeAlias
 

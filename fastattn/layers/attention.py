@@ -1,4 +1,4 @@
-"""Multi-head attention between its linear maps, and the memory that it works in."""
+"""Multi-head attention between its linear layers, and the memory that it works in."""
 
 from dataclasses import dataclass, field
 
@@ -17,7 +17,7 @@ from fastattn.layers.rowwise import Norm, Rope
 class Heads:
     """`count` heads of `size` features, which share `kv_count` heads of keys and of values.
 
-    One linear map gives all of them: [q | gap | k | v]. The gap starts the keys on a strip of their
+    One linear layer gives them all: [q | gap | k | v]. The gap starts the keys on a strip of their
     own, so that cross attention can apply each side alone from the same packed weights.
     """
 
@@ -28,7 +28,7 @@ class Heads:
         self.channels = self.keys_at + 2 * self.kv_width
 
     def join(self, q: Array, k: Array, v: Array) -> Array:
-        """The weight, or the bias, of that one map."""
+        """The weight, or the bias, of that linear layer."""
         gap = np.zeros((self.keys_at - self.width, *q.shape[1:]), FLOAT32)
         return np.concatenate([q, gap, k, v], dtype=FLOAT32)
 
@@ -41,7 +41,7 @@ class Workspace:
     """Sequences laid end to end. Layers may use one in turn, so that a batch is laid out once.
 
     Keys and values come from the rows of `memory`, which `keys` divides, or else from the queries'
-    own. Linear maps write `projected` and `kv`, and read `mixed`. `q`, `k`, `v` and `out` view
+    own. Linear layers write `projected` and `kv`, and read `mixed`. `q`, `k`, `v` and `out` view
     those as (tokens, heads, size).
 
     If all sequences are as long, `padded` may give their number of queries and of keys. Attention

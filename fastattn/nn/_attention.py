@@ -121,7 +121,7 @@ def _mask_or_bias(name: str, value: ArrayLike, scores: tuple[int, ...]) -> Optio
 
 
 class InputProjections(Linear):
-    """The maps to queries, keys and values: three in a state dict, but packed and run as one."""
+    """The query, key and value layers: three in a state dict, but packed and run as one."""
 
     def __init__(self, heads: Heads) -> None:
         super().__init__(heads.width, heads.channels)

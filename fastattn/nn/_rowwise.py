@@ -1,4 +1,4 @@
-"""The layers that map each token alone: linear maps, the feed-forward block and the norms."""
+"""The layers that act on each token alone: Linear, the feed-forward block and the norms."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ class Linear(Leaf):
     def from_weights(
         weight: ArrayLike, bias: ArrayLike | None = None, *, quantize: Quantize = None
     ) -> Linear:
-        """The map x W^T + bias, for a `weight` of shape (out_features, in_features).
+        """The layer x W^T + bias, for a `weight` of shape (out_features, in_features).
 
         Both may be arrays or PyTorch tensors. They are copied, and the weight is packed once.
         """
@@ -95,7 +95,7 @@ class Linear(Leaf):
     def __call__(
         self, x: ArrayLike, *, residual: ArrayLike | None = None, out: Array | None = None
     ) -> Array:
-        """Map x, of shape (..., in_features), and add `residual` after the activation."""
+        """Apply it to x, of shape (..., in_features), and add `residual` after the activation."""
         # One row takes microseconds, so a call with nothing to convert or refuse goes straight in.
         if residual is None and is_plain(x) and x.shape[1:] == self._shape[1:]:
             size = (len(x), self.out_features)
@@ -162,7 +162,7 @@ class FeedForward(Module):
         self._projection = Projection(inner, self.hidden_size)
 
     def __call__(self, x: ArrayLike) -> Array:
-        """Map x, of shape (..., hidden_size)."""
+        """Apply it to x, of shape (..., hidden_size)."""
         array = activations("x", x, self.hidden_size)
         rows = as_rows(array)
         return self._forward(rows, None, np.empty(rows.shape, FLOAT32)).reshape(array.shape)

@@ -18,8 +18,8 @@ _MOST = 2**48  # lists; more than any address space holds
 class Lists:
     """The edges in list order: `split` divides them, and edge e names row `rows[e]`, or else row e.
 
-    The caller's edges have that `shape`, and may be in another order or a table with gaps.
-    `arrange` and `restore` take an array with an element for each edge from there to here and back.
+    The caller may give the edges in another order, or as a table with gaps; `shape` is their shape.
+    `arrange` puts a per-edge array from the caller into list order, and `restore` undoes that.
     """
 
     shape: tuple[int, ...]
@@ -38,7 +38,7 @@ class Lists:
         count: int | None = None,
         queries: int | None = None,
     ) -> None:
-        """`rows` must be under `available`. An `index` makes `count` lists, or one a query."""
+        """`rows` must be below `available`. With `index` there are `queries` or `count` lists."""
         self._named = named = None if rows is None else _checked_rows(rows, available)
         self.shape = (available,) if named is None else named.shape
         if named is not None and named.ndim == 2:
@@ -55,9 +55,10 @@ class Lists:
                     problem = f"got {count - 1} at edge {self._index.argmax()}"
                     raise ValueError(f"index must name the {queries} queries in q, {problem}")
                 count = queries
-            self.count = checks.integer(
-                "count, by default the largest index plus one,", count, 0, _MOST
-            )
+            if count > _MOST:
+                default = "by default it is the largest index plus one"
+                raise ValueError(f"count must be at most {_MOST}, got {count}; {default}")
+            self.count = count
             return
         else:
             self.split = splits.split_rows(self.shape[0], lengths, offsets)
@@ -65,7 +66,7 @@ class Lists:
 
     @cached_property
     def _grouping(self) -> Grouping | None:
-        """The sort waits until it is needed, so that every refusal comes before its cost."""
+        """Sorts on first use, so that invalid arguments are refused before that work."""
         return None if self._index is None else Grouping(self._index, self.count, keeps_empty=True)
 
     @cached_property
@@ -97,7 +98,10 @@ class Lists:
         return restored.reshape(*self.shape, *x.shape[1:])
 
     def transposed(self, available: int) -> Lists:
-        """For each row, the lists that name it. Its caller's order is this one's list order."""
+        """Swap lists and rows: list r of the result names the lists here that contain row r.
+
+        The result's `arrange` takes per-edge arrays in the order that this object's gives them.
+        """
         owners = np.arange(self.count).repeat(splits.lengths_of(self.split))
         rows = np.arange(available) if self.rows is None else self.rows
         return Lists(owners, self.count, index=rows, count=available)

@@ -27,9 +27,9 @@ def test_grouped_heads_with_a_norm_on_each(isa):
     rng, hidden, heads, lengths = np.random.default_rng(0), 10, Heads(6, 7, 2), [4, 0, 70]
     x, gains = normal(rng, (sum(lengths), hidden)), normal(rng, (2, 7))
     *qkv, output = (normal(rng, (count * 7, hidden)) / 4 for count in (6, 2, 2, 6))
-    maps = Linear(heads.join(*qkv), None), Linear(output.T, None)
+    layers = Linear(heads.join(*qkv), None), Linear(output.T, None)
     attention = Attention(
-        heads, *maps, head_norms=tuple(Norm("rms", gain, eps=0) for gain in gains)
+        heads, *layers, head_norms=tuple(Norm("rms", gain, eps=0) for gain in gains)
     )
     q, k, v = ((x.astype("d") @ weight.T).reshape(len(x), -1, 7) for weight in qkv)
     q, k = (y / np.sqrt(np.mean(y * y, axis=2, keepdims=True)) for y in (q, k))

@@ -50,9 +50,11 @@ def test_avxvnni_has_the_bits_of_avx2_except_in_int8_attention():
         for name in ("avx2", "avxvnni"):
             fastattn._kernels.select_isa(name)
             assert fastattn.info()["isa"] == name
-            maps = [fastattn.nn.Linear.from_weights(x, quantize=q) for q in (None, "int16", "int8")]
+            layers = [
+                fastattn.nn.Linear.from_weights(x, quantize=q) for q in (None, "int16", "int8")
+            ]
             attended = [fastattn.attention(*[x[None]] * 3, quantize=q) for q in (None, "int16")]
-            results.append((*(linear(x) for linear in maps), *attended))
+            results.append((*(linear(x) for linear in layers), *attended))
     finally:
         fastattn._kernels.select_isa(before)
     assert_same_bits(*results)

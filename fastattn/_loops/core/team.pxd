@@ -80,7 +80,7 @@ cdef inline void work_together(Team* team) noexcept nogil:
             work_as_member(team, thread)
         return
     # prange has a barrier on entry, which keeps the caller idle until the last worker has woken.
-    # Even with the workers spinning, that costs a 70 us linear map 3.2%.
+    # Even with the workers spinning, that costs a 70 us linear layer 3.2%.
     with parallel(num_threads=threads):
         work_as_member(team, threadid())
 

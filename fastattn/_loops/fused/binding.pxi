@@ -83,7 +83,7 @@ cdef class AttentionProblem:
 
     def permit_rounding(self, integer_type):
         cdef const Tiles* tiles = tiles_for(integer_type)
-        if <void*>tiles.attention.panel.attend:  # a target may round for linear maps alone
+        if <void*>tiles.attention.panel.attend:  # a target may round only linear layers
             self.problem.integer_tiles = &tiles.attention.panel
 
     def set_scoring(
