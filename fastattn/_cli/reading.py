@@ -17,9 +17,10 @@ UNREAD_SUFFIXES = """parquet arrow feather avro orc xls xlsx xlsm xlsb ods xml y
 _JSON_SUFFIXES = "json jsonl ndjson jl jsonlines ldjson"
 _BATCH_TEXTS, _BATCH_CHARACTERS = 1024, 1 << 20
 _MAX_CHARACTERS = 1 << 26  # of a line, a cell or a JSON array, since each is held whole
+_TITLE_ROWS = 3  # any more are taken for records, which must never be skipped
 _JSON_START = re.compile(r'\[\s*(\]|\{\s*(".*)?)?|\{\s*(".*[,\[{}])?')  # not "[1] Smith" or "{sic}"
 _NAME = r'"?[^\W\d\u0e00-\uffff][\w.:-]*( [\w.-]+){0,2}"?'  # in a script that spaces its prose
-_NAMES = rf'(?!\t.* )({_NAME}|"")?([,;|\t]{_NAME})+'  # an index has no name; a paragraph, an indent
+_NAMES = rf'(?!\t.* )({_NAME}|"")?([,;|\t]{_NAME})+[,;|]*'  # an index has no name
 _TABLE_START = re.compile(rf'.*\S *\t\s*\S.*|{_NAMES}|"?sep=."?')
 _QUOTE_ADVICE = "if quotes are part of the texts, pass --no-quoting"
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple)  # pairs, unlike a dict, keep a repeated key
@@ -167,7 +168,8 @@ def _separator(head: list[str], field: str, kind: str) -> str:
         return ","
     rows = re.findall("[^\r\n]+", re.sub(r'(?<![^\s,;|"])"[^"]*"?', "", "".join(head)))
     runs = [(len([*g]), n, x) for x in ",;\t|" for n, g in groupby(r.count(x) for r in rows) if n]
-    return max(runs, key=lambda run: run[:2], default=(0, 0, ","))[2]
+    named = [x for x in ",;\t|" if _places(first.split(x), field)]  # settles "text;Price, EUR"
+    return max(runs, key=lambda run: (run[0], run[2] in named, run[1]), default=(0, 0, ","))[2]
 
 
 def _header(rows: list[list[str]], field: str) -> tuple[int, list[str]]:
@@ -176,11 +178,12 @@ def _header(rows: list[list[str]], field: str) -> tuple[int, list[str]]:
     wide = [n for n in filled if _filled(rows[n][1:])][:1] or filled[:1]
     below_gap = [n for n in filled if n > wide[0] and not _filled(rows[n - 1])][:1]
     wider = [n for n in below_gap if len(rows[n]) > len(rows[wide[0]])]
-    for n in wide + wider + [n for n in filled[:1] if len(rows[n]) == 1]:
+    for n in [n for n in filled[:1] if len(rows[n]) == 1] + wide + wider:
         is_sentence = n > filled[0] and rows[n][1].startswith(" ")  # "by mail, text, or phone"
-        if _places(rows[n], field) and not is_sentence:
+        if _places(rows[n], field) and not is_sentence and filled.index(n) <= _TITLE_ROWS:
             return n, rows[n]
-    found = _listed(rows[wide[0]] if wide else [])
+    shown = [n for n in wide if filled.index(n) <= _TITLE_ROWS] or filled
+    found = _listed(rows[shown[0]] if shown else [])
     raise ValueError(f"no field {field!r} ({found}); name one with --field, or delete a title row")
 
 
