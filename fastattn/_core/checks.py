@@ -121,6 +121,11 @@ def without_repeats(array: Array) -> Array:
     return array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
 
 
+def as_matrix(array: Array) -> Array:
+    """With the axes after the first joined, which `reshape(len(array), -1)` refuses for no rows."""
+    return array.reshape(len(array), math.prod(array.shape[1:]))
+
+
 def expect_shape(name: str, array: Array, shape: tuple[int, ...], reason: str) -> None:
     """Refuse any other shape. `reason` says where the expected one comes from."""
     if array.shape != shape:

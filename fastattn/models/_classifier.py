@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fastattn._core.checks import Array, flag
-from fastattn._core.options import Options, checked, documents
+from fastattn._core.options import Options, Unpack, checked, documents
 from fastattn.models._architectures.base import Architecture
 from fastattn.models._arguments import TEXTS_ALIASES, Running, delivered
 from fastattn.models._loader import Loader
@@ -17,9 +17,6 @@ from fastattn.models._pooling import ACTIVATIONS, softmax
 from fastattn.models._settings import classifier_settings
 from fastattn.models._text import Batch, checked_pair, checked_text, gathered, is_sequence, numbered
 from fastattn.models._values import Json
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class Scorer(Model):

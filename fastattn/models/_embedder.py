@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastattn._core.checks import Array, flag
-from fastattn._core.options import Option, Options, checked, documents
+from fastattn._core.options import Option, Options, Unpack, checked, documents
 from fastattn.models import _similarity
 from fastattn.models._architectures.base import Architecture
 from fastattn.models._arguments import TEXTS_ALIASES, Running, aliases, delivered, only, positive
@@ -20,9 +20,6 @@ from fastattn.models._settings import embedder_settings
 from fastattn.models._text import Batch, checked_text, gathered, numbered
 from fastattn.models._truncation import encoded
 from fastattn.models._values import NAMED_TEXTS, TEXT, Json, Values, supported
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 _ROLES = ("query", "document")  # prompts that are empty unless the checkpoint gives them
 _POOLED = "sentence_embedding"

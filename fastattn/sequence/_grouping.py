@@ -6,7 +6,7 @@ import numpy as np
 
 from fastattn import _kernels
 from fastattn._core import checks
-from fastattn._core.checks import INT64, Array
+from fastattn._core.checks import INT64, Array, as_matrix
 
 
 def is_indexed(lengths: object, offsets: object, index: object) -> bool:
@@ -55,13 +55,10 @@ class Grouping:
     def sort(self, x: Array) -> Array:
         """A contiguous copy of x, in sorted order."""
         out = _kernels.temporary(x.shape, x.dtype)
-        _kernels.move_rows(self._places, checks.readable(_matrix(x), x.dtype), _matrix(out), True)
+        rows = checks.readable(as_matrix(x), x.dtype)
+        _kernels.move_rows(self._places, rows, as_matrix(out), True)
         return out
 
     def unsort(self, x: Array, out: Array) -> None:
         """The inverse, between contiguous arrays."""
-        _kernels.move_rows(self._places, _matrix(out), _matrix(x), False)
-
-
-def _matrix(x: Array) -> Array:
-    return x.reshape(len(x), math.prod(x.shape[1:]))
+        _kernels.move_rows(self._places, as_matrix(out), as_matrix(x), False)

@@ -7,7 +7,6 @@ is used.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -98,7 +97,7 @@ def _row_for_row(
 def _apply(kernel: Callable[..., None], split: _kernels.Split, *arrays: Array) -> None:
     shape = arrays[0].shape
     if len(shape) <= 2 or all(x[:1].flags.c_contiguous for x in arrays):
-        kernel(split, *[x.reshape(len(x), math.prod(shape[1:])) for x in arrays])
+        kernel(split, *map(checks.as_matrix, arrays))
     else:
         for index in np.ndindex(shape[1:-1]):
             kernel(split, *[x[(slice(None), *index)] for x in arrays])

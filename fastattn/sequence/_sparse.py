@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Literal, TypedDict, overload
+from typing import Annotated, Literal, TypedDict, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,12 +10,9 @@ from numpy.typing import ArrayLike
 from fastattn import _kernels
 from fastattn._core import checks
 from fastattn._core.checks import Array
-from fastattn._core.options import Option, Options, checked, documents
+from fastattn._core.options import Option, Options, Unpack, checked, documents
 from fastattn._core.output import Output, gradient_outputs, narrowed, narrowed_but_finite
 from fastattn.sequence._lists import Lists, stored
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class SparseOptions(TypedDict, total=False):
