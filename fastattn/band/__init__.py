@@ -2,11 +2,8 @@
 
 import sys
 
-from fastattn.band._layer import (
-    RestrictedAttention,
-    RestrictedAttentionStream,
-    RestrictedAttentionStreams,
-)
+from fastattn.band._layer import RestrictedAttention
+from fastattn.band._streams import RestrictedAttentionStream, RestrictedAttentionStreams
 
 __all__ = ["RestrictedAttention"]
 
