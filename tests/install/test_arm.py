@@ -28,7 +28,11 @@ QUICK = {
         "int8_rounds_to_the_nearest_of_256_levels",
     ],
     "core/test_guard_pages.py": ["linear_parameters", "attention_weights_and_bias_rows"],
-    "layers/test_linear.py": ["activation_follows_its_formula", "every_count_of_rows", "layer_norm"],
+    "layers/test_linear.py": [
+        "activation_follows_its_formula",
+        "every_count_of_rows",
+        "layer_norm",
+    ],
     "sequence/test_key_lists.py": ["sums_match_reference", "gradients_by_differences"],
     "layers/test_rotary.py": ["rope_matches_reference"],
     "sequence/test_padding.py": ["matches_paddle_lite"],
