@@ -23,7 +23,7 @@ PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=worksteal
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED = PYTHONPATH=build/sanitize/lib LD_PRELOAD="$(shell g++ -print-file-name=libasan.so) $(shell g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
-SANITIZED_TESTS := $(addprefix tests/,attention band cache core nn sequence)
+SANITIZED_TESTS := $(addprefix tests/,band cache core fused layers sequence)
 
 # The Debian packages and the newest Python that test-release needs.
 RELEASE_TOOLS := git clang libomp-dev qemu-user g++-aarch64-linux-gnu
