@@ -99,8 +99,8 @@ def registered_targets(compiler: Sequence[str]) -> dict[str, list[str]]:
     """The flags of each target that the registry lists for the compiler's architecture."""
     command = [*compiler, "-E", "-P", "-x", "c++", str(CSRC / "targets.def")]
     registry = subprocess.check_output(command, text=True)
-    entries = re.findall(r'FASTATTN_TARGET\((\w+),\s*"(.*?)"', registry)
-    return {name: flags.split() for name, flags in entries}
+    entries = re.findall(r'FASTATTN_TARGET\((\w+),\s*(".*?"),', registry)
+    return {name: flags.replace('"', "").split() for name, flags in entries}
 
 
 def make(

@@ -18,6 +18,7 @@
 #include "fused/decode.h"
 #include "fused/single_block.h"
 #include "fused/weights.h"
+#include "layers/hadamard.h"
 #include "layers/layer_norm.h"
 #include "layers/linear.h"
 #include "layers/rope.h"
@@ -74,7 +75,7 @@ constexpr Tiles float_tiles(LinearTiles linear = {}, decltype(layer_norm)* norm 
       list_products<T>,
       mask_rows<T>,
       linear,
-      {norm, find_angles<T>, rotate<T>},
+      {norm, find_angles<T>, rotate<T>, rotate_row_back<>},
   };
 }
 #endif
@@ -88,12 +89,12 @@ constexpr Target make_target() {
 #if defined(FASTATTN_HAS_INT16)
   target.tiles[kInt16].itemsize = sizeof(float);
   target.tiles[kInt16].linear = {kStripWidth, linear_strip<Int16Words>, quantize_int16,
-                                 sizeof(Int16Words::Factor)};
+                                 sizeof(int16_t[kInt8Group])};
   target.tiles[kInt16].attention.panel = integer_panel<Int16Levels>();
 #endif
 #if defined(FASTATTN_HAS_INT8)
   target.tiles[kInt8].itemsize = sizeof(float);
-  target.tiles[kInt8].linear = {kStripWidth, linear_strip<Int8Words>, quantize_int8, sizeof(Quad)};
+  target.tiles[kInt8].linear = {kStripWidth, linear_strip<Int8Words>, quantize_int8, Int8Words::kGroupBytes, round_weights, kByteOffset * 0x01010101u};
   target.tiles[kInt8].attention = target.tiles[kInt16].attention;
 #endif
 #if defined(FASTATTN_HAS_UINT8)

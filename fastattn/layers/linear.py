@@ -1,4 +1,4 @@
-"""Linear maps, on weights that are packed once."""
+"""Linear layers, on weights that are packed once."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from fastattn._core.quantize import INT8, INT16, Quantize, arithmetic_for
 WIDEST_STRIP = 64  # of packed columns, on any target
 
 _DEEPEST_INT8 = 2**31 // 127**2  # whose dot products still fit int32
-_OUTLIER = 80  # times its row's mean magnitude, as kOutlier in csrc/layers/int8.h
+_INT8_GROUP = 32  # kInt8Group, in csrc/layers/tiles.h
 _INT16_SPAN = 512  # kInt16Span, in csrc/core/rows.h
 _LARGEST_NORM = 32767  # of a span, after rounding
 _SMALLEST_INT16 = 128  # side of a weight whose product repays rounding x, as measured with AVX2
@@ -22,6 +22,7 @@ class Linear:
     """activation(x weight^T + bias) + residual, where `activation` is one of the kernels'.
 
     If `gated`, the activation of the first half of the channels is multiplied by the second half.
+    `weight` holds floats, or is `rounded`.
     """
 
     def __init__(
@@ -33,24 +34,13 @@ class Linear:
         gated: bool = False,
         quantize: Quantize = None,
     ) -> None:
-        self.shape = channels, depth = weight.shape
+        self.shape = channels, depth = shape_of(weight)
         self._width = channels // (1 + gated)
         self._activation = _kernels.ACTIVATIONS[activation]
         self._bias = None if bias is None else bias.astype(FLOAT32)
-        self._scales: Array | None = None
-        weight = checks.readable(weight, FLOAT32)
-        if quantize and not np.isfinite(weight).all():
-            raise ValueError("weight must be finite to be quantised, got NaN or infinity")
         self._type = _arithmetic(quantize, channels, depth)
-        if self._type is INT8:
-            levels, self._scales = _as_int8(weight)
-            sums = levels.sum(axis=1, dtype=np.int32)
-            self._matrix = _kernels.PackedMatrix(levels, gated, self._scales, sums)
-        elif self._type is INT16:
-            levels, self._scales = _as_int16(weight)
-            self._matrix = _kernels.PackedMatrix(levels, gated, self._scales)
-        else:
-            self._matrix = _kernels.PackedMatrix(weight, gated)
+        matrix, self._scales = _in_arithmetic(weight, self._type, bool(quantize))
+        self._matrix = _kernels.PackedMatrix(matrix, gated, self._scales)
 
     def __call__(
         self, x: Array, residual: Array | None = None, out: Array | None = None, first: int = 0
@@ -75,19 +65,16 @@ class Linear:
     def arithmetic(self) -> str:
         return self._type.name
 
-    def parameters(self) -> list[Array]:
-        """Copies of the weight and, if there is one, the bias. They make the same map again."""
-        return [self._weight()] if self._bias is None else [self._weight(), self._bias.copy()]
+    def parameters(self, as_stored: bool = False) -> list[Array]:
+        """Copies of the weight and, if there is one, the bias. They make the same layer again.
 
-    def _weight(self) -> Array:
-        if self._scales is None:
-            weight = np.empty(self.shape, FLOAT32)
-            self._matrix.unpack(weight)
-            return weight
-        levels = _levels_for(self.shape, self._type)
-        self._matrix.unpack(levels)
-        restored: Array = levels[:, : self.shape[1]] * self._scales[:, None]
-        return restored
+        If `as_stored`, a weight of integers is `rounded`, and is not turned back into floats.
+        """
+        self._matrix.unpack(weight := _padded(self.shape, self._type))
+        if self._scales is not None:
+            weight = rounded(weight[:, : self.shape[1]], self._scales)
+        weight = weight if as_stored else as_floats(weight)
+        return [weight] if self._bias is None else [weight, self._bias.copy()]
 
 
 @dataclass
@@ -101,47 +88,69 @@ class Mlp:
         return self.down(self.up(x), residual, out)
 
 
+def rounded(levels: Array, scales: Array) -> Array:
+    """A weight as it is stored on any CPU: a record for each row, which is `levels * scale`.
+
+    int8 levels are those of the rotated row (csrc/layers/hadamard.h). Records are cut and joined
+    as the rows of a float weight are.
+    """
+    records = np.empty(len(scales), [("scale", FLOAT32), ("levels", levels.dtype, levels.shape[1:])])
+    records["scale"], records["levels"] = scales, levels
+    return records
+
+
+def shape_of(weight: Array) -> tuple[int, ...]:
+    return weight["levels"].shape if weight.dtype.names else weight.shape
+
+
+def as_floats(weight: Array) -> Array:
+    if not weight.dtype.names:
+        return checks.readable(weight, FLOAT32)
+    floats: Array = weight["levels"] * weight["scale"][:, None]
+    if weight["levels"].dtype == INT8:
+        _kernels.rotate_back(floats)
+    return floats
+
+
 def _arithmetic(quantize: Quantize, channels: int, depth: int) -> DType:
     dtype = arithmetic_for("int16" if quantize and depth > _DEEPEST_INT8 else quantize)
     return FLOAT32 if dtype is INT16 and min(channels, depth) < _SMALLEST_INT16 else dtype
 
 
-def _levels_for(shape: tuple[int, ...], dtype: DType) -> Array:
-    word = 4 // dtype.itemsize
-    return np.zeros((shape[0], -(-shape[1] // word) * word), dtype)  # rows of whole words
+def _padded(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Zeros, in rows of the length that `PackedMatrix` takes."""
+    unit = _INT8_GROUP if dtype is INT8 else 4 // dtype.itemsize
+    return np.zeros((shape[0], -(-shape[1] // unit) * unit), dtype)
 
 
-def _as_int8(weight: Array) -> tuple[Array, Array]:
-    """int8 levels, and a scale for each row.
-
-    Scales keep 16 significant bits. Then level * scale is exact, and quantising that again, as
-    unpickling does, finds the same levels and scales.
-    """
-    scales = np.maximum(weight.max(axis=1), -weight.min(axis=1)) / np.float32(127)
-    scales = (np.maximum(scales, np.float32(2**-126)).view(np.uint32) & 0xFFFFFF00).view(FLOAT32)
-    levels = _levels_for(weight.shape, INT8)
-    steps = weight / scales[:, None]
-    # One huge weight rounds the rest of its row to zero, and their sum is lost. There the running
-    # sums are rounded instead, so that each weight takes on the error of those before it.
-    coarse = np.abs(steps).mean(axis=1) < 127 / _OUTLIER
-    sums = np.rint(steps[coarse].cumsum(axis=1, dtype=np.float64))
-    steps[coarse] = np.diff(sums, axis=1, prepend=0).clip(-127, 127)
-    np.rint(steps, out=levels[:, : weight.shape[1]], casting="unsafe")
-    return levels, scales
+def _in_arithmetic(weight: Array, dtype: DType, must_be_finite: bool) -> tuple[Array, Array | None]:
+    """The padded levels and their scales, or the floats and None."""
+    if weight.dtype.names and weight["levels"].dtype == dtype:
+        levels = _padded(shape := shape_of(weight), dtype)
+        levels[:, : shape[1]] = weight["levels"]
+        return levels, weight["scale"].copy()
+    weight = as_floats(weight)
+    if must_be_finite and not np.isfinite(weight).all():
+        raise ValueError("weight must be finite to be quantised, got NaN or infinity")
+    if dtype is INT8:
+        levels, scales = _padded(weight.shape, INT8), np.empty(len(weight), FLOAT32)
+        _kernels.round_weights(weight, levels, scales)
+        return levels, scales
+    return _as_int16(weight) if dtype is INT16 else (weight, None)
 
 
 def _as_int16(weight: Array) -> tuple[Array, Array]:
     """int16 levels, and the scale for each row that keeps the norm of every span under 2**15.
 
-    Scales are powers of two. Then level * scale is exact, and quantising that again, as unpickling
-    does, finds the same levels or a power of two times them, which give the same bits.
+    Scales are powers of two. Then level * scale is exact, and rounding that again, as loading a
+    state dict does, finds the same levels or a power of two times them, which give the same bits.
     """
     norms = _largest_norms(weight)
     scales = np.ldexp(np.float32(1), np.frexp(np.maximum(norms, 2.0**-111) / _LARGEST_NORM)[1])
     # Rounding adds at most sqrt(span) / 2 to a norm, so it can take only these rows over the limit.
     near = np.flatnonzero(norms / scales >= _LARGEST_NORM - _INT16_SPAN**0.5)
     scales[near[_largest_norms(np.rint(weight[near] / scales[near, None])) >= _LARGEST_NORM]] *= 2
-    levels = _levels_for(weight.shape, INT16)
+    levels = _padded(weight.shape, INT16)
     np.rint(weight / scales[:, None], out=levels[:, : weight.shape[1]], casting="unsafe")
     return levels, scales
 

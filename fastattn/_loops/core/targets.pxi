@@ -18,26 +18,29 @@ cdef str name_of(const Candidate* candidate):
 
 def available_isas():
     """The targets that this CPU can run, from slowest to fastest."""
-    return list(runnable_targets())
+    return list(dict.fromkeys(name.partition("_")[0] for name in available_builds()))
 
 
-cdef dict runnable_targets():
-    """Each one's place in the registry, by name."""
+def available_builds():
+    """The place in the registry of each build that this CPU can run, by its full name."""
     cdef const Candidate* registry = candidates()
     cdef int i = 0
     places = {}
     while registry[i].name:
         if registry[i].runs_floats:
-            places[name_of(registry + i)] = i
+            places[registry[i].name.decode()] = i
         i += 1
     return places
 
 
 def select_isa(str name):
+    """Use a target's best build or, as the tests do, a build that is named in full."""
     global chosen
-    if name not in available_isas():
+    builds = available_builds()
+    places = [builds[x] for x in builds if name in (x, x.partition("_")[0])]
+    if not places:
         raise ValueError(f"instruction set {name!r} is not one of {available_isas()}")
-    chosen = candidates() + <int>runnable_targets()[name]
+    chosen = candidates() + <int>max(places)
 
 
 def current_isa():

@@ -1,17 +1,17 @@
 # Linear layers. A cell is a block of rows by a strip, and a task is a run of cells.
 
 cimport cython
-from libc.stdint cimport int32_t, int64_t
-from libc.string cimport memmove
+from libc.stdint cimport int64_t, uint32_t
 
-from fastattn._loops.core.arrays cimport Array, arithmetic_of, rows_from, view
+from fastattn._loops.core.arrays cimport Array, rows_from, view
 from fastattn._loops.core.integers cimport aligned, ceil_div
-from fastattn._loops.core.rows cimport Arithmetic, Rows, kFloat32, kInt8, rows_at
+from fastattn._loops.core.rows cimport Rows, kAlignment, rows_at
 from fastattn._loops.core.tasks cimport level_slices, tasks_wanted
 from fastattn._loops.layers.packing cimport PackJob, pack_task
 from fastattn._loops.layers.tiles cimport (
-    ROWS_PER_TASK, Activation, LinearOperands, LinearTiles, kElu, kFastGelu, kGeluErf, kGeluTanh,
-    kHardSigmoid, kHardSwish, kIdentity, kLeakyRelu, kRelu, kRelu6, kSigmoid, kSilu, kTanh,
+    ROWS_PER_TASK, Activation, LinearOperands, LinearTiles, RowScale, kElu, kFastGelu, kGeluErf,
+    kGeluTanh, kHardSigmoid, kHardSwish, kIdentity, kInt8Group, kLeakyRelu, kRelu, kRelu6, kSigmoid,
+    kSilu, kTanh,
 )
 
 
@@ -65,34 +65,22 @@ cdef void quantize_task(const void* given, int64_t task, char* scratch) noexcept
     cdef const LinearJob* job = <const LinearJob*>given
     cdef int64_t begin = task * ROWS_PER_TASK, end = min(begin + ROWS_PER_TASK, job.rows)
     cdef const Array* x = &job.unquantized
-    job.tiles.quantize(job.operands, x.dim, rows_from(x, 0), begin, end)
+    job.tiles.quantize(
+        end - begin, x.dim, rows_from(x, begin), rows_at(job.operands.x, begin),
+        <RowScale*>job.operands.row_scales + begin, scratch,
+    )
 
 
-cdef void gather_fine_rows(LinearOperands* operands, int64_t rows) noexcept nogil:
-    """Move the fine rows (csrc/layers/int8.h) together, so that one tile can take several."""
-    cdef int64_t i, count = 0
-    cdef Rows fine = operands.fine
-    operands.fine_before[0] = 0
-    for i in range(rows):
-        if operands.fine_before[i + 1]:
-            memmove(rows_at(fine, count).data, rows_at(fine, i).data, fine.stride)
-            count += 1
-        operands.fine_before[i + 1] = count
-
-
-cdef object quantize(LinearJob* job, Array x, bint has_fine_rows):
+cdef object quantize(LinearJob* job, Array x):
     """Point the job at x as integers, and return the memory that holds them."""
-    cdef LinearOperands* operands = &job.operands
-    cdef int64_t rows = job.rows, pitch = aligned(job.tiles.factor_bytes * (operands.depth + 1))
-    cdef int64_t word_bytes = (1 + has_fine_rows) * rows * pitch
-    memory = temporary_bytes(word_bytes + rows * 2 * sizeof(float) + (rows + 1) * sizeof(int64_t))
-    job.unquantized, operands.x = x, Rows(view(memory).data, pitch)
-    operands.fine = rows_at(operands.x, rows)
-    operands.ranges = <float*>(operands.x.data + word_bytes)
-    operands.fine_before = <int64_t*>(operands.ranges + 2 * rows)
-    run(quantize_task, job, ceil_div(rows, ROWS_PER_TASK), 2.0 * rows * x.dim, 0)
-    if has_fine_rows:
-        gather_fine_rows(operands, rows)
+    cdef int64_t rows = job.rows, groups = ceil_div(x.dim, kInt8Group)
+    cdef int64_t pitch = aligned(groups * job.tiles.group_bytes)
+    pitch += 0 if pitch % 1024 else kAlignment  # so that rows fall in different sets of the cache
+    memory = temporary_bytes(rows * (pitch + sizeof(RowScale)))
+    job.unquantized, job.operands.x = x, Rows(view(memory).data, pitch)
+    job.operands.row_scales = <RowScale*>rows_at(job.operands.x, rows).data
+    cdef int64_t scratch = groups * kInt8Group * sizeof(float)
+    run(quantize_task, job, ceil_div(rows, ROWS_PER_TASK), 2.0 * rows * x.dim, scratch)
     return memory
 
 
@@ -100,21 +88,19 @@ cdef object quantize(LinearJob* job, Array x, bint has_fine_rows):
 cdef class PackedMatrix:
     """A (channels, depth) matrix in the layout of the target that was current when it was made.
 
-    It is float32, or integers in rows of whole 32-bit words. Integers come with each channel's
-    float32 scale and, for int8, its int32 sum. A gated matrix has two channels per output: all
-    those that are activated, and then all those that multiply them.
+    It is float32, or levels with a float32 scale for each channel: int16 in rows of whole words, or
+    int8 in rows of whole groups. A gated matrix has two channels per output: all those that are
+    activated, and then all those that multiply them.
     """
 
     cdef LinearJob job
-    cdef Arithmetic arithmetic
-    cdef object packed, scales, sums
+    cdef object packed, scales
 
-    def __cinit__(self, matrix, bint gated, scales=None, sums=None):
+    def __cinit__(self, matrix, bint gated, scales=None):
         cdef LinearOperands* operands = &self.job.operands
-        self.arithmetic, self.scales, self.sums = arithmetic_of(matrix.dtype), scales, sums
+        self.scales = scales
         self.job.tiles = &tiles_for(matrix.dtype).linear
         operands.channel_scales = <const float*>view(scales).data
-        operands.channel_sums = <const int32_t*>view(sums).data
         operands.gated, operands.columns = gated, len(matrix) // (1 + gated)
         operands.depth = matrix.shape[1] * matrix.itemsize // 4  # in words
         self.job.strips = ceil_div(len(matrix), self.job.tiles.strip_width)
@@ -128,9 +114,10 @@ cdef class PackedMatrix:
 
     cdef int transfer(self, matrix, bint unpacking) except -1:
         cdef PackJob job
-        job.matrix, job.packed = view(matrix), <int32_t*>self.job.operands.weights
+        job.matrix, job.packed = view(matrix), <uint32_t*>self.job.operands.weights
         job.depth, job.width = self.job.operands.depth, self.job.tiles.strip_width
         job.halves, job.unpacking = 1 + self.job.operands.gated, unpacking
+        job.flipped_bits = self.job.tiles.flipped_bits
         return run(pack_task, &job, self.job.strips, len(self.packed), 0)
 
     def apply(self, x, bias, Activation activation, residual, out, int64_t first):
@@ -166,10 +153,9 @@ cdef class PackedMatrix:
         job.operands.bias += first if job.operands.bias else 0
         job.operands.columns = out_view.dim
         job.strips = ceil_div(out_view.dim * (1 + job.operands.gated), width)
-        if self.arithmetic != kFloat32:
+        if job.operands.channel_scales:
             job.operands.channel_scales += first
-            job.operands.channel_sums += first if self.arithmetic == kInt8 else 0
-            _words = quantize(&job, x_view, self.arithmetic == kInt8)  # held to the end
+            _words = quantize(&job, x_view)  # held to the end
 
         job.row_blocks = level_slices(
             job.strips, ceil_div(job.rows, LINEAR_ROWS), ceil_div(job.rows, FEWEST_ROWS),
@@ -177,4 +163,4 @@ cdef class PackedMatrix:
         )
         cdef double work = (job.rows + 12.0) * job.strips * width * job.operands.depth / 16
         job.tasks = min(tasks_wanted(work), job.row_blocks * job.strips)
-        run(linear_task, &job, job.tasks, work, 2 * LINEAR_ROWS * width * 4)
+        run(linear_task, &job, job.tasks, work, LINEAR_ROWS * width * 4)

@@ -1,6 +1,6 @@
 # Declarations of csrc/layers/tiles.h, where each is described.
 
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int64_t, uint32_t
 
 from fastattn._loops.core.rows cimport Rows
 
@@ -21,6 +21,11 @@ cdef extern from "layers/tiles.h" namespace "fastattn" nogil:
         kHardSigmoid
         kHardSwish
 
+    const int64_t kInt8Group
+
+    ctypedef struct RowScale:
+        pass
+
     ctypedef struct LinearOperands:
         Rows x
         Rows residual
@@ -32,15 +37,14 @@ cdef extern from "layers/tiles.h" namespace "fastattn" nogil:
         Activation activation
         bint gated
         const float* channel_scales
-        const int32_t* channel_sums
-        float* ranges
-        Rows fine
-        int64_t* fine_before
+        const RowScale* row_scales
 
     cppclass LinearTiles:
-        int64_t strip_width, factor_bytes
+        int64_t strip_width, group_bytes
+        uint32_t flipped_bits
         void strip(LinearOperands, int64_t, int64_t, int64_t, char*) const
-        void quantize(LinearOperands, int64_t, Rows, int64_t, int64_t) const
+        void quantize(int64_t, int64_t, Rows, Rows, RowScale*, char*) const
+        float round_weights(int64_t, const float*, char*, char*) const
 
     ctypedef struct Rotation:
         int64_t dim
@@ -53,6 +57,7 @@ cdef extern from "layers/tiles.h" namespace "fastattn" nogil:
         ) const
         void find_angles(int64_t, double, const double*, char*) const
         void rotate(int64_t, Rotation, const char*, Rows, Rows) const
+        void rotate_back(int64_t, float*) const
 
 
 cdef enum:

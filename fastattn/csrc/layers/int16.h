@@ -1,4 +1,4 @@
-// Linear maps in int16. simd/int16.h has the scaling.
+// Linear layers in int16. simd/int16.h has the scaling.
 #pragma once
 
 #include "layers/linear.h"
@@ -10,25 +10,19 @@ namespace {
 // Each pass is one span, whose sum fits int32, and the passes are added as floats.
 struct Int16Words {
   using Word = int32_t;
-  using Factor = int32_t;
   using Sum = float;
   static constexpr int kRows = kFloatLinearRows;
 
-  FASTATTN_INLINE explicit Int16Words(const Strip&) {}
-
   static FASTATTN_INLINE int64_t pass(int64_t) { return kInt16Span / 2; }
-  static FASTATTN_INLINE I32 add(Factor x, I32 w, I32 sum) { return dot_pairs(splat(x), w, sum); }
+  static FASTATTN_INLINE I32 add(Word x, I32 w, I32 sum) { return dot_pairs(splat(x), w, sum); }
 
-  template <class Lanes>
-  FASTATTN_INLINE F32 value(const LinearOperands& op, F32 sum, int64_t row, int64_t channel,
-                            int64_t, Lanes lanes) const {
-    return sum * kUnit * lanes.load(op.channel_scales + channel) * op.ranges[2 * row];
+  static FASTATTN_INLINE F32 value(F32 sum, const RowScale& row, F32 channel_scales) {
+    return sum * kUnit * channel_scales * row.scale;
   }
 };
 
-void quantize_int16(const LinearOperands& op, int64_t dim, Rows x, int64_t begin, int64_t end) {
-  round_rows(end - begin, dim, {row<char>(x, begin), x.stride},
-             {row<char>(op.x, begin), op.x.stride}, op.ranges + 2 * begin);
+void quantize_int16(int64_t count, int64_t dim, Rows x, Rows to, RowScale* scales, char*) {
+  round_rows(count, dim, x, to, [&](int64_t i, float scale) FASTATTN_LAMBDA { scales[i].scale = scale; });
 }
 
 }  // namespace

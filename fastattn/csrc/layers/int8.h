@@ -1,155 +1,202 @@
-// Linear maps in int8. tiles.h gives the format.
+// Linear layers in int8. Both factors are rotated (hadamard.h), and then rounded with a scale for
+// each row. The weights are the unsigned factor where the product needs one: w + kByteOffset.
 //
-// One outlier makes a row's levels so coarse that its other elements vanish. Such a row gets a
-// second, fine row of words: what the first rounding left over, in kFineLevels steps to the level.
+// Without VNNI, x86 can only add two products of bytes into 16 bits, with saturation, and widening
+// each such pair would cost as much as the product. So sums stay in 16 bits for a whole *group* of
+// 32 inputs. The first two inputs of each word meet in one sum and the last two in another, so each
+// sum holds 16 products: call its inputs a *half* of the group. Two limits make that exact.
+//
+// - A pair of x's levels adds up to at most 128 in size, and each is at most 127. Then
+//   |(w0 + 128) x0 + (w1 + 128) x1| <= 255 * 128 < 2^15, and the pair does not saturate.
+// - A half has a norm of at most 157 in x's levels, and at most 208 in the weights'. By
+//   Cauchy-Schwarz its dot product is at most 157 * 208 < 2^15. The sum starts at -128 times the
+//   total of x's levels, which cancels the offset. It may wrap on the way, but it ends at that dot
+//   product modulo 2^16, and so exactly.
+//
+// A row's scale is chosen to meet its limits. Those on x apply only where sums are narrow. That on
+// the weights applies everywhere, so that they suit any CPU, and costs them almost nothing.
 #pragma once
 
+#include "layers/hadamard.h"
 #include "layers/linear.h"
 
 namespace fastattn {
 namespace {
 
-// An outlier is more than this many times its row's mean magnitude. 40 would slow MiniLM by 12%.
-constexpr float kOutlier = 80;
-constexpr float kFineLevels = 254;
-
-// Adding 1.5 * 2^23 rounds to an integer, and leaves that in the low bits.
-constexpr float kRounder = 0x1.8p23f + kByteOffset;
-
-// A Quad is four levels of x, in the form that dot_bytes takes. QuadWriter makes a row of them from
-// levels + kRounder, and `restore` turns that row's sums of products into those of the levels.
-#if defined(FASTATTN_SPLITS_SIGNS)
-// Where x < 0, x w = |x| ~w + |x|. Flipping w's bits is cheaper than negating it, which would take
-// a multiplier's turn. The total of those |x| follows the row's last Quad.
-struct Quad {
-  int32_t magnitudes, signs;
-
-  FASTATTN_INLINE I32 dot(I32 w, I32 sum) const {
-    return dot_bytes(splat(magnitudes), w ^ signs, sum);
-  }
-  static FASTATTN_INLINE I32 restore(I32 sum, I32, const Quad* end) {
-    return sum + end->magnitudes;
-  }
-};
-
-struct QuadWriter {
-  Quad* row;
-  I32 negatives{};
-
-  FASTATTN_INLINE void put(int64_t k, F32 rounded) {
-    const I32 levels = I32(Bits(rounded) - Bits(splat(kRounder)));
-    store_split(reinterpret_cast<char*>(row + k / 4), levels);
-    negatives -= levels < 0 ? levels : I32{};
-  }
-  FASTATTN_INLINE void end(int64_t depth) const {
-    int32_t total = 0;
-    for (int i = 0; i < kLanes<float>; ++i) total += negatives[i];
-    row[depth].magnitudes = total;
-  }
-};
+#if defined(FASTATTN_NARROW_SUMS)
+constexpr bool kNarrowSums = true;
 #else
-struct Quad {
-  int32_t bytes;
-
-  FASTATTN_INLINE I32 dot(I32 w, I32 sum) const { return dot_bytes(splat(bytes), w, sum); }
-  static FASTATTN_INLINE I32 restore(I32 sum, I32 channel_sums, const Quad*) {
-    return sum - channel_sums * kByteOffset;
-  }
-};
-
-struct QuadWriter {
-  Quad* row;
-
-  FASTATTN_INLINE void put(int64_t k, F32 rounded) const {
-    store_bytes(reinterpret_cast<char*>(row) + k, I32(rounded));
-  }
-  FASTATTN_INLINE void end(int64_t) const {}
-};
+constexpr bool kNarrowSums = false;
 #endif
+
+constexpr int kGroupWords = kInt8Group / 4, kGroupVectors = kInt8Group / kLanes<float>;
+// Rounding moves a pair's total by at most 1, and a half's norm by at most sqrt(16) / 2.
+constexpr float kLargestLevel = 127, kLargestInputNorm = 154.9f, kLargestWeightNorm = 205.9f;
+constexpr float kLeastPeak = 0x1p-118f;  // so that a row's scale and its inverse are both normal
+constexpr float kRounder = 0x1.8p23f;    // adding it leaves the nearest integer in the low bits
+
+// x's levels for one group. `starts` has an int16 for each half.
+struct NarrowGroup {
+  int32_t words[kGroupWords], starts;
+};
 
 struct Int8Words {
   using Word = int32_t;
-  using Factor = Quad;
-  using Sum = int32_t;
+  using Sum = uint32_t;  // which may wrap until the offset is taken out
   static constexpr int kRows = kInt8LinearRows;
+  static constexpr int64_t kGroupBytes = kNarrowSums ? sizeof(NarrowGroup) : kInt8Group;
 
-  int32_t* fine_sums;
-  int64_t first_fine;
-
-  FASTATTN_INLINE explicit Int8Words(const Strip& strip)
-      : fine_sums(reinterpret_cast<int32_t*>(strip.spare)),
-        first_fine(strip.op.fine_before[strip.begin]) {
-    const LinearOperands& op = strip.op;
-    const Word* const w =
-        reinterpret_cast<const Word*>(op.weights) + strip.number * op.depth * kStripWidth;
-    for (int64_t i = first_fine, end = op.fine_before[strip.end]; i < end; i += kRows) {
-      with_constant<kRows>(end - i, [&](auto height) FASTATTN_LAMBDA {
-        linear_tile<Int8Words, decltype(height)::value>(
-            row<Quad>(op.fine, i), pitch<Quad>(op.fine), w, op.depth, false,
-            fine_sums + (i - first_fine) * kStripWidth, uintptr_t(w), 0);
-      });
-    }
+  static FASTATTN_INLINE int64_t pass(int64_t depth) {
+    return ceil_div(FloatWords::pass(depth), kGroupWords) * kGroupWords;
   }
+#if !defined(FASTATTN_NARROW_SUMS)
+  static FASTATTN_INLINE I32 add(Word x, I32 w, I32 sum) { return dot_bytes(w, splat(x), sum); }
+#endif
 
-  static FASTATTN_INLINE int64_t pass(int64_t depth) { return FloatWords::pass(depth); }
-  static FASTATTN_INLINE I32 add(const Quad& x, I32 w, I32 sum) { return x.dot(w, sum); }
-
-  template <class Lanes>
-  FASTATTN_INLINE F32 value(const LinearOperands& op, I32 sum, int64_t row, int64_t channel,
-                            int64_t place, Lanes lanes) const {
-    const I32 weights = I32(lanes.load(reinterpret_cast<const float*>(op.channel_sums) + channel));
-    const auto as_dot = [&](I32 sums, Rows x, int64_t i) FASTATTN_LAMBDA {
-      const Quad* const end = fastattn::row<Quad>(x, i) + op.depth;
-      return __builtin_convertvector(Quad::restore(sums, weights, end), F32);
-    };
-    F32 dot = as_dot(sum, op.x, row);
-    if (const int64_t fine = op.fine_before[row]; fine < op.fine_before[row + 1]) {
-      const I32 sums = load(fine_sums + (fine - first_fine) * kStripWidth + place);
-      dot = fma(as_dot(sums, op.fine, fine), splat(1 / kFineLevels), dot);
-    }
-    const F32 shift = __builtin_convertvector(weights, F32) * op.ranges[2 * row + 1];
-    return fma(dot, splat(op.ranges[2 * row]), shift) * lanes.load(op.channel_scales + channel);
+  static FASTATTN_INLINE F32 value(Bits sum, const RowScale& row, F32 channel_scales) {
+    return __builtin_convertvector(I32(sum - row.excess), F32) * row.scale * channel_scales;
   }
 };
 
-// Returns whether the row has an outlier, and so `fine` words.
-inline bool quantize_row(int64_t dim, const float* x, QuadWriter words, QuadWriter fine,
-                         float* range) {
-  F32 high = splat(x[0]), negated_low = -high, magnitudes{};
-  Poison<float> poison;
-  for_each_vector<float>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-    const F32 v = lanes.keep(lanes.load(x + k), x[0]);
-    high = max(v, high);
-    negated_low = max(-v, negated_low);
-    magnitudes += abs(lanes.load(x + k));
-    poison.watch(v);
-  });
-  const float top = reduce<Max>(high)[0] / 2, bottom = -reduce<Max>(negated_low)[0] / 2;
-  const float middle = top + bottom, step = (top - bottom) / 127;
-  const float inverse = step > 0 ? 1 / step : 0;
-  const bool has_outlier =
-      reduce<Max>(max(high, negated_low))[0] / kOutlier > reduce<Sum>(magnitudes)[0] / dim;
-  range[0] = step + poison.value();
-  range[1] = middle;
-  for_each_vector<float>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-    const F32 scaled = lanes.keep((lanes.load(x + k) - middle) * inverse, 0);
-    const F32 level = at_most(127, max(scaled, splat(-127.0f)));
-    const F32 rounded = level + kRounder;
-    prefetch(x + k, dim * sizeof(float), 1);  // the next row
-    words.put(k, rounded);
-    if (has_outlier)
-      fine.put(k, fma(level - (rounded - kRounder), splat(kFineLevels), splat(kRounder)));
-  });
-  words.end(ceil_div(dim, 4));
-  if (has_outlier) fine.end(ceil_div(dim, 4));
-  return has_outlier;
+#if defined(FASTATTN_NARROW_SUMS)
+template <int kRows>
+__attribute__((noinline)) void linear_tile(Int8Words, Rows x, int64_t first, const int32_t* w,
+                                           int64_t depth, uint32_t* sums, Ahead ahead) {
+  if (first == 0) __builtin_memset(sums, 0, sizeof(uint32_t[kRows][kStripWidth]));
+  for (int64_t g = first / kGroupWords; g < (first + depth) / kGroupWords; ++g) {
+    I32 narrow[kRows][kStripVectors];
+    FASTATTN_UNROLL
+    for (int i = 0; i < kRows; ++i)
+      for (I32& sum : narrow[i]) sum = splat(row<NarrowGroup>(x, i)[g].starts);
+    FASTATTN_UNROLL
+    for (int k = 0; k < kGroupWords; ++k, w += kStripWidth) {
+      I32 weights[kStripVectors];
+      FASTATTN_UNROLL
+      for (int v = 0; v < kStripVectors; ++v) weights[v] = in_register(load(w + v * kLanes<float>));
+      ahead.step<kRows>();
+      FASTATTN_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const I32 levels = splat(row<NarrowGroup>(x, i)[g].words[k]);
+        FASTATTN_UNROLL
+        for (int v = 0; v < kStripVectors; ++v)
+          narrow[i][v] = dot_byte_pairs(weights[v], levels, narrow[i][v]);
+      }
+    }
+    FASTATTN_UNROLL
+    for (int i = 0; i < kRows * kStripVectors; ++i) {
+      uint32_t* const sum = sums + i * kLanes<float>;
+      store(sum, load(sum) + Bits(add_halves(narrow[i / kStripVectors][i % kStripVectors])));
+    }
+  }
+}
+#endif
+
+// Every lane gets the total of the lanes that are in the same half.
+template <int kStep = 1, class V>
+FASTATTN_INLINE V totals_by_half(V v) {
+  if constexpr (kStep >= kLanesOf<V>) {
+    return v;
+  } else {
+    return totals_by_half<kStep == 1 ? 4 : 2 * kStep>(v + shuffle<Swap<kStep>>(v, v));
+  }
 }
 
-void quantize_int8(const LinearOperands& op, int64_t dim, Rows x, int64_t begin, int64_t end) {
-  for (int64_t i = begin; i < end; ++i) {
-    op.fine_before[i + 1] = quantize_row(dim, row<float>(x, i), {row<Quad>(op.x, i)},
-                                         {row<Quad>(op.fine, i)}, op.ranges + 2 * i);
+// A rotated row, padded with zeros to whole groups.
+struct RotatedRow {
+  float* x;
+  int64_t size;
+  float peak;  // the largest magnitude, or NaN if some element is not finite
+
+  FASTATTN_INLINE RotatedRow(int64_t dim, const float* from, char* scratch)
+      : x(reinterpret_cast<float*>(scratch)), size(ceil_div(dim, kInt8Group) * kInt8Group) {
+    __builtin_memset(x + size - kInt8Group, 0, sizeof(float[kInt8Group]));
+    rotate_row(dim, from, x);
+    F32 peaks = splat(kLeastPeak);
+    for (int64_t k = 0; k < size; k += kLanes<float>)
+      peaks = largest_or_nan(peaks, abs(load(x + k)));
+    peak = reduce<LargestOrNan>(peaks)[0];
+    peak += peak - peak;
   }
+
+  // The largest level that the peak may have if no half is to pass `norm`, and, if kLimitsPairs, no
+  // pair kLargestLevel.
+  template <bool kLimitsPairs>
+  FASTATTN_INLINE float highest_level(float norm) const {
+    const float inverse = 1 / peak;
+    F32 halves{}, pairs = splat(1.0f);
+    for (int64_t k = 0; k < size; k += kInt8Group) {
+      F32 squares{};
+      FASTATTN_UNROLL
+      for (int i = 0; i < kGroupVectors; ++i) {
+        const F32 v = load(x + k + i * kLanes<float>) * inverse;
+        squares = fma(v, v, squares);
+        if (kLimitsPairs) pairs = max(abs(v + shuffle<Swap<1>>(v, v)), pairs);
+      }
+      halves = max(totals_by_half(squares), halves);
+    }
+    const float by_pair = kLargestLevel / reduce<Max>(pairs)[0];
+    const float by_norm = norm / __builtin_sqrtf(reduce<Max>(halves)[0]);
+    return by_norm < by_pair ? by_norm : by_pair;
+  }
+
+  // Stores the levels of the group at k, and returns their sum in each lane.
+  FASTATTN_INLINE Bits round_group(int64_t k, float factor, char* to) const {
+    Bits total{};
+    I32 levels[kGroupVectors];
+    FASTATTN_UNROLL
+    for (int i = 0; i < kGroupVectors; ++i) {
+      const F32 rounded = fma(load(x + k + i * kLanes<float>), splat(factor), splat(kRounder));
+      levels[i] = I32(Bits(rounded) - Bits(splat(kRounder)));
+      total += Bits(levels[i]);
+    }
+    store_group(to, levels);
+    return total;
+  }
+
+  // Whether rounding with this factor would change next to nothing.
+  FASTATTN_INLINE bool is_whole(float factor) const {
+    for (int64_t k = 0; k < size; k += kLanes<float>) {
+      const F32 v = load(x + k) * factor;
+      if (!is_zero(abs(v + kRounder - kRounder - v) > 0.002f)) return false;
+    }
+    return true;
+  }
+};
+
+void quantize_int8(int64_t count, int64_t dim, Rows x, Rows to, RowScale* scales, char* scratch) {
+  for (int64_t i = 0; i < count; ++i) {
+    const RotatedRow rotated(dim, row<float>(x, i), scratch);
+    const float top = kNarrowSums ? rotated.highest_level<true>(kLargestInputNorm) : kLargestLevel;
+    const float factor = top / rotated.peak;
+    Bits total{};
+    char* group = row<char>(to, i);
+    for (int64_t k = 0; k < rotated.size; k += kInt8Group, group += Int8Words::kGroupBytes) {
+      prefetch(row<char>(x, i + 1), k * sizeof(float), sizeof(float[kInt8Group]));
+      const Bits sums = rotated.round_group(k, factor, group);
+      if constexpr (kNarrowSums) {
+        const Bits starts = totals_by_half(sums) * uint32_t(-kByteOffset);
+        reinterpret_cast<NarrowGroup*>(group)->starts = (starts[0] & 0xffff) | starts[2] << 16;
+      } else {
+        total += sums;
+      }
+    }
+    scales[i] = {rotated.peak / top, reduce<Sum>(total)[0] * kByteOffset};
+  }
+}
+
+// Weights that were rounded before, as those of a state dict were, get the same levels and scale
+// again. For that the peak is given a whole level, and the scale keeps only 16 bits, which the error
+// of rotating back and forth cannot move.
+float round_weights(int64_t dim, const float* weights, char* levels, char* scratch) {
+  const RotatedRow rotated(dim, weights, scratch);
+  const float highest = rotated.highest_level<false>(kLargestWeightNorm);
+  // Look for whole levels first. They need no room for rounding, and that room is 1% of the norm.
+  int top = least(kLargestLevel, highest * 1.01f);
+  while (top > 0 && !rotated.is_whole(top / rotated.peak)) top = top > highest - 4 ? top - 1 : 0;
+  if (top == 0) top = highest;
+  const float scale = F32((Bits(splat(rotated.peak / top)) + 0x80) & 0xffffff00)[0];
+  for (int64_t k = 0; k < rotated.size; k += kInt8Group) rotated.round_group(k, 1 / scale, levels + k);
+  return scale;
 }
 
 }  // namespace

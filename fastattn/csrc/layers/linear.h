@@ -12,51 +12,50 @@ constexpr int kStripWidth = kStripVectors * kLanes<float>;
 static_assert(64 % kStripWidth == 0, "WIDEST_STRIP in layers/linear.py must be whole strips");
 constexpr int64_t kDeepestPass = 256;  // short sums are accurate, and start prefetching soon
 
-// The rows of one strip that a task takes, and scratch with kStripWidth words for each of them.
-struct Strip {
-  const LinearOperands& op;
-  int64_t number, begin, end;
-  char* spare;
-};
-
 // How an arithmetic multiplies words, and turns their sums into floats. See also int16.h, int8.h.
 struct FloatWords {
   using Word = float;
-  using Factor = float;  // a word of x, as it is stored
   using Sum = float;
   static constexpr int kRows = kFloatLinearRows;
-
-  FASTATTN_INLINE explicit FloatWords(const Strip&) {}
 
   static FASTATTN_INLINE int64_t pass(int64_t depth) {
     return ceil_div(depth, ceil_div(depth, kDeepestPass));
   }
-  static FASTATTN_INLINE F32 add(Factor x, F32 w, F32 sum) { return fma(splat(x), w, sum); }
+  static FASTATTN_INLINE F32 add(Word x, F32 w, F32 sum) { return fma(splat(x), w, sum); }
+};
 
-  // A sum as a float. The integers are the row, the first channel, and its index within the strip.
-  template <class Lanes>
-  FASTATTN_INLINE F32 value(const LinearOperands&, F32 sum, int64_t, int64_t, int64_t,
-                            Lanes) const {
-    return sum;
+template <class Words>
+constexpr bool kIsInteger = true;
+template <>
+constexpr bool kIsInteger<FloatWords> = false;
+
+// Where a tile prefetches the next weights, and how far it moves on for each vector that it reads.
+struct Ahead {
+  uintptr_t at;
+  int64_t pace;
+
+  // A row or two have no arithmetic to hide prefetching behind, and leave it to the hardware.
+  template <int kRows>
+  FASTATTN_INLINE void step() {
+    if (kRows > 2) prefetch(reinterpret_cast<void*>(at), 0, kStripVectors * kVectorBytes);
+    at = in_register(int64_t(at + kStripVectors * pace));
   }
 };
 
-// sums (+)= x w, for a register tile of kRows rows. Meanwhile it prefetches from `ahead`, moving
-// on by `pace` bytes for each vector that it reads.
-template <class Words, int kRows, class Word = typename Words::Word,
-          class Factor = typename Words::Factor, class Sum = typename Words::Sum>
-__attribute__((noinline)) void linear_tile(const Factor* x, int64_t x_pitch, const Word* w,
-                                           int64_t depth, bool accumulate, Sum* sums,
-                                           uintptr_t ahead, int64_t pace) {
+// Multiplies `depth` words of kRows rows of x, from word `first`, by w. Unless `first` is 0, it adds
+// to the sums that are there.
+template <int kRows, class Words, class Word = typename Words::Word,
+          class Sum = typename Words::Sum>
+__attribute__((noinline)) void linear_tile(Words, Rows rows, int64_t first, const Word* w,
+                                           int64_t depth, Sum* sums, Ahead ahead) {
+  const Word* const x = row<Word>(rows, 0) + first;
+  const int64_t x_pitch = pitch<Word>(rows);
   Vec<Word> tile[kRows][kStripVectors] = {};
-  for (int64_t k = 0; k < depth; ++k, w += kStripWidth, ahead += kStripVectors * pace) {
+  for (int64_t k = 0; k < depth; ++k, w += kStripWidth) {
     Vec<Word> weights[kStripVectors];
     FASTATTN_UNROLL
-    for (int v = 0; v < kStripVectors; ++v) {
-      weights[v] = load(w + v * kLanes<float>);
-    }
-    // A row or two have no arithmetic to hide prefetching behind, and leave it to the hardware.
-    if (kRows > 2) prefetch(reinterpret_cast<void*>(ahead), 0, sizeof(weights));
+    for (int v = 0; v < kStripVectors; ++v) weights[v] = load(w + v * kLanes<float>);
+    ahead.step<kRows>();
     FASTATTN_UNROLL
     for (int i = 0; i < kRows; ++i) {
       FASTATTN_UNROLL
@@ -70,14 +69,14 @@ __attribute__((noinline)) void linear_tile(const Factor* x, int64_t x_pitch, con
     for (int v = 0; v < kStripVectors; ++v) {
       Sum* const sum = sums + i * kStripWidth + v * kLanes<float>;
       const Vec<Sum> part = __builtin_convertvector(tile[i][v], Vec<Sum>);
-      store(sum, accumulate ? part + load(sum) : part);
+      store(sum, first ? part + load(sum) : part);
     }
   }
 }
 
 // The epilogue, while a tile's sums are in L1: bias, activation, gate and residual.
 template <class Words>
-void finish_rows(const LinearOperands& given, const Words words, int64_t strip, int64_t first,
+void finish_rows(const LinearOperands& given, int64_t strip, int64_t first,
                  int64_t rows, const typename Words::Sum* sums) {
   const LinearOperands op = given;
   const int64_t width = op.gated ? kStripWidth / 2 : kStripWidth;
@@ -85,7 +84,9 @@ void finish_rows(const LinearOperands& given, const Words words, int64_t strip, 
   const auto affine = [&](int64_t i, int64_t k, int half, auto lanes) FASTATTN_LAMBDA {
     const int64_t channel = half * op.columns + column + k;
     const auto sum = load(sums + i * kStripWidth + half * width + k);
-    const F32 y = words.value(op, sum, first + i, channel, half * width + k, lanes);
+    F32 y = F32(sum);
+    if constexpr (kIsInteger<Words>)
+      y = Words::value(sum, op.row_scales[first + i], lanes.load(op.channel_scales + channel));
     return op.bias ? y + lanes.load(op.bias + channel) : y;
   };
   const int64_t pitch = ceil_div(count, kLanes<float>) * kLanes<float>;
@@ -108,9 +109,7 @@ template <class Words>
 void linear_strip(const LinearOperands& op, int64_t strip, int64_t begin, int64_t end,
                   char* scratch) {
   using Word = typename Words::Word;
-  using Factor = typename Words::Factor;
   using Sum = typename Words::Sum;
-  const Words words({op, strip, begin, end, scratch + (end - begin) * sizeof(Sum[kStripWidth])});
   const int64_t tiles = ceil_div(end - begin, Words::kRows);
   const int64_t pass = Words::pass(op.depth);
   const int64_t out_bytes = (op.gated ? kStripWidth / 2 : kStripWidth) * sizeof(float);
@@ -131,10 +130,10 @@ void linear_strip(const LinearOperands& op, int64_t strip, int64_t begin, int64_
         if (op.residual.data) prefetch(row<char>(op.residual, r), strip * out_bytes, out_bytes);
       }
       with_constant<Words::kRows>(rows, [&](auto height) FASTATTN_LAMBDA {
-        linear_tile<Words, decltype(height)::value>(row<Factor>(op.x, i) + k, pitch<Factor>(op.x),
-                                                    w, depth, k > 0, sums, ahead, pace);
+        linear_tile<decltype(height)::value>(Words{}, {row<char>(op.x, i), op.x.stride}, k, w, depth,
+                                             sums, {ahead, pace});
       });
-      if (is_last) finish_rows(op, words, strip, i, rows, sums);
+      if (is_last) finish_rows<Words>(op, strip, i, rows, sums);
       if (tile * pace < kVectorBytes - pace) ahead += depth * kStripVectors * pace;
       i += rows;
     }

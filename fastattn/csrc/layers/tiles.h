@@ -22,6 +22,14 @@ enum Activation {
   kHardSwish,
 };
 
+constexpr int64_t kInt8Group = 32;  // rows of int8 are padded to a multiple of this
+
+// A row of x as integers is levels * scale. In int8, each of its sums is too large by `excess`.
+struct RowScale {
+  float scale;
+  uint32_t excess;
+};
+
 // out = activation(x W^T + bias) + residual. When gated, W has two channels per column, and the
 // activation of the first is multiplied by the second.
 //
@@ -39,27 +47,23 @@ struct LinearOperands {
   Activation activation;
   bool gated;
 
-  // For int8, W[c] = channel_scales[c] * words, and x[i] = ranges[i][0] * words + ranges[i][1].
-  // For int16, W is likewise, and ranges[i][0] is the scale of simd/int16.h.
+  // For integers, a channel of W is its levels times its scale.
   const float* channel_scales;
-  const int32_t* channel_sums;  // of the int8 weights
-  float* ranges;
-
-  // For int8, a second row of words for each row of x that has an outlier, and how many of those
-  // come before each row.
-  Rows fine;
-  int64_t* fine_before;
+  const RowScale* row_scales;
 };
 
 struct LinearTiles {
   int64_t strip_width;
-  // Rows begin..end of one strip. `scratch` has 2 * strip_width words for each.
+  // Rows begin..end of one strip. `scratch` has strip_width words for each.
   void (*strip)(const LinearOperands&, int64_t strip, int64_t begin, int64_t end, char* scratch);
-  // Rounds rows begin..end into the operands' `x`, whose rows are aligned, with `factor_bytes` for
-  // each word and for one more. int8 leaves row i's fine words at row i, and whether it has any in
-  // fine_before[i + 1]. Null for floats.
-  void (*quantize)(const LinearOperands&, int64_t dim, Rows x, int64_t begin, int64_t end);
-  int64_t factor_bytes;
+
+  // The rest is for integers. Rounds `count` rows of x into aligned rows that have `group_bytes` for
+  // each kInt8Group elements, begun or whole. `scratch` has room for those elements as floats.
+  void (*quantize)(int64_t count, int64_t dim, Rows x, Rows to, RowScale*, char* scratch);
+  int64_t group_bytes;
+  // For int8, rounds one channel of W into whole groups of levels, and returns its scale.
+  float (*round_weights)(int64_t dim, const float* weights, char* levels, char* scratch);
+  uint32_t flipped_bits;  // of each packed word, which makes its levels unsigned
 };
 
 // A table of angles has their cosines, and then their sines.
@@ -80,6 +84,8 @@ struct RowTiles {
   void (*find_angles)(int64_t angles, double position, const double* frequencies, char* table);
   // Elements that no angle turns are copied. `out` may be `x`.
   void (*rotate)(int64_t rows, Rotation, const char* table, Rows x, Rows out);
+  // Undoes the rotation of int8 weights (hadamard.h), in place. For float32 only.
+  void (*rotate_back)(int64_t dim, float* x);
 };
 
 }  // namespace fastattn

@@ -73,32 +73,23 @@ FASTATTN_INLINE I32 make_pairs(I32 low, I32 high) {
   return I32(_mm256_blend_epi16(__m256i(low), _mm256_slli_epi32(__m256i(high), 16), 0xaa));
 }
 
+constexpr int kInt8LinearRows = 6;
+constexpr int kByteOffset = 128;
+
+FASTATTN_INLINE void store_group(char* to, const I32* v) {
+  const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(v[0]), __m256i(v[1])),
+                                           _mm256_packs_epi32(__m256i(v[2]), __m256i(v[3])));
+  const I32 order = {0, 4, 1, 5, 2, 6, 3, 7};
+  store(reinterpret_cast<int32_t*>(to), I32(_mm256_permutevar8x32_epi32(bytes, __m256i(order))));
+}
+
 #if !defined(FASTATTN_HAS_UINT8)  // avxvnni.h has products of its own
-#define FASTATTN_SPLITS_SIGNS
-
-constexpr int kInt8LinearRows = 5;
 constexpr int kLeastRoundedRows = 128, kLeastRoundedKeys = 160, kLeastRoundedDim = 64;
-constexpr int kByteOffset = 0;
-
-// The addition is in assembly because GCC otherwise adds into the product, and copies that back.
-FASTATTN_INLINE I32 dot_pairs(I32 a, I32 b, I32 sum) {
-  __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(__m256i(a), __m256i(b))));
-  return sum;
-}
-
-// maddubs adds two products in 16 bits, with saturation. 2 * 127 * 128 fits.
-FASTATTN_INLINE I32 dot_bytes(I32 a, I32 w, I32 sum) {
-  const I32 pairs = I32(_mm256_maddubs_epi16(__m256i(a), __m256i(w)));
-  return dot_pairs(pairs, I32(_mm256_set1_epi16(1)), sum);
-}
-
-FASTATTN_INLINE void store_split(char* to, I32 v) {
-  const __m256i both = __m256i(make_pairs(I32(_mm256_abs_epi32(__m256i(v))), v < 0));
-  const __m256i bytes = _mm256_shuffle_epi8(both, _mm256_set1_epi64x(0x0e0a06020c080400));
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
-                   _mm256_castsi256_si128(_mm256_permute4x64_epi64(bytes, 0b1000)));
-}
 #endif
 
 }  // namespace
 }  // namespace fastattn
+
+#if !defined(FASTATTN_HAS_UINT8)
+#include "simd/without_vnni.h"
+#endif

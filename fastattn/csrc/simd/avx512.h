@@ -1,11 +1,15 @@
-// AVX-512 F, BW, DQ and VL, and VNNI for integers. baseline.h describes the names.
+// AVX-512 F, BW, DQ and VL. One build has the float tiles, and integer tiles that need nothing more.
+// The other has only integer tiles, which need VNNI. baseline.h describes the names.
 #pragma once
 
 #include <immintrin.h>
 
 #define FASTATTN_HAS_INT16
 #define FASTATTN_HAS_INT8
+#if defined(FASTATTN_VNNI)
 #define FASTATTN_HAS_UINT8
+#define FASTATTN_ONLY_INTEGERS
+#endif
 
 namespace fastattn {
 constexpr int kVectorBytes = 64;
@@ -15,10 +19,17 @@ constexpr int kProductRows = 8;
 constexpr int kFloatDecodeRows = 8, kDoubleDecodeRows = 4, kDecodeVectors = 4;
 constexpr int kBandVectors = 6;
 constexpr int kStripVectors = 4, kFloatLinearRows = 6, kInt8LinearRows = 6;
+#if defined(FASTATTN_VNNI)
 constexpr int kLeastRoundedRows = 64, kLeastRoundedKeys = 96, kLeastRoundedDim = 32;
+#else
+constexpr int kLeastRoundedRows = 128, kLeastRoundedKeys = 160, kLeastRoundedDim = 64;
+#endif
 }  // namespace fastattn
 
 #include "simd/types.h"
+#if !defined(FASTATTN_VNNI)
+#include "simd/without_vnni.h"
+#endif
 
 namespace fastattn {
 namespace {
@@ -77,9 +88,9 @@ FASTATTN_INLINE F32 from_bfloat16(Halves h) {
 FASTATTN_INLINE F32 from_float16(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(h)); }
 FASTATTN_INLINE Halves to_float16(F32 x) { return Halves(_mm512_maskz_cvtps_ph(0xffff, x, 0)); }
 
-constexpr int kByteOffset = 128;  // VNNI's first factor is unsigned
+constexpr int kByteOffset = 128;
 
-#if defined(FASTATTN_EMULATE_VNNI)  // so that the sanitizers reach these tiles on any AVX-512
+#if defined(FASTATTN_VNNI) && defined(FASTATTN_EMULATE_VNNI)  // for the sanitizers, on any AVX-512
 inline I32 dot_pairs(I32 a, I32 b, I32 sum) {
   return I32(Bits(sum) + Bits(_mm512_madd_epi16(__m512i(a), __m512i(b))));
 }
@@ -89,8 +100,7 @@ inline I32 dot_bytes(I32 a, I32 w, I32 sum) {
   sum = dot_pairs(a & 0xff00ff, I32(_mm512_srai_epi16(_mm512_slli_epi16(y, 8), 8)), sum);
   return dot_pairs(I32(_mm512_srli_epi16(x, 8)), I32(_mm512_srai_epi16(y, 8)), sum);
 }
-#else
-// In assembly, so that the rest of this target still runs on CPUs without VNNI.
+#elif defined(FASTATTN_VNNI)
 FASTATTN_INLINE I32 dot_pairs(I32 a, I32 b, I32 sum) {
   __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
@@ -104,6 +114,11 @@ FASTATTN_INLINE I32 dot_bytes(I32 a, I32 w, I32 sum) {
 
 FASTATTN_INLINE void store_bytes(char* to, I32 v) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(v)));
+}
+
+FASTATTN_INLINE void store_group(char* to, const I32* v) {
+  store_bytes(to, v[0]);
+  store_bytes(to + kLanes<float>, v[1]);
 }
 
 // Replaces kCount bytes of each lane, from byte kAt, with the lowest of x's.

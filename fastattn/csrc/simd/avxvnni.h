@@ -27,25 +27,23 @@ __asm__(R"(
 .endm
 )");
 #if defined(FASTATTN_EVEX)
-#define FASTATTN_VNNI(name, opcode) #name " %2, %1, %0"
+#define FASTATTN_DOT(name, opcode) #name " %2, %1, %0"
 #else
-#define FASTATTN_VNNI(name, opcode) "fastattn_vnni " #opcode ", %0, %1, %2"
+#define FASTATTN_DOT(name, opcode) "fastattn_vnni " #opcode ", %0, %1, %2"
 #endif
 
 namespace fastattn {
 namespace {
 
-constexpr int kInt8LinearRows = 6;
 constexpr int kLeastRoundedRows = 64, kLeastRoundedKeys = 96, kLeastRoundedDim = 32;
-constexpr int kByteOffset = 128;  // VNNI's first factor is unsigned
 
 FASTATTN_INLINE I32 dot_pairs(I32 a, I32 b, I32 sum) {
-  __asm__(FASTATTN_VNNI(vpdpwssd, 0x52) : "+x"(sum) : "x"(a), "x"(b));
+  __asm__(FASTATTN_DOT(vpdpwssd, 0x52) : "+x"(sum) : "x"(a), "x"(b));
   return sum;
 }
 
 FASTATTN_INLINE I32 dot_bytes(I32 a, I32 w, I32 sum) {
-  __asm__(FASTATTN_VNNI(vpdpbusd, 0x50) : "+x"(sum) : "x"(a), "x"(w));
+  __asm__(FASTATTN_DOT(vpdpbusd, 0x50) : "+x"(sum) : "x"(a), "x"(w));
   return sum;
 }
 

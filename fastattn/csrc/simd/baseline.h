@@ -5,7 +5,7 @@
 //   k*DecodeRows        the most rows for which decoding beats a panel
 //   kDecodeVectors      of values, against four rows of weights
 //   kBandVectors        a band's weighted sums, at four steps tall
-//   kStripVectors       a linear map's width, by kFloatLinearRows
+//   kStripVectors       a linear layer's width, by kFloatLinearRows
 // and its operations:
 //   fma(a, b, c)        a * b + c, rounded once where the hardware can
 //   max(a, b)           a > b ? a : b, so a NaN passes only in b
@@ -20,15 +20,14 @@
 //   sqrt(x)
 //   kLeastRounded*      the smallest attention that gains by integers
 // Where int8 beats float32, it defines FASTATTN_HAS_INT8, kInt8LinearRows and:
-//   dot_bytes(a, w, s)  adds to each 32-bit lane the dot product of its four bytes of a and w. Both
-//                       lie in -127..127, so no intermediate sum can saturate
-//   kByteOffset         what dot_bytes needs added to each byte of a
+//   dot_bytes(a, b, s)  adds to each 32-bit lane the dot product of its four bytes of a and b
+//   kByteOffset         128 if the bytes of a are unsigned, and 0 if they are signed like b's
+//   store_group(to, v)  stores the lanes of some vectors as 32 bytes
+// If it has no such product, it defines FASTATTN_NARROW_SUMS and, in place of dot_bytes:
+//   dot_byte_pairs(a, b, s)  does the same for 16-bit lanes. A pair saturates, and a sum wraps
+//   add_halves(v)       adds the two int16 of each 32-bit lane
+// If it has both widths, and dot_bytes with an unsigned a, it defines FASTATTN_HAS_UINT8 and:
 //   store_bytes(to, v)  stores the low byte of each lane
-// If dot_bytes takes only 0..127 as `a`, it defines FASTATTN_SPLITS_SIGNS and, for store_bytes:
-//   store_split(to, v)  stores four lanes' magnitudes as bytes, then -1 or 0 for their signs, and
-//                       so on
-// If it has both widths, and dot_bytes takes any unsigned byte as `a`, it defines
-// FASTATTN_HAS_UINT8 and:
 //   make_quads(a, b, c, d)  joins the low bytes of each lane, with a's lowest
 // A target that defines FASTATTN_ONLY_INTEGERS has the float tiles of the one before it in the
 // registry.

@@ -25,15 +25,6 @@ FASTATTN_INLINE void store_halves(int16_t* to, I32 levels) {
   __builtin_memcpy(to, &narrow, sizeof(narrow));
 }
 
-// The larger of two values that are not negative, or NaN. As integers, NaN's bits are the largest.
-FASTATTN_INLINE F32 largest_or_nan(F32 a, F32 b) {
-  return F32(Bits(a) > Bits(b) ? Bits(a) : Bits(b));
-}
-
-struct LargestOrNan {
-  static FASTATTN_INLINE F32 of(F32 a, F32 b) { return largest_or_nan(a, b); }
-};
-
 // Scales rows, one in each lane, by their norms. A row that is not finite gets a scale of NaN.
 struct NormScaling {
   F32 factor, scale;
@@ -52,8 +43,9 @@ struct NormScaling {
   }
 };
 
-// Rounds each row, padding it with zeros to a whole vector. scales[2i] gets row i's.
-inline void round_rows(int64_t count, int64_t dim, Rows from, Rows to, float* scales) {
+// Rounds each row, padding it with zeros to a whole vector, and calls keep(i, its scale).
+template <class Keep>
+void round_rows(int64_t count, int64_t dim, Rows from, Rows to, Keep keep) {
   for (int64_t first = 0; first < count; first += kLanes<float>) {
     const int64_t rows = least(count - first, kLanes<float>);
     const NormScaling scaling([&](F32 m, auto) FASTATTN_LAMBDA {
@@ -78,7 +70,7 @@ inline void round_rows(int64_t count, int64_t dim, Rows from, Rows to, float* sc
       const float* const x = row<float>(from, first + i);
       int16_t* const levels = row<int16_t>(to, first + i);
       const F32 factor = splat(scaling.factor[i]);
-      scales[(first + i) * 2] = scaling.scale[i];
+      keep(first + i, scaling.scale[i]);
       for_each_vector<float>(dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
         store_halves(levels + k, levels_of(lanes.load(x + k), factor));
       });

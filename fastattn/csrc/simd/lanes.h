@@ -75,6 +75,15 @@ struct Max {
   }
 };
 
+// The larger of two values that are not negative, or NaN. As integers, NaN's bits are the largest.
+FASTATTN_INLINE F32 largest_or_nan(F32 a, F32 b) {
+  return F32(Bits(a) > Bits(b) ? Bits(a) : Bits(b));
+}
+
+struct LargestOrNan {
+  static FASTATTN_INLINE F32 of(F32 a, F32 b) { return largest_or_nan(a, b); }
+};
+
 struct Or {
   template <class V>
   static FASTATTN_INLINE V of(V a, V b) {

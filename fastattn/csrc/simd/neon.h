@@ -58,9 +58,12 @@ FASTATTN_INLINE I32 dot_bytes(I32 a, I32 w, I32 sum) {
   return sum;
 }
 
-FASTATTN_INLINE void store_bytes(char* to, I32 v) {
-  const int32_t word = I32(vqtbl1q_u8(uint8x16_t(v), uint8x16_t(I32{0x0c080400})))[0];
-  __builtin_memcpy(to, &word, sizeof(word));
+FASTATTN_INLINE void store_group(char* to, const I32* v) {
+  for (int half = 0; half < 2; ++half, v += 4) {
+    const int16x8_t low = vuzp1q_s16(int16x8_t(v[0]), int16x8_t(v[1]));
+    const int16x8_t high = vuzp1q_s16(int16x8_t(v[2]), int16x8_t(v[3]));
+    store(reinterpret_cast<int32_t*>(to) + 4 * half, I32(vuzp1q_s8(int8x16_t(low), int8x16_t(high))));
+  }
 }
 
 }  // namespace
