@@ -54,14 +54,24 @@ def pytest_make_collect_report():
     return fail_if_a_tool_is_missing((yield))
 
 
+IN_USE = [fastattn.info()["isa"]]  # by full name, which `info` does not give
+
+
 def use_isa(name):
-    before = fastattn.info()["isa"]
     fastattn._kernels.select_isa(name)
+    IN_USE.append(name)
     yield name
-    fastattn._kernels.select_isa(before)
+    IN_USE.pop()
+    fastattn._kernels.select_isa(IN_USE[-1])
 
 
-@pytest.fixture(scope="module", params=fastattn.info()["available_isas"])
+# On a CPU with VNNI, the name avx512 does not reach the integer tiles that do without it.
+BUILDS = fastattn.info()["available_isas"]
+if {"avx512", "avx512_bw"} <= fastattn._kernels.available_builds().keys():
+    BUILDS.insert(-1, "avx512_bw")
+
+
+@pytest.fixture(scope="module", params=BUILDS)
 def isa(request):
     """Run on each target that the CPU has. Hypothesis needs a scope wider than a function."""
     yield from use_isa(request.param)
@@ -107,9 +117,9 @@ def device(request):
 
 
 def is_redundant(item):
-    """A GPU has no thread count to vary, and avxvnni has the float tiles of avx2."""
+    """A GPU has no thread count to vary, and two builds have the float tiles of others."""
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    if any(params.get(name) == "avxvnni" for name in ("isa", "device")):
+    if any(params.get(name) in ("avxvnni", "avx512_bw") for name in ("isa", "device")):
         names_a_width = re.search(r"test_(linear|quantize).py::test_int(8|16)", item.nodeid)
         return not (params.get("quantize") or names_a_width)
     return "thread_count" in item.name and any(f"[{gpu}" in item.name for gpu in devices.GPUS)

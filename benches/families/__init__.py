@@ -17,6 +17,7 @@ MODULES = (
     "layers",
     *("models.embedding", "models.text", "models.quantized"),
     *("integrations.pipeline", "integrations.accelerate", "integrations.compilers"),
+    "integrations.int8",
     *("runtime.tiny", "runtime.tenfold", "runtime.service", "runtime.cores"),
     "gpu",
 )

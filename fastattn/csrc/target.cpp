@@ -94,7 +94,9 @@ constexpr Target make_target() {
 #endif
 #if defined(FASTATTN_HAS_INT8)
   target.tiles[kInt8].itemsize = sizeof(float);
-  target.tiles[kInt8].linear = {kStripWidth, linear_strip<Int8Words>, quantize_int8, Int8Words::kGroupBytes, round_weights, kByteOffset * 0x01010101u};
+  target.tiles[kInt8].linear = {kStripWidth,   linear_strip<Int8Words>,
+                                quantize_int8, Int8Words::kGroupBytes,
+                                round_weights, kByteOffset * 0x01010101u};
   target.tiles[kInt8].attention = target.tiles[kInt16].attention;
 #endif
 #if defined(FASTATTN_HAS_UINT8)

@@ -22,7 +22,7 @@ def _new(rule: str, original: type) -> Any:
 
 
 def pack(rows: Any, dtype: Any, transposed: bool, quantize: str | None) -> Any:
-    return _unpickle("weight", rows, dtype, transposed, quantize, False, "a layer")
+    return _unpickle("weight", {"values": rows}, dtype, transposed, quantize, False, "a layer")
 
 
 def TiedWeight(values: Any, requires_grad: bool) -> Any:  # noqa: N802

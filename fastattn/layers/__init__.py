@@ -5,7 +5,7 @@ float32 matrices with a row for each token, and trusts its caller to have checke
 """
 
 from fastattn.layers.attention import Attention, Heads, Workspace
-from fastattn.layers.linear import Linear, Mlp
+from fastattn.layers.linear import Linear, Mlp, expect_shape
 from fastattn.layers.rowwise import Norm, Rope
 
-__all__ = ["Attention", "Heads", "Linear", "Mlp", "Norm", "Rope", "Workspace"]
+__all__ = ["Attention", "Heads", "Linear", "Mlp", "Norm", "Rope", "Workspace", "expect_shape"]

@@ -29,8 +29,9 @@ class Heads:
 
     def join(self, q: Array, k: Array, v: Array) -> Array:
         """The weight, or the bias, of that linear layer."""
-        gap = np.zeros((self.keys_at - self.width, *q.shape[1:]), FLOAT32)
-        return np.concatenate([q, gap, k, v], dtype=FLOAT32)
+        dtype = q.dtype if q.dtype.names else FLOAT32  # a rounded weight has records
+        gap = np.zeros((self.keys_at - self.width, *q.shape[1:]), dtype)
+        return np.concatenate([q, gap, k, v], dtype=dtype)
 
     def split(self, joined: Array) -> list[Array]:
         """Views of what was joined."""

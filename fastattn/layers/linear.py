@@ -94,13 +94,21 @@ def rounded(levels: Array, scales: Array) -> Array:
     int8 levels are those of the rotated row (csrc/layers/hadamard.h). Records are cut and joined
     as the rows of a float weight are.
     """
-    records = np.empty(len(scales), [("scale", FLOAT32), ("levels", levels.dtype, levels.shape[1:])])
+    records = np.empty(
+        len(scales), [("scale", FLOAT32), ("levels", levels.dtype, levels.shape[1:])]
+    )
     records["scale"], records["levels"] = scales, levels
     return records
 
 
 def shape_of(weight: Array) -> tuple[int, ...]:
     return weight["levels"].shape if weight.dtype.names else weight.shape
+
+
+def expect_shape(name: str, stored: Array, shape: tuple[int, ...]) -> None:
+    """For a parameter from a pickle, which may be `rounded`."""
+    array = stored["levels"] if stored.dtype.names else stored
+    checks.expect_shape(name, array, shape, "by the pickle's config")
 
 
 def as_floats(weight: Array) -> Array:

@@ -89,7 +89,7 @@ class Loader:
             return heads.join(*arrays) if heads else np.concatenate(arrays)
 
         def parts() -> Iterator[Array]:
-            for array in linear.parameters():
+            for array in linear.parameters(as_stored=True):
                 yield from heads.split(array) if heads else np.split(array, len(outputs))
 
         pairs = [self._weight_and_bias(part, width, inputs) for part, width in outputs.items()]

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from fastattn._core import checks
 from fastattn._core.options import Options, checked, documents
 from fastattn._core.pickles import check_format
+from fastattn.layers import expect_shape
 from fastattn.models._architectures import architecture_of
 from fastattn.models._architectures.base import Architecture
 from fastattn.models._arguments import Loading
@@ -23,7 +24,7 @@ from fastattn.models._weights import Weights
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-_FORMAT = 2
+_FORMAT = 3  # of pickles. Earlier formats held rounded weights as floats
 _SETTINGS_SINCE_FORMAT_1: Json = {"dense": [], "truncate_dim": None, "similarity": "cosine"}
 _EMBEDDER_SETTINGS = ("prompts", "default_prompt_name", "truncate_dim", "similarity_fn_name")
 # Setting these changes a model of sentence-transformers. A class here honours one or refuses it.
@@ -179,7 +180,7 @@ class Model:
 
         def read(tensor: Tensor) -> checks.Array:
             array: checks.Array = state["params"][tensor.pickled_name]
-            checks.expect_shape(tensor.pickled_name, array, tensor.shape, "by the pickle's config")
+            expect_shape(tensor.pickled_name, array, tensor.shape)
             return array
 
         self._build(description, architecture, Loader(read, description["quantize"]))

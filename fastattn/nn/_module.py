@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 from fastattn._core import checks
 from fastattn._core.checks import FLOAT32, Array
 from fastattn._core.output import narrowed
-from fastattn._core.pickles import PICKLE_FORMAT, check_format
+from fastattn._core.pickles import check_format
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -20,6 +20,7 @@ Shapes: TypeAlias = dict[str, tuple[int, ...]]
 Named: TypeAlias = tuple[str, Any]  # an argument, with the name that the caller knows it by
 Class = TypeVar("Class", bound="type[Module]")
 
+_FORMAT = 2  # of pickles. Format 1 held rounded weights as floats
 # Arguments that have no effect. Their values may not pickle, so a pickle leaves them out.
 _IGNORED = ("parallel_config", "lambda_func", "compute_dtype")
 
@@ -102,14 +103,20 @@ class Module:
     # A pickle holds only what is public, and so neither a packed layout nor a private name.
 
     def __getstate__(self) -> dict[str, Any]:
-        arguments, params = self._named_arguments(), self.state_dict()
-        return {"format": PICKLE_FORMAT, "arguments": arguments, "params": params}
+        params = self._pickled_params()
+        return {"format": _FORMAT, "arguments": self._named_arguments(), "params": params}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_format(self, state)
+        check_format(self, state, _FORMAT)
         self._arguments = (), state["arguments"]
         type(self).__init__(self, **state["arguments"])
-        self.load_state_dict(state["params"])
+        self._unpickle_params(state["params"])
+
+    def _pickled_params(self) -> dict[str, Array]:
+        return self.state_dict()
+
+    def _unpickle_params(self, params: dict[str, Array]) -> None:
+        self.load_state_dict(params)
 
 
 class Leaf(Module):

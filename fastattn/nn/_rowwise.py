@@ -137,6 +137,14 @@ class Linear(Leaf):
     def _parameters(self) -> list[Array]:
         return self._block.parameters()
 
+    def _pickled_params(self) -> dict[str, Array]:
+        return dict(zip(("weight", "bias"), self._block.parameters(as_stored=True), strict=False))
+
+    def _unpickle_params(self, params: dict[str, Array]) -> None:
+        for name, shape in self._shapes("fastattn").items():
+            layers.expect_shape(name, params[name], shape)
+        self._block = self._packed(params["weight"], params.get("bias"))
+
 
 class Projection(Linear):
     _TRANSPOSED_IN = ("mindspore",)

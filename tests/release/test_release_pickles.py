@@ -9,10 +9,12 @@ from numpy.testing import assert_array_equal
 
 from fastattn import nn
 
-from support import assert_close
+from support import BOUNDS, assert_close, relative_error
 
 DATA = Path(__file__).parents[1] / "data"
-INTEGER_TOLERANCE = 1e-3  # another instruction set may round an activation to the next integer
+# Another instruction set may round an activation to the next int16. Weights that were stored in
+# int8 without a rotation are rounded again, and so differ by int8's own error.
+TOLERANCES = {None: None, "int16": 1e-3, "int8": BOUNDS["int8"]}
 
 
 def cases(*families):
@@ -48,7 +50,7 @@ def assert_behaves_as_recorded(thing, case):
     # How much memory the same contents take is no part of them.
     attributes = {name: value for name, value in case["attributes"].items() if name != "nbytes"}
     assert {name: getattr(thing, name) for name in attributes} == attributes
-    tolerance = INTEGER_TOLERANCE if quantize_of(case) else None
+    tolerance = TOLERANCES[quantize_of(case)]
     for method, args, kwargs, expected in case["calls"]:
         assert_same_result(getattr(thing, method)(*args, **kwargs), expected, tolerance)
 
@@ -57,7 +59,10 @@ def assert_same_state(layer, expected):
     state = layer.state_dict()
     assert state.keys() == expected.keys()
     for name, array in expected.items():
-        assert_array_equal(state[name], array, err_msg=name, strict=True)
+        if name == "weight" and getattr(layer, "quantize", None) == "int8":
+            assert relative_error(state[name], array) < BOUNDS["int8"] / 2
+        else:
+            assert_array_equal(state[name], array, err_msg=name, strict=True)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.testing import assert_array_equal
 
-from support import assert_close
+from support import BOUNDS, assert_close
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -39,8 +39,8 @@ def test_an_encoder():
 def test_an_int8_embedder(int8_isa):
     model, texts, expected = stored("embedder")
     assert "quantize='int8'" in repr(model)
-    # Another instruction set may round an activation to the next integer.
-    assert_close(model.encode(texts, prompt_name="query"), expected, 1e-3)
+    # Its weights were stored without a rotation, and are rounded again.
+    assert_close(model.encode(texts, prompt_name="query"), expected, BOUNDS["int8"])
 
 
 def test_a_reranker():

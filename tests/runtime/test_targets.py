@@ -42,7 +42,7 @@ def test_the_targets_are_those_of_the_flags_that_linux_lists():
 
 
 @pytest.mark.skipif("avxvnni" not in fastattn.info()["available_isas"], reason="needs AVX-VNNI")
-def test_avxvnni_has_the_bits_of_avx2_except_in_int8_attention():
+def test_avxvnni_has_the_bits_of_avx2_except_in_int8():
     x = normal(np.random.default_rng(0), (300, 130))
     x[::7, 5] = 300  # an outlier
     before, results = fastattn.info()["isa"], []
@@ -50,9 +50,7 @@ def test_avxvnni_has_the_bits_of_avx2_except_in_int8_attention():
         for name in ("avx2", "avxvnni"):
             fastattn._kernels.select_isa(name)
             assert fastattn.info()["isa"] == name
-            layers = [
-                fastattn.nn.Linear.from_weights(x, quantize=q) for q in (None, "int16", "int8")
-            ]
+            layers = [fastattn.nn.Linear.from_weights(x, quantize=q) for q in (None, "int16")]
             attended = [fastattn.attention(*[x[None]] * 3, quantize=q) for q in (None, "int16")]
             results.append((*(linear(x) for linear in layers), *attended))
     finally:
@@ -106,7 +104,7 @@ def test_the_two_builds_of_avxvnni_differ_in_their_encoding_alone():
     assert products == re.findall(r":\t62 .*(vpdp.*)", evex)
 
 
-@pytest.mark.parametrize("build", ["avx2", "avxvnni", "avxvnni_evex", "avx512"])
+@pytest.mark.parametrize("build", ["avx2", "avxvnni", "avxvnni_evex", "avx512_bw", "avx512"])
 def test_vector_code_cannot_reach_a_baseline_caller(build):
     listing = inspected(build, "nm", "-C", "--defined-only")
     symbols = [line.split(maxsplit=2)[1:] for line in listing.splitlines()]

@@ -132,7 +132,7 @@ def excess_changes(kind: str, threads: int) -> float:
 
 
 def rows() -> list[Benchmark]:
-    int16, int8 = (Target(1.7), Target(1.25)) if has_vnni() else (Target(1.4), Target(1))
+    int16, int8 = (Target(1.7), Target(1.25)) if has_vnni() else (Target(1.4), Target(1.3))
     found: list[Benchmark] = []
     for kind, (_, about) in MODELS.items():
         name, case = f"accelerate-{kind}", partial(race, kind)

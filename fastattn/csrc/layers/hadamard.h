@@ -12,17 +12,25 @@
 namespace fastattn {
 namespace {
 
+constexpr int kLargestBlock = 128;
+
+// +1 or -1, by the top bit of a linear congruential generator.
+struct Signs {
+  float at[2 * kLargestBlock];
+
+  constexpr Signs() : at() {
+    uint32_t state = 0;
+    for (float& sign : at) sign = (state = state * 1664525 + 1013904223) >> 31 ? -1 : 1;
+  }
+};
+constexpr Signs kSigns;
+
 template <int kSize>
 struct Hadamard {
   static constexpr int kVectors = kSize / kLanes<float>;
-
-  alignas(kVectorBytes) float signs[kSize];  // divided by sqrt(kSize)
-
-  constexpr Hadamard() : signs() {
-    constexpr uint64_t kNegative[] = {0x243f6a8885a308d3, 0x13198a2e03707344};  // pi's first bits
-    const float size = kSize == 128 ? 0.0883883476f : kSize == 64 ? 0.125f : 0.176776695f;
-    for (int k = 0; k < kSize; ++k) signs[k] = kNegative[k / 64] >> k % 64 & 1 ? -size : size;
-  }
+  static constexpr float kNormaliser = kSize == 128  ? 0.0883883476f
+                                       : kSize == 64 ? 0.125f
+                                                     : 0.176776695f;  // 1 / sqrt(kSize)
 
   // Butterflies (a, b) -> (a + b, a - b), from the nearest pairs to the farthest. The order is the
   // same for every width of vector, and so are the bits.
@@ -41,25 +49,26 @@ struct Hadamard {
     if constexpr (2 * kStep < kSize) butterflies<2 * kStep>(v);
   }
 
+  // Each block has other signs, or a constant row would err in the same way in all of them.
   template <bool kInverse>
-  FASTATTN_INLINE void apply(const float* from, float* to) const {
+  static FASTATTN_INLINE void apply(int64_t block, const float* from, float* to) {
+    const float* const signs = kSigns.at + block * 16 % kLargestBlock;
     F32 v[kVectors];
     FASTATTN_UNROLL
     for (int i = 0; i < kVectors; ++i) {
       v[i] = load(from + i * kLanes<float>);
-      if (!kInverse) v[i] *= load(signs + i * kLanes<float>);
+      if (!kInverse) v[i] *= load(signs + i * kLanes<float>) * kNormaliser;
     }
     butterflies(v);
     FASTATTN_UNROLL
-    for (int i = 0; i < kVectors; ++i)
-      store(to + i * kLanes<float>, kInverse ? v[i] * load(signs + i * kLanes<float>) : v[i]);
+    for (int i = 0; i < kVectors; ++i) {
+      if (kInverse) v[i] *= load(signs + i * kLanes<float>) * kNormaliser;
+      store(to + i * kLanes<float>, v[i]);
+    }
   }
 };
 
-template <int kSize>
-constexpr Hadamard<kSize> kHadamard;
-
-template <int kSize = 128>
+template <int kSize = kLargestBlock>
 void rotate_row(int64_t dim, const float* x, float* out) {
   if (dim < kSize) {
     if constexpr (kSize > 32) return rotate_row<kSize / 2>(dim, x, out);
@@ -69,11 +78,11 @@ void rotate_row(int64_t dim, const float* x, float* out) {
   __builtin_memcpy(out + whole, x + whole, (dim - whole) * sizeof(float));
   for (int64_t k = 0; k < dim; k += kSize) {
     float* const block = out + least(k, dim - kSize);
-    kHadamard<kSize>.template apply<false>(k < whole ? x + k : block, block);
+    Hadamard<kSize>::template apply<false>(k / kSize, k < whole ? x + k : block, block);
   }
 }
 
-template <int kSize = 128>
+template <int kSize = kLargestBlock>
 void rotate_row_back(int64_t dim, float* x) {
   if (dim < kSize) {
     if constexpr (kSize > 32) rotate_row_back<kSize / 2>(dim, x);
@@ -81,7 +90,7 @@ void rotate_row_back(int64_t dim, float* x) {
   }
   for (int64_t k = (dim - 1) / kSize * kSize; k >= 0; k -= kSize) {
     float* const block = x + least(k, dim - kSize);
-    kHadamard<kSize>.template apply<true>(block, block);
+    Hadamard<kSize>::template apply<true>(k / kSize, block, block);
   }
 }
 

@@ -22,7 +22,8 @@ struct Int16Words {
 };
 
 void quantize_int16(int64_t count, int64_t dim, Rows x, Rows to, RowScale* scales, char*) {
-  round_rows(count, dim, x, to, [&](int64_t i, float scale) FASTATTN_LAMBDA { scales[i].scale = scale; });
+  round_rows(count, dim, x, to,
+             [&](int64_t i, float scale) FASTATTN_LAMBDA { scales[i].scale = scale; });
 }
 
 }  // namespace

@@ -185,8 +185,8 @@ void quantize_int8(int64_t count, int64_t dim, Rows x, Rows to, RowScale* scales
 }
 
 // Weights that were rounded before, as those of a state dict were, get the same levels and scale
-// again. For that the peak is given a whole level, and the scale keeps only 16 bits, which the error
-// of rotating back and forth cannot move.
+// again. For that the peak is given a whole level, and the scale keeps only 16 bits, which the
+// error of rotating back and forth cannot move.
 float round_weights(int64_t dim, const float* weights, char* levels, char* scratch) {
   const RotatedRow rotated(dim, weights, scratch);
   const float highest = rotated.highest_level<false>(kLargestWeightNorm);
@@ -195,7 +195,8 @@ float round_weights(int64_t dim, const float* weights, char* levels, char* scrat
   while (top > 0 && !rotated.is_whole(top / rotated.peak)) top = top > highest - 4 ? top - 1 : 0;
   if (top == 0) top = highest;
   const float scale = F32((Bits(splat(rotated.peak / top)) + 0x80) & 0xffffff00)[0];
-  for (int64_t k = 0; k < rotated.size; k += kInt8Group) rotated.round_group(k, 1 / scale, levels + k);
+  for (int64_t k = 0; k < rotated.size; k += kInt8Group)
+    rotated.round_group(k, 1 / scale, levels + k);
   return scale;
 }
 

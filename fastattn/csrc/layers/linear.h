@@ -42,8 +42,8 @@ struct Ahead {
   }
 };
 
-// Multiplies `depth` words of kRows rows of x, from word `first`, by w. Unless `first` is 0, it adds
-// to the sums that are there.
+// Multiplies `depth` words of kRows rows of x, from word `first`, by w. Unless `first` is 0, it
+// adds to the sums that are there.
 template <int kRows, class Words, class Word = typename Words::Word,
           class Sum = typename Words::Sum>
 __attribute__((noinline)) void linear_tile(Words, Rows rows, int64_t first, const Word* w,
@@ -76,8 +76,8 @@ __attribute__((noinline)) void linear_tile(Words, Rows rows, int64_t first, cons
 
 // The epilogue, while a tile's sums are in L1: bias, activation, gate and residual.
 template <class Words>
-void finish_rows(const LinearOperands& given, int64_t strip, int64_t first,
-                 int64_t rows, const typename Words::Sum* sums) {
+void finish_rows(const LinearOperands& given, int64_t strip, int64_t first, int64_t rows,
+                 const typename Words::Sum* sums) {
   const LinearOperands op = given;
   const int64_t width = op.gated ? kStripWidth / 2 : kStripWidth;
   const int64_t column = strip * width, count = least(width, op.columns - column);
@@ -130,8 +130,8 @@ void linear_strip(const LinearOperands& op, int64_t strip, int64_t begin, int64_
         if (op.residual.data) prefetch(row<char>(op.residual, r), strip * out_bytes, out_bytes);
       }
       with_constant<Words::kRows>(rows, [&](auto height) FASTATTN_LAMBDA {
-        linear_tile<decltype(height)::value>(Words{}, {row<char>(op.x, i), op.x.stride}, k, w, depth,
-                                             sums, {ahead, pace});
+        linear_tile<decltype(height)::value>(Words{}, {row<char>(op.x, i), op.x.stride}, k, w,
+                                             depth, sums, {ahead, pace});
       });
       if (is_last) finish_rows<Words>(op, strip, i, rows, sums);
       if (tile * pace < kVectorBytes - pace) ahead += depth * kStripVectors * pace;

@@ -57,8 +57,8 @@ struct LinearTiles {
   // Rows begin..end of one strip. `scratch` has strip_width words for each.
   void (*strip)(const LinearOperands&, int64_t strip, int64_t begin, int64_t end, char* scratch);
 
-  // The rest is for integers. Rounds `count` rows of x into aligned rows that have `group_bytes` for
-  // each kInt8Group elements, begun or whole. `scratch` has room for those elements as floats.
+  // The rest is for integers. Rounds `count` rows of x into aligned rows that have `group_bytes`
+  // for each kInt8Group elements, begun or whole. `scratch` has room for those elements as floats.
   void (*quantize)(int64_t count, int64_t dim, Rows x, Rows to, RowScale*, char* scratch);
   int64_t group_bytes;
   // For int8, rounds one channel of W into whole groups of levels, and returns its scale.

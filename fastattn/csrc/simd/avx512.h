@@ -1,5 +1,5 @@
-// AVX-512 F, BW, DQ and VL. One build has the float tiles, and integer tiles that need nothing more.
-// The other has only integer tiles, which need VNNI. baseline.h describes the names.
+// AVX-512 F, BW, DQ and VL. One build has the float tiles, and integer tiles that need nothing
+// more. The other has only integer tiles, which need VNNI. baseline.h describes the names.
 #pragma once
 
 #include <immintrin.h>

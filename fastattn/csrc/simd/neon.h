@@ -62,7 +62,8 @@ FASTATTN_INLINE void store_group(char* to, const I32* v) {
   for (int half = 0; half < 2; ++half, v += 4) {
     const int16x8_t low = vuzp1q_s16(int16x8_t(v[0]), int16x8_t(v[1]));
     const int16x8_t high = vuzp1q_s16(int16x8_t(v[2]), int16x8_t(v[3]));
-    store(reinterpret_cast<int32_t*>(to) + 4 * half, I32(vuzp1q_s8(int8x16_t(low), int8x16_t(high))));
+    store(reinterpret_cast<int32_t*>(to) + 4 * half,
+          I32(vuzp1q_s8(int8x16_t(low), int8x16_t(high))));
   }
 }
 

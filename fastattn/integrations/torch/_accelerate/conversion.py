@@ -11,8 +11,9 @@ from torch.utils._pytree import tree_leaves
 from fastattn._core.quantize import Quantize
 from fastattn.integrations.torch._accelerate import table, weights
 from fastattn.integrations.torch._accelerate.copying import copy_without_hooks
-from fastattn.integrations.torch._accelerate.table import RULES, Converted, Rule
+from fastattn.integrations.torch._accelerate.table import RULES, Rule
 
+SKIPPED = "it is in skip"
 _TOLERANCE = 2e-5  # of a trial, relative to the mean size of the result
 _PASSED: set[object] = set()
 
@@ -23,7 +24,7 @@ def convert(
     _revert(model)
     names = {module: name for name, module in model.named_modules()}
     skipped = {x for name in skip for x in model.get_submodule(name).modules()}
-    plan: dict[nn.Module, Rule | str] = dict.fromkeys(skipped, "it is in skip")
+    plan: dict[nn.Module, Rule | str] = dict.fromkeys(skipped, SKIPPED)
     for module in (x for x in names if x not in skipped):
         is_root = module is model
         plan[module] = (is_root and on_trial) or _choose(module, quantize, is_root, not on_trial)
@@ -33,26 +34,39 @@ def convert(
     layers = (x for x in skipped if isinstance(x, nn.TransformerEncoderLayer))
     for x in set(model.parameters()) - {x for layer in layers for x in layer.parameters()}:
         x.requires_grad_(False)
+    wanted: dict[int, weights.Settings] = {}
     for module, name in names.items():
-        if isinstance(rule := plan[module], str):
+        if isinstance(rule := plan[module], Rule) and rule.weight:
+            key = id(module._parameters[rule.weight])
+            wanted.setdefault(key, weights.Settings(rule.transposed, quantize, key in tied, name))
+    _pack(model, wanted)
+    for module, rule in plan.items():
+        if isinstance(rule, str):
             vars(module).update({"_declined": rule} if rule else {})
-            continue
-        if rule.mixin:
+        elif rule.mixin:
             module.__class__ = table.converted_class(rule.name, module.__class__)
             module._quantize = quantize
-        if type(weight := module._parameters.get(rule.weight)) is nn.Parameter:
-            weights.pack(weight, weight, rule.transposed, quantize, id(weight) in tied, name)
-        rule.prepare(module)
+    for module, rule in plan.items():
+        if isinstance(rule, Rule):
+            rule.prepare(module)
+
+
+def _pack(model: nn.Module, wanted: dict[int, weights.Settings]) -> None:
+    """Pack these parameters, unless they are so already, and unpack any other."""
+    for x in model.parameters():
+        is_packed = type(x) is weights.PackedWeight
+        if settings := wanted.get(id(x)):
+            if not (is_packed and x.is_whole and x.matrix.settings == settings):
+                weights.pack(x, x, settings)
+        elif is_packed:
+            weights.unpack(x)
 
 
 def _revert(model: nn.Module) -> None:
     for module in model.modules():
         vars(module).pop("_declined", None)
-        if isinstance(module, Converted):
-            for weight in module._packed_weights().values():
-                weights.unpack(weight)
-            if not hasattr(module, "parametrizations"):  # whose class is built on ours
-                module.__class__ = module._original
+        if "_original" in vars(type(module)):
+            module.__class__ = module._original
 
 
 def _choose(module: nn.Module, quantize: Quantize, is_root: bool, tries: bool) -> Rule | str:
@@ -102,10 +116,12 @@ def trial(rule: Rule, module: nn.Module) -> str:
         return ""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         try:
-            _revert(original := copy_without_hooks(module, {}).float())
+            original = copy_without_hooks(module, {})
         except TypeError:
             return "the rule could not be tried, since the module cannot be copied"
-        convert(fast := copy_without_hooks(original, {}), None, on_trial=rule)
+        _revert(original)
+        _pack(original, {})
+        convert(fast := copy_without_hooks(original.float(), {}), None, on_trial=rule)
         if not (verdict := _compare(original, fast, examples)):
             _PASSED.add(key)
     return verdict

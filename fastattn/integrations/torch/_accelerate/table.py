@@ -36,7 +36,7 @@ class Converted(nn.Module):  # type: ignore[misc]
         """
         for weight in (packed := self._packed_weights()).values():
             if fn(probe := torch.empty(0, dtype=weight.dtype, device="cpu")) is not probe:
-                weights.pack(weight, fn(weight.unpacked()), *weight.matrix.settings)
+                weights.pack(weight, fn(weight.unpacked()), weight.matrix.settings)
         rest = object.__new__(original_class(self))  # a twin, with only the other parameters
         others = {name: x for name, x in self._parameters.items() if name not in packed}
         vars(rest).update(vars(self), _parameters=others)
@@ -56,7 +56,7 @@ class Converted(nn.Module):  # type: ignore[misc]
             for name, weight in packed.items():
                 # `assign=True` gives this module a new parameter, and so undoes any tie.
                 target = nn.Parameter() if metadata.get("assign_to_params_buffers") else weight
-                weights.pack(target, self._parameters[name], *weight.matrix.settings)
+                weights.pack(target, self._parameters[name], weight.matrix.settings)
                 self._parameters[name] = target
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -107,7 +107,7 @@ class Rule:
         if self.weight is None:
             return ""
         weight = module._parameters.get(self.weight)
-        if type(weight) is not nn.Parameter or hasattr(module, "parametrizations"):
+        if type(weight) not in (nn.Parameter, PackedWeight) or hasattr(module, "parametrizations"):
             return "its weight is pruned, parametrised or of a special class"
         return weights.refusal(weight, quantize)
 

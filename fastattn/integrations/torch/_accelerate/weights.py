@@ -3,7 +3,7 @@
 import math
 import secrets
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fastattn._core.quantize import Quantize
 from fastattn.integrations.torch._accelerate import pickles
 from fastattn.integrations.torch._operators import tensors
-from fastattn.layers.linear import WIDEST_STRIP, Linear
+from fastattn.layers.linear import WIDEST_STRIP, Linear, rounded
 
 aten = torch.ops.aten
 # A graph can hold only tensors, so it names a matrix by a key. Keys are random, so that a graph
@@ -21,32 +21,43 @@ _LINEARS: weakref.WeakValueDictionary[int, Linear] = weakref.WeakValueDictionary
 _PLAIN = Tensor, nn.Parameter
 
 
+class Settings(NamedTuple):
+    transposed: bool  # whether the weight is (inputs, outputs)
+    quantize: Quantize
+    is_tied: bool  # to an embedding or the like, for which it is also kept unpacked
+    owner: str  # the module's name
+
+
 class Matrix:
     """The (outputs, inputs) values of a weight. It never changes, so copies of a model share it."""
 
-    def __init__(
-        self,
-        rows: Tensor,
-        dtype: torch.dtype,
-        transposed: bool,  # whether the weight is (inputs, outputs)
-        quantize: Quantize,
-        is_tied: bool,  # to an embedding or the like, for which it is also kept unpacked
-        owner: str,  # the module's name
-    ) -> None:
-        values = tensors.as_array("weight", rows.detach().float().contiguous())
-        self.linear, self.dtype = Linear(values, None, quantize=quantize), dtype
-        self.settings = transposed, quantize, is_tied, owner
+    def __init__(self, stored: dict[str, Tensor], dtype: torch.dtype, *settings: Any) -> None:
+        """`stored` has the "values", or their "levels" and "scales"."""
+        self.dtype, self.settings = dtype, Settings(*settings)
+        if (rows := stored.get("values")) is None:
+            array = rounded(*(tensors.as_array(x, stored[x]) for x in ("levels", "scales")))
+        else:
+            array = tensors.as_array("weight", rows.detach().float().contiguous())
+        self.linear = Linear(array, None, quantize=self.settings.quantize)
         with torch.inference_mode(False):
             self.key = torch.tensor(key := secrets.randbits(63), device="cpu")
-            self.dense = torch.empty(values.shape if is_tied else 0, dtype=dtype, device="cpu")
-            if is_tied:
-                self.dense.copy_(rows.detach())
+            self.dense = torch.empty(0, dtype=dtype, device="cpu")
+            if rows is not None and self.settings.is_tied:
+                self.dense = self.dense.new_empty(rows.shape).copy_(rows.detach())
         _LINEARS[key] = self.linear
+
+    def stored(self) -> dict[str, Tensor]:
+        if self.settings.is_tied:
+            return {"values": self.dense}
+        if not (array := self.linear.parameters(as_stored=True)[0]).dtype.names:
+            return {"values": torch.from_numpy(array).to(self.dtype)}
+        levels, scales = (torch.from_numpy(array[x].copy()) for x in ("levels", "scale"))
+        return {"levels": levels, "scales": scales}
 
     def weight(self) -> Any:
         with torch.inference_mode(False):
             layout = torch.empty(self.linear.shape, dtype=self.dtype, device="meta")
-            layout = layout.T if self.settings[0] else layout
+            layout = layout.T if self.settings.transposed else layout
             weight = PackedWeight(self.key, self.dense, self.linear.shape, layout, self)
         weight._is_param = weight.is_whole = True
         return weight
@@ -57,6 +68,8 @@ pickles.READERS["weight"] = lambda *args: Matrix(*args).weight()
 
 def refusal(values: Tensor, quantize: Quantize) -> str:
     """Why these values cannot be packed, if they cannot."""
+    if type(values) is PackedWeight and values.is_whole:
+        return ""
     if values.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return f"its weight is {values.dtype}"
     if not values.is_cpu or values.layout is not torch.strided or not values.numel():
@@ -68,13 +81,14 @@ def refusal(values: Tensor, quantize: Quantize) -> str:
     return ""
 
 
-def pack(weight: Tensor, values: Tensor, transposed: bool, quantize: Quantize, *rest: Any) -> None:
+def pack(weight: Tensor, values: Tensor, settings: Settings) -> None:
     """Give `weight` these values: packed if they can be, and else as an ordinary parameter."""
-    if refusal(values, quantize):
+    values = values.unpacked() if type(values) is PackedWeight else values
+    if refusal(values, settings.quantize):
         _become(weight, nn.Parameter(values.detach().clone(), False))
     else:
-        rows = values.T if transposed else values
-        _become(weight, Matrix(rows, values.dtype, transposed, quantize, *rest).weight())
+        rows = values.T if settings.transposed else values
+        _become(weight, Matrix({"values": rows}, values.dtype, *settings).weight())
 
 
 def unpack(weight: "PackedWeight") -> None:
@@ -156,7 +170,7 @@ class PackedWeight(Tensor):  # type: ignore[misc]
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        name = self.matrix.settings[-1] if self.matrix else "a layer"
+        name = self.matrix.settings.owner if self.matrix else "a layer"
         raise RuntimeError(
             f"the weight of {name!r} is packed, and cannot be changed in place; use "
             f"load_state_dict, or accelerate the original again with that module in `skip`"
@@ -179,8 +193,7 @@ class PackedWeight(Tensor):  # type: ignore[misc]
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not self.is_whole:
             return self.__deepcopy__({}).__reduce_ex__(protocol)
-        rows = self.dense if self.dense.numel() else _unpack(self.key, *self.whole)
-        return pickles.reduced("weight", rows, self.dtype, *self.matrix.settings)
+        return pickles.reduced("weight", self.matrix.stored(), self.dtype, *self.matrix.settings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if self.is_whole:
@@ -220,7 +233,11 @@ def product(
         dtype = torch.get_autocast_dtype("cpu")
     elif dtype != weight.dtype:
         return None
-    if tensors.needs_grad(weight) or not weight.is_whole or weight.matrix.settings[0] != transposed:
+    if (
+        tensors.needs_grad(weight)
+        or not weight.is_whole
+        or weight.matrix.settings.transposed != transposed
+    ):
         return None
     y = _multiply(weight.matrix.linear, x, bias, activation, first, count or outputs)
     return y if dtype is torch.float32 else y.to(dtype)
