@@ -55,11 +55,13 @@ def test_linear_parameters(rng, guard, quantize, gated):
     dtype = arithmetic_for(quantize)
     for width, depth in zip(SIZES, SIZES[::-1], strict=True):
         weight = rng.integers(-127, 128, (width * (1 + gated), depth))
+        stored, extra = weight.astype(np.float32), ()
         if dtype.kind == "i":
-            stored = np.pad(weight, [(0, 0), (0, -depth % 4)]).astype(dtype)
-            extra = np.ones(len(weight), np.float32), weight.sum(1, np.int32)
-        else:
-            stored, extra = weight.astype(np.float32), ()
+            stored = np.pad(weight, [(0, 0), (0, -depth % (32 if dtype == "i1" else 2))])
+            stored, extra = guard(stored.astype(dtype)), [guard(np.ones(len(weight), "f"))]
+        if dtype == "i1":
+            _kernels.round_weights(guard(weight.astype("f")), stored, *extra)
+            _kernels.rotate_back(weight := guard(stored[:, :depth] * extra[0][:, None]))
         matrix = _kernels.PackedMatrix(guard(stored), gated, *map(guard, extra))
         unpacked = guard(np.zeros_like(stored))
         matrix.unpack(unpacked)

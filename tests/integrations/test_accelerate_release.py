@@ -51,7 +51,9 @@ def assert_near(got, want, bound):
 
 def assert_gives_its_result(model, case):
     got = output(model, case)
-    if case["quantize"] == "int8":  # its weights were stored without a rotation, and are rounded again
+    if (
+        case["quantize"] == "int8"
+    ):  # its weights were stored without a rotation, and are rounded again
         assert_near(got, case["original"], BOUNDS["int8"])
     elif case["quantize"] and case["class"] == "GPT2LMHeadModel":
         # Its tied output layer was stored whole, and now runs in float32.

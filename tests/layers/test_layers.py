@@ -391,7 +391,7 @@ def test_format_1_still_opens():
 def test_a_later_format_is_refused():
     layer = nn.LayerNorm(3)
     with pytest.raises(ValueError, match="later release"):
-        layer.__setstate__(layer.__getstate__() | {"format": 2})
+        layer.__setstate__(layer.__getstate__() | {"format": 3})
 
 
 def test_a_setting_that_could_have_no_effect_cannot_be_assigned():

@@ -178,7 +178,7 @@ def test_the_tokenizer_class_may_be_in_the_models_config(tmp_path):
 
 def test_a_later_pickle_is_refused():
     with pytest.raises(ValueError, match="later release"):
-        Embedder.__new__(Embedder).__setstate__({"format": 3})
+        Embedder.__new__(Embedder).__setstate__({"format": 4})
 
 
 def test_a_pickle_with_a_misshapen_tensor_is_refused(folder):

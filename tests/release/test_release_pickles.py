@@ -13,8 +13,8 @@ from support import BOUNDS, assert_close, relative_error
 
 DATA = Path(__file__).parents[1] / "data"
 # Another instruction set may round an activation to the next int16. Weights that were stored in
-# int8 without a rotation are rounded again, and so differ by int8's own error.
-TOLERANCES = {None: None, "int16": 1e-3, "int8": BOUNDS["int8"]}
+# int8 without a rotation are rounded again, so the old result and the new each have its error.
+TOLERANCES = {None: None, "int16": 1e-3, "int8": 2 * BOUNDS["int8"]}
 
 
 def cases(*families):

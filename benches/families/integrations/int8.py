@@ -25,7 +25,9 @@ def over_int16(rows: int, depth: int, width: int) -> Case:
     int16, int8 = (nn.Linear.from_weights(weight, quantize=x) for x in ("int16", "int8"))  # type: ignore[arg-type]
     _kernels.select_isa(before)
     out = int16(x)
-    return Case(lambda: int8(x, out=out), exact=lambda: x @ weight.T, plain=lambda: int16(x, out=out))
+    return Case(
+        lambda: int8(x, out=out), exact=lambda: x @ weight.T, plain=lambda: int16(x, out=out)
+    )
 
 
 def loading(path: Path, quantity: str) -> float:

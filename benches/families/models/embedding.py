@@ -171,7 +171,7 @@ WORK = {  # what is embedded, and the float32 and int8 targets
     "paragraphs": ("96 paragraphs", 1.6, 1.8),
 }
 
-INT8_WITHOUT_VNNI = {"query": 1.15, "sentences": 1.25}
+INT8_WITHOUT_VNNI = {"query": 1.3, "sentences": 1.6}
 
 ROWS: list[Benchmark] = []
 if "fastattn" in INSTALLED:
