@@ -255,6 +255,11 @@ def rotation(depth):
         for start in range(0, depth, size):
             part = slice(min(start, depth - size), min(start + size, depth))
             matrix[:, part] = matrix[:, part] * signs[start // size * 16 % 128 :][:size] @ block
+    if blocks := next((n for n in (8, 4, 2) if 128 * n <= depth), 0):
+        mixer = reduce(np.kron, [[[1, 1], [1, -1]]] * (blocks.bit_length() - 1) + [np.eye(128)])
+        for start in range(0, depth, len(mixer)):
+            part = slice(min(start, depth - len(mixer)), min(start + len(mixer), depth))
+            matrix[:, part] = matrix[:, part] @ mixer / math.sqrt(blocks)
     return matrix
 
 
@@ -275,7 +280,7 @@ def test_int8_neither_overflows_nor_saturates_at_any_width(rng):
         assert (abs(got - rows.astype("d") @ rows.T) <= 0.02 * np.outer(norms, norms)).all(), depth
 
 
-@pytest.mark.parametrize("depth", [1, 6, 29, 56, 60, 64, 1031])
+@pytest.mark.parametrize("depth", [1, 6, 29, 56, 60, 64, 380, 764, 1031])
 def test_int8_sums_are_those_of_the_levels(rng, depth):
     if not computes_in("int8"):
         pytest.skip("needs AVX2")

@@ -1,10 +1,12 @@
 // The rotation that int8 applies to both factors of a product before it rounds them.
 //
-// Each block of a row is multiplied by fixed signs, and then by an orthonormal Hadamard matrix. Dot
-// products stay as they were, but an outlier is spread over its block, and the elements come out
-// nearly Gaussian. A block has 128 elements, or 64 or 32 if the row is shorter, and a row shorter
-// still is left alone. If the blocks do not fill the row, the last one ends where the row does, and
-// overlaps the one before. Stored weights depend on all this, so it must never change.
+// Each block of a row is multiplied by fixed signs, and then by an orthonormal Hadamard matrix. The
+// blocks of each span are then mixed by another. Dot products stay as they were, but an outlier is
+// spread over its span, and the elements come out nearly Gaussian.
+//
+// A block has 128, 64 or 32 elements, and a span 8, 4 or 2 blocks of 128: in each case the most
+// that the row has room for, if any. Where they do not fill the row, the last one ends with the
+// row, and overlaps the one before. Stored weights depend on all this, so it must never change.
 #pragma once
 
 #include "simd/walk.h"
@@ -68,6 +70,31 @@ struct Hadamard {
   }
 };
 
+// Butterflies across kBlocks blocks, for each place in them. This is its own inverse.
+template <int kBlocks>
+FASTATTN_INLINE void mix_blocks(float* x) {
+  constexpr float kInverseRoot = kBlocks == 8 ? 0.353553391f : kBlocks == 4 ? 0.5f : 0.707106781f;
+  for (int k = 0; k < kLargestBlock; k += kLanes<float>) {
+    F32 v[kBlocks];
+    FASTATTN_UNROLL
+    for (int i = 0; i < kBlocks; ++i) v[i] = load(x + i * kLargestBlock + k) * kInverseRoot;
+    Hadamard<kBlocks * kLanes<float>>::template butterflies<kLanes<float>>(v);
+    FASTATTN_UNROLL
+    for (int i = 0; i < kBlocks; ++i) store(x + i * kLargestBlock + k, v[i]);
+  }
+}
+
+template <bool kInverse, int kBlocks = 8>
+void mix_spans(int64_t dim, float* x) {
+  constexpr int64_t kSpan = kBlocks * kLargestBlock;
+  if constexpr (kBlocks > 2) {
+    if (dim < kSpan) return mix_spans<kInverse, kBlocks / 2>(dim, x);
+  }
+  const int64_t spans = dim < kSpan ? 0 : ceil_div(dim, kSpan);
+  for (int64_t i = 0; i < spans; ++i)
+    mix_blocks<kBlocks>(x + least((kInverse ? spans - 1 - i : i) * kSpan, dim - kSpan));
+}
+
 template <int kSize = kLargestBlock>
 void rotate_row(int64_t dim, const float* x, float* out) {
   if (dim < kSize) {
@@ -80,6 +107,7 @@ void rotate_row(int64_t dim, const float* x, float* out) {
     float* const block = out + least(k, dim - kSize);
     Hadamard<kSize>::template apply<false>(k / kSize, k < whole ? x + k : block, block);
   }
+  mix_spans<false>(dim, out);
 }
 
 template <int kSize = kLargestBlock>
@@ -88,6 +116,7 @@ void rotate_row_back(int64_t dim, float* x) {
     if constexpr (kSize > 32) rotate_row_back<kSize / 2>(dim, x);
     return;
   }
+  mix_spans<true>(dim, x);
   for (int64_t k = (dim - 1) / kSize * kSize; k >= 0; k -= kSize) {
     float* const block = x + least(k, dim - kSize);
     Hadamard<kSize>::template apply<true>(k / kSize, block, block);

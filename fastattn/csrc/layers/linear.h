@@ -81,28 +81,41 @@ void finish_rows(const LinearOperands& given, int64_t strip, int64_t first, int6
   const LinearOperands op = given;
   const int64_t width = op.gated ? kStripWidth / 2 : kStripWidth;
   const int64_t column = strip * width, count = least(width, op.columns - column);
-  const auto affine = [&](int64_t i, int64_t k, int half, auto lanes) FASTATTN_LAMBDA {
+  // Gives the function from a row to its outputs at k, in one half of a gated strip or in the
+  // whole.
+  const auto affine = [&](int64_t k, int half, auto lanes) FASTATTN_LAMBDA {
     const int64_t channel = half * op.columns + column + k;
-    const auto sum = load(sums + i * kStripWidth + half * width + k);
-    F32 y = F32(sum);
-    if constexpr (kIsInteger<Words>)
-      y = Words::value(sum, op.row_scales[first + i], lanes.load(op.channel_scales + channel));
-    return op.bias ? y + lanes.load(op.bias + channel) : y;
+    const F32 bias = op.bias ? lanes.load(op.bias + channel) : splat(-0.0f);
+    const F32 scales = kIsInteger<Words> ? lanes.load(op.channel_scales + channel) : F32{};
+    return [&op, first, bias, scales, at = sums + half * width + k](int64_t i) FASTATTN_LAMBDA {
+      if constexpr (kIsInteger<Words>) {
+        return Words::value(load(at + i * kStripWidth), op.row_scales[first + i], scales) + bias;
+      } else {
+        return load(at + i * kStripWidth) + bias;
+      }
+    };
   };
+  const auto put = [&](int64_t i, int64_t k, auto lanes, F32 y) FASTATTN_LAMBDA {
+    if (op.residual.data) y += lanes.load(row<float>(op.residual, first + i) + column + k);
+    lanes.store(row<float>(op.out, first + i) + column + k, y);
+  };
+  const bool is_affine = op.activation == kIdentity && !op.gated;
   const int64_t pitch = ceil_div(count, kLanes<float>) * kLanes<float>;
   alignas(kVectorBytes) float results[Words::kRows * kStripWidth];
   for_each_vector<float>(count, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-    for (int64_t i = 0; i < rows; ++i) store(results + i * pitch + k, affine(i, k, 0, lanes));
+    const auto output = affine(k, 0, lanes);
+    for (int64_t i = 0; i < rows; ++i)
+      is_affine ? put(i, k, lanes, output(i)) : store(results + i * pitch + k, output(i));
   });
+  if (is_affine) return;
   activate(op.activation, results, rows * pitch);
-  for (int64_t i = 0; i < rows; ++i) {
-    for_each_vector<float>(count, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
-      F32 y = load(results + i * pitch + k);
-      if (op.gated) y *= affine(i, k, 1, lanes);
-      if (op.residual.data) y += lanes.load(row<float>(op.residual, first + i) + column + k);
-      lanes.store(row<float>(op.out, first + i) + column + k, y);
-    });
-  }
+  for_each_vector<float>(count, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+    const auto gate = affine(k, op.gated, lanes);
+    for (int64_t i = 0; i < rows; ++i) {
+      const F32 y = load(results + i * pitch + k);
+      put(i, k, lanes, op.gated ? y * gate(i) : y);
+    }
+  });
 }
 
 template <class Words>
