@@ -17,7 +17,7 @@ MODULES = (
     "layers",
     *("models.embedding", "models.text", "models.quantized"),
     *("integrations.pipeline", "integrations.accelerate", "integrations.compilers"),
-    "integrations.int8",
+    *("integrations.int8", "integrations.engines"),
     *("runtime.tiny", "runtime.tenfold", "runtime.service", "runtime.cores"),
     "gpu",
 )
