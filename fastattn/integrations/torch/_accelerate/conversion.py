@@ -1,5 +1,6 @@
 """The walk that applies the rules. It decides everything first, and only then changes the model."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -111,7 +112,7 @@ def trial(rule: Rule, module: nn.Module) -> str:
     """
     if (examples := rule.examples(module)) is None:
         return ""
-    key = rule, *((table.original_class(x).forward, _settings(x)) for x in module.modules())
+    key = rule, *((_methods(x), _settings(x)) for x in module.modules())
     if key in _PASSED:
         return ""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -125,6 +126,13 @@ def trial(rule: Rule, module: nn.Module) -> str:
         if not (verdict := _compare(original, fast, examples)):
             _PASSED.add(key)
     return verdict
+
+
+def _methods(module: nn.Module) -> tuple[Any, ...]:
+    """Those that `forward` may call as well, since a subclass or a patch may change just one."""
+    classes = (x for x in table.original_class(module).__mro__ if x is not nn.Module)
+    members = (y for x in classes for name, y in vars(x).items() if not name.startswith("__"))
+    return tuple(filter(inspect.isroutine, members))
 
 
 def _settings(module: nn.Module) -> str:
