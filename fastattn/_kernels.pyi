@@ -160,12 +160,35 @@ def attention_backward(
 
 ACTIVATIONS: dict[str, int]
 
-@final
+JOINS: dict[str, int]
+BLOCK_OF_MOMENTS: int
+
+def transpose(x: Array, out: Array) -> None: ...
+def column_moments(x: Array, out: Array) -> None: ...
+def scale_columns(x: Array, gains_and_shifts: Array, activation: int) -> None: ...
+def layer_norm_at(
+    x: int, rows: int, dim: int, gamma: int, beta: int, eps: float, centers: bool, out: int
+) -> None: ...
 def round_weights(weights: Array, levels: Array, scales: Array) -> None: ...
 def rotate_back(weights: Array) -> None: ...
 
+@final
 class PackedMatrix:
-    def __init__(self, matrix: Array, gated: bool, scales: Array | None = None) -> None: ...
+    def __init__(
+        self, matrix: Array, gated: bool, scales: Array | None = None, groups: int = 1
+    ) -> None: ...
+    def convolve(
+        self,
+        x: Array,
+        axes: list[tuple[int, ...]],
+        is_depthwise: bool,
+        gains: Array | None,
+        bias: Array | None,
+        activation: int,
+        residual: Array | None,
+        join: int,
+        out: Array,
+    ) -> None: ...
     def unpack(self, out: Array) -> None: ...
     def apply(
         self,
@@ -183,6 +206,8 @@ class PackedMatrix:
         depth: int,
         bias: int,
         activation: int,
+        residual: int,
+        join: int,
         out: int,
         columns: int,
         first: int,

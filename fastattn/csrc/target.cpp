@@ -18,10 +18,12 @@
 #include "fused/decode.h"
 #include "fused/single_block.h"
 #include "fused/weights.h"
+#include "layers/columns.h"
 #include "layers/hadamard.h"
 #include "layers/layer_norm.h"
 #include "layers/linear.h"
 #include "layers/rope.h"
+#include "layers/windows.h"
 #include "sequence/mask.h"
 #include "sequence/products.h"
 #include "sequence/short.h"
@@ -75,7 +77,8 @@ constexpr Tiles float_tiles(LinearTiles linear = {}, decltype(layer_norm)* norm 
       list_products<T>,
       mask_rows<T>,
       linear,
-      {norm, find_angles<T>, rotate<T>, rotate_row_back<>},
+      {norm, find_angles<T>, rotate<T>, rotate_row_back<>, gather_windows, depthwise_strip,
+       transpose_rows, column_moments, scale_columns},
   };
 }
 #endif

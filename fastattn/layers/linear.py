@@ -1,5 +1,6 @@
 """Linear layers, on weights that are packed once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from fastattn._core.checks import FLOAT32, Array, DType
 from fastattn._core.quantize import INT8, INT16, Quantize, arithmetic_for
 
 WIDEST_STRIP = 64  # of packed columns, on any target
+LARGEST_ROUNDED = 1e36  # of weights, so that the sums of a rotation cannot overflow
 
 _DEEPEST_INT8 = 2**31 // 127**2  # whose dot products still fit int32
 _INT8_GROUP = 32  # kInt8Group, in csrc/layers/tiles.h
@@ -32,6 +34,7 @@ class Linear:
         *,
         activation: str = "identity",
         gated: bool = False,
+        groups: int = 1,
         quantize: Quantize = None,
     ) -> None:
         self.shape = channels, depth = shape_of(weight)
@@ -40,7 +43,7 @@ class Linear:
         self._bias = None if bias is None else bias.astype(FLOAT32)
         self._type = _arithmetic(quantize, channels, depth)
         matrix, self._scales = _in_arithmetic(weight, self._type, bool(quantize))
-        self._matrix = _kernels.PackedMatrix(matrix, gated, self._scales)
+        self._matrix = _kernels.PackedMatrix(matrix, gated, self._scales, groups)
 
     def __call__(
         self, x: Array, residual: Array | None = None, out: Array | None = None, first: int = 0
@@ -51,15 +54,10 @@ class Linear:
         self._matrix.apply(x, self._bias, self._activation, residual, out, first)
         return out
 
-    def at(
-        self, x: int, rows: int, bias: int, activation: str, out: int, first: int, end: int
-    ) -> None:
-        """Columns `first` to `end`, for a caller that holds the bias and the activation itself.
-
-        `x`, `bias` and `out` are addresses of contiguous float32 data. No bias is address 0.
-        """
-        code = _kernels.ACTIVATIONS[activation]
-        self._matrix.apply_at(x, rows, self.shape[1], bias, code, out, end - first, first)
+    @property
+    def apply_at(self) -> Callable[..., None]:
+        """The kernel itself, for a caller that has only the addresses of its tensors."""
+        return self._matrix.apply_at
 
     @property
     def arithmetic(self) -> str:
@@ -138,8 +136,8 @@ def _in_arithmetic(weight: Array, dtype: DType, must_be_finite: bool) -> tuple[A
         levels[:, : shape[1]] = weight["levels"]
         return levels, weight["scale"].copy()
     weight = as_floats(weight)
-    if must_be_finite and not np.isfinite(weight).all():
-        raise ValueError("weight must be finite to be quantised, got NaN or infinity")
+    if must_be_finite and not (weight.min() > -LARGEST_ROUNDED and weight.max() < LARGEST_ROUNDED):
+        raise ValueError("weight must be finite, and under 1e36, to be quantised")
     if dtype is INT8:
         levels, scales = _padded(weight.shape, INT8), np.empty(len(weight), FLOAT32)
         _kernels.round_weights(weight, levels, scales)

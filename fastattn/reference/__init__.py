@@ -20,6 +20,7 @@ from fastattn.reference._band import (
     restricted_attention,
     restricted_attention_backward,
 )
+from fastattn.reference._convolution import conv1d
 from fastattn.reference._multihead import multi_head_attention, multi_head_attention_backward
 from fastattn.reference._restricted import (
     restricted_attention_layer,
@@ -45,6 +46,7 @@ __all__ = [
     "attention_dot_products",
     "attention_padding_mask",
     "attention_weights",
+    "conv1d",
     "merge_attention",
     "multi_head_attention",
     "multi_head_attention_backward",

@@ -106,3 +106,12 @@ def test_save_never_leaves_half_a_file(path, monkeypatch):
     with pytest.raises(ValueError, match="accelerate"):
         save(mlp(), path)
     assert [x.read_bytes() for x in path.parent.iterdir()] == [b"before"]
+
+
+def test_the_file_has_the_usual_mode_and_the_settings_of_generate(path):
+    fast = accelerate(tiny("gpt2", AutoModelForCausalLM))
+    fast.generation_config.max_new_tokens = 3
+    save(fast, path)
+    path.with_name("other").touch()
+    assert path.stat().st_mode == path.with_name("other").stat().st_mode
+    assert load(tiny("gpt2", AutoModelForCausalLM), path).generation_config.max_new_tokens == 3

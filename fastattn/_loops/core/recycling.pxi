@@ -69,8 +69,12 @@ def temporary(tuple shape, dtype):
     return numpy.ndarray(shape, dtype, temporary_bytes(math.prod(shape) * dtype.itemsize))
 
 
+cdef int64_t spread(int64_t size) noexcept:
+    """A pitch for rows of that many bytes that aligns them, and spreads them over a cache's sets."""
+    return aligned(size) + (0 if aligned(size) % 1024 else kAlignment)
+
+
 def new_rows(int64_t rows, int64_t columns):
-    """An empty float32 matrix whose rows are aligned, and spread over the sets of the cache."""
-    cdef int64_t pitch = aligned(4 * columns)
-    pitch += 0 if pitch % 1024 else kAlignment
+    """An empty float32 matrix whose rows are `spread`."""
+    cdef int64_t pitch = spread(4 * columns)
     return numpy.ndarray((rows, columns), "f", temporary_bytes(<object>rows * pitch), 0, (pitch, 4))

@@ -4,8 +4,9 @@ from libc.stdint cimport int64_t
 
 from fastattn._loops.core.arrays cimport Array, address, view
 from fastattn._loops.core.integers cimport ceil_div, first_at_least
-from fastattn._loops.core.rows cimport Rows
+from fastattn._loops.core.rows cimport Rows, kFloat32
 from fastattn._loops.layers.tiles cimport ROWS_PER_TASK, Rotation, RowTiles
+from fastattn._loops.target cimport find_tiles
 
 
 cdef struct NormJob:
@@ -36,6 +37,18 @@ def layer_norm(x, gamma, beta, double eps, bint centers, out):
     job.centers = centers
     job.gamma, job.beta = <const float*>view(gamma).data, <const float*>view(beta).data
     run(norm_task, &job, ceil_div(job.x.shape[0], ROWS_PER_TASK), 2.0 * x.size, 0)
+
+
+def layer_norm_at(
+    size_t x, int64_t rows, int64_t dim, size_t gamma, size_t beta, double eps, bint centers,
+    size_t out
+):
+    """`layer_norm`, on the addresses of contiguous float32 arrays. An absent beta has address 0."""
+    cdef NormJob job
+    job.tiles, job.eps, job.centers = &find_tiles(chosen, kFloat32).rows, eps, centers
+    job.out = job.x = Array(<char*>x, [rows, 1, 1], [4 * dim, 0, 0], dim, 4)
+    job.out.data, job.gamma, job.beta = <char*>out, <const float*>gamma, <const float*>beta
+    run(norm_task, &job, ceil_div(rows, ROWS_PER_TASK), 2.0 * rows * dim, 0)
 
 
 # A token's angles are the row of `table` for its place in its sequence or, with no table, come from

@@ -21,6 +21,11 @@ cdef extern from "layers/tiles.h" namespace "fastattn" nogil:
         kHardSigmoid
         kHardSwish
 
+    ctypedef enum Join:
+        kAdd
+        kAddFirst
+        kMultiply
+
     const int64_t kInt8Group
 
     ctypedef struct RowScale:
@@ -33,7 +38,9 @@ cdef extern from "layers/tiles.h" namespace "fastattn" nogil:
         int64_t depth
         int64_t columns
         const char* weights
+        const float* gains
         const float* bias
+        Join join
         Activation activation
         bint gated
         const float* channel_scales
@@ -45,6 +52,14 @@ cdef extern from "layers/tiles.h" namespace "fastattn" nogil:
         void strip(LinearOperands, int64_t, int64_t, int64_t, char*) const
         void quantize(int64_t, int64_t, Rows, Rows, RowScale*, char*) const
         float round_weights(int64_t, const float*, char*, char*) const
+
+    ctypedef struct Axis:
+        int64_t count, taps, step, dilation, padding, size, stride
+
+    ctypedef struct Windows:
+        const char* x
+        int64_t image_stride, channels
+        Axis axes[2]
 
     ctypedef struct Rotation:
         int64_t dim
@@ -58,6 +73,13 @@ cdef extern from "layers/tiles.h" namespace "fastattn" nogil:
         void find_angles(int64_t, double, const double*, char*) const
         void rotate(int64_t, Rotation, const char*, Rows, Rows) const
         void rotate_back(int64_t, float*) const
+        void gather_windows(Windows, int64_t, int64_t, Rows) const
+        void depthwise_strip(LinearOperands, Windows, int64_t, int64_t, int64_t) const
+        void transpose(int64_t, int64_t, Rows, Rows) const
+        void column_moments(int64_t, int64_t, Rows, float*, float*) const
+        void scale_columns(
+            int64_t, int64_t, Rows, const float*, const float*, Activation, float*
+        ) const
 
 
 cdef enum:

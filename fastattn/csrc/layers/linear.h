@@ -86,26 +86,33 @@ void finish_rows(const LinearOperands& given, int64_t strip, int64_t first, int6
   const auto affine = [&](int64_t k, int half, auto lanes) FASTATTN_LAMBDA {
     const int64_t channel = half * op.columns + column + k;
     const F32 bias = op.bias ? lanes.load(op.bias + channel) : splat(-0.0f);
-    const F32 scales = kIsInteger<Words> ? lanes.load(op.channel_scales + channel) : F32{};
+    F32 scales = kIsInteger<Words> ? lanes.load(op.channel_scales + channel) : splat(1.0f);
+    if (op.gains) scales *= lanes.load(op.gains + channel);
     return [&op, first, bias, scales, at = sums + half * width + k](int64_t i) FASTATTN_LAMBDA {
       if constexpr (kIsInteger<Words>) {
         return Words::value(load(at + i * kStripWidth), op.row_scales[first + i], scales) + bias;
       } else {
-        return load(at + i * kStripWidth) + bias;
+        return fma(load(at + i * kStripWidth), scales, bias);
       }
     };
   };
+  const auto joined = [&](bool is_first, int64_t i, int64_t k, auto lanes, F32 y) FASTATTN_LAMBDA {
+    if (!op.residual.data || is_first != (op.join == kAddFirst)) return y;
+    const F32 residual = lanes.load(row<float>(op.residual, first + i) + column + k);
+    return op.join == kMultiply ? y * residual : y + residual;
+  };
   const auto put = [&](int64_t i, int64_t k, auto lanes, F32 y) FASTATTN_LAMBDA {
-    if (op.residual.data) y += lanes.load(row<float>(op.residual, first + i) + column + k);
-    lanes.store(row<float>(op.out, first + i) + column + k, y);
+    lanes.store(row<float>(op.out, first + i) + column + k, joined(false, i, k, lanes, y));
   };
   const bool is_affine = op.activation == kIdentity && !op.gated;
   const int64_t pitch = ceil_div(count, kLanes<float>) * kLanes<float>;
   alignas(kVectorBytes) float results[Words::kRows * kStripWidth];
   for_each_vector<float>(count, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
     const auto output = affine(k, 0, lanes);
-    for (int64_t i = 0; i < rows; ++i)
-      is_affine ? put(i, k, lanes, output(i)) : store(results + i * pitch + k, output(i));
+    for (int64_t i = 0; i < rows; ++i) {
+      const F32 y = joined(true, i, k, lanes, output(i));
+      is_affine ? put(i, k, lanes, y) : store(results + i * pitch + k, y);
+    }
   });
   if (is_affine) return;
   activate(op.activation, results, rows * pitch);

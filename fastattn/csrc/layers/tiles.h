@@ -22,6 +22,13 @@ enum Activation {
   kHardSwish,
 };
 
+// How a layer's result y meets the residual r.
+enum Join {
+  kAdd,       // activation(y) + r
+  kAddFirst,  // activation(y + r)
+  kMultiply,  // activation(y) * r
+};
+
 constexpr int64_t kInt8Group = 32;  // rows of int8 are padded to a multiple of this
 
 // A row of x as integers is levels * scale. In int8, each of its sums is too large by `excess`.
@@ -30,8 +37,8 @@ struct RowScale {
   uint32_t excess;
 };
 
-// out = activation(x W^T + bias) + residual. When gated, W has two channels per column, and the
-// activation of the first is multiplied by the second.
+// out = activation(x W^T * gains + bias), joined with the residual. When gated, W has two channels
+// per column, and the activation of the first is multiplied by the second.
 //
 // The depth is counted in words: a float, two int16 or four int8. W is packed in strips of
 // `strip_width` channels, as [strip][word][channel]; a gated strip holds its first channels, then
@@ -43,7 +50,9 @@ struct LinearOperands {
   int64_t depth;
   int64_t columns;
   const char* weights;
-  const float* bias;  // per channel; may be null
+  const float* gains;  // per channel, as is `bias`; either may be null
+  const float* bias;
+  Join join;
   Activation activation;
   bool gated;
 
@@ -66,6 +75,21 @@ struct LinearTiles {
   uint32_t flipped_bits;  // of each packed word, which makes its levels unsigned
 };
 
+// Along one axis of an image there are `count` windows. Tap k of window n is at the position
+// n * step + k * dilation - padding, and holds zeros unless that is in 0..size.
+struct Axis {
+  int64_t count, taps, step, dilation, padding, size;
+  int64_t stride;  // in bytes
+};
+
+// Windows are numbered by image and then along each axis. One holds its taps in the same order,
+// each with `channels` floats. A convolution over time has a first axis of size 1.
+struct Windows {
+  const char* x;
+  int64_t image_stride, channels;
+  Axis axes[2];
+};
+
 // A table of angles has their cosines, and then their sines.
 struct Rotation {
   int64_t dim;
@@ -84,8 +108,22 @@ struct RowTiles {
   void (*find_angles)(int64_t angles, double position, const double* frequencies, char* table);
   // Elements that no angle turns are copied. `out` may be `x`.
   void (*rotate)(int64_t rows, Rotation, const char* table, Rows x, Rows out);
-  // Undoes the rotation of int8 weights (hadamard.h), in place. For float32 only.
+
+  // The rest is for float32 only.
+
+  // Undoes the rotation of int8 weights (hadamard.h), in place.
   void (*rotate_back)(int64_t dim, float* x);
+  // Copies `count` windows into rows that have a vector of room after their last float.
+  void (*gather_windows)(const Windows&, int64_t first, int64_t count, Rows to);
+  // A strip of a convolution in which each channel is a group. Window `first` is the operands' row
+  // 0.
+  void (*depthwise_strip)(const LinearOperands&, const Windows&, int64_t strip, int64_t first,
+                          int64_t count);
+  void (*transpose)(int64_t rows, int64_t dim, Rows x, Rows out);
+  void (*column_moments)(int64_t rows, int64_t dim, Rows x, float* means, float* variances);
+  // x = activation(x * gains + shifts). `scratch` has room for a row in whole vectors.
+  void (*scale_columns)(int64_t rows, int64_t dim, Rows x, const float* gains, const float* shifts,
+                        Activation, float* scratch);
 };
 
 }  // namespace fastattn

@@ -3,6 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Sequence
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from fastattn.integrations.torch._accelerate.copying import copy_without_hooks
 from fastattn.integrations.torch._accelerate.table import RULES, Rule
 
 SKIPPED = "it is in skip"
-_TOLERANCE = 2e-5  # of a trial, relative to the mean size of the result
+_TOLERANCE = 1e-5  # of a trial, relative to the largest element of the result
 _PASSED: set[object] = set()
+_ON_TRIAL: ContextVar[bool] = ContextVar("on trial", default=False)
 
 
 def convert(
@@ -39,13 +41,13 @@ def convert(
     for module, name in names.items():
         if isinstance(rule := plan[module], Rule) and rule.weight:
             key = id(module._parameters[rule.weight])
-            wanted.setdefault(key, weights.Settings(rule.transposed, quantize, key in tied, name))
+            wanted.setdefault(key, rule.settings(module, quantize, key in tied, name))
     _pack(model, wanted)
     for module, rule in plan.items():
         if isinstance(rule, str):
             vars(module).update({"_declined": rule} if rule else {})
         elif rule.mixin:
-            module.__class__ = table.converted_class(rule.name, module.__class__)
+            table.set_class(module, table.converted_class(rule.name, table.original_class(module)))
             module._quantize = quantize
     for module, rule in plan.items():
         if isinstance(rule, Rule):
@@ -66,14 +68,15 @@ def _pack(model: nn.Module, wanted: dict[int, weights.Settings]) -> None:
 def _revert(model: nn.Module) -> None:
     for module in model.modules():
         vars(module).pop("_declined", None)
-        if "_original" in vars(type(module)):
-            module.__class__ = module._original
+        vars(module).pop("_memo", None)
+        if isinstance(module, table.Converted):
+            table.set_class(module, module._original)
 
 
 def _choose(module: nn.Module, quantize: Quantize, is_root: bool, tries: bool) -> Rule | str:
     """The first rule that takes the module, or else the reason of the first that reports one."""
     reasons = []
-    for rule in table.rules_for(module.__class__):
+    for rule in table.rules_for(table.original_class(module)):
         if is_root and not rule.takes_root:
             continue
         if not (reason := rule.refusal(module, quantize) or (tries and trial(rule, module))):
@@ -110,7 +113,7 @@ def trial(rule: Rule, module: nn.Module) -> str:
 
     Modules of the same code, shapes and settings as one that has passed are not tried.
     """
-    if (examples := rule.examples(module)) is None:
+    if _ON_TRIAL.get() or (examples := rule.examples(module)) is None:
         return ""
     key = rule, *((_methods(x), _settings(x)) for x in module.modules())
     if key in _PASSED:
@@ -123,7 +126,7 @@ def trial(rule: Rule, module: nn.Module) -> str:
         _revert(original)
         _pack(original, {})
         convert(fast := copy_without_hooks(original.float(), {}), None, on_trial=rule)
-        if not (verdict := _compare(original, fast, examples)):
+        if not (verdict := copy_context().run(_compare, original, fast, examples)):
             _PASSED.add(key)
     return verdict
 
@@ -137,10 +140,14 @@ def _methods(module: nn.Module) -> tuple[Any, ...]:
 
 def _settings(module: nn.Module) -> str:
     plain = [x for x in vars(module).items() if isinstance(x[1], int | float | str | tuple)]
+    plain = [
+        (name, x) for name, x in plain if name not in ("_quantize", "_declined", "_attends_in")
+    ]
     return repr((plain, [getattr(x, "shape", None) for x in module._parameters.values()]))
 
 
 def _compare(original: nn.Module, fast: nn.Module, examples: Any) -> str:
+    _ON_TRIAL.set(True)  # so that `fast` uses its rules, and does not ask for their trial
     verdict = "the rule could not be tried, since the module took none of its examples"
     for args in examples:
         twins = [x.clone() if torch.is_tensor(x) else x for x in args]  # it may write to them
@@ -150,8 +157,8 @@ def _compare(original: nn.Module, fast: nn.Module, examples: Any) -> str:
             continue
         try:
             for got, want in zip(tree_leaves(fast(*args)), wanted, strict=True):
-                tolerance = _TOLERANCE * float(want.abs().mean()) if torch.is_tensor(want) else 0
-                torch.testing.assert_close(got, want, rtol=_TOLERANCE, atol=tolerance)
+                tolerance = _TOLERANCE * float(want.abs().max()) if torch.is_tensor(want) else 0
+                torch.testing.assert_close(got, want, rtol=0, atol=tolerance)
         except Exception:
             return "the rule gave another result than the module did, when it was tried"
         verdict = ""

@@ -15,6 +15,8 @@ from torch.nn.modules.module import _WrappedHook
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
+from fastattn.integrations.torch._accelerate import table
+
 Memo = dict[int, Any]  # `deepcopy`'s: from the id of each object that the model holds to its copy
 _HOOKS = [name for name in vars(nn.Module()) if name.endswith("_hooks")]
 _ADVICE = "so the model cannot be copied; pass inplace=True"
@@ -27,11 +29,8 @@ def owned_copy(model: nn.Module) -> Any:
     for name, module in model.named_modules(prefix="model"):
         for hooks in (getattr(module, x) for x in _HOOKS):
             memo[id(hooks)].update({key: _rebound(x, memo, name) for key, x in hooks.items()})
-        if parametrize.is_parametrized(module):  # its class is its own, and refers to it
-            (twin := memo[id(module)]).__class__ = type(module).__bases__[0]
-            parametrize._inject_new_class(twin)
-            for key in twin.parametrizations:
-                parametrize._inject_property(twin, key)
+        if parametrize.is_parametrized(module):
+            table.set_class(memo[id(module)], type(module).__bases__[0])
         # Accelerate's `dispatch_model` wraps `to` in a closure, only to warn against calling it.
         for key in [key for key, x in vars(module).items() if _only_warns(x)]:
             delattr(memo[id(module)], key)

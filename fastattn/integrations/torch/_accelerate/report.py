@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from fastattn.integrations.torch._accelerate import table
+from fastattn.integrations.torch._accelerate.table import kind_of
 from fastattn.integrations.torch._accelerate.weights import PackedWeight
 
 
@@ -46,7 +47,7 @@ def explain(model: nn.Module) -> Report:
         rule = module._rule if isinstance(module, table.Converted) else None
         if rule and rule.kind:
             rows.append(Row(name, rule.kind, *rule.status(module)))
-        elif (kind := _kind(module)) and not _only_wraps_attention(module):
+        elif (kind := kind_of(module)) and not _only_wraps_attention(module):
             rows.append(Row(name, kind, None, vars(module).get("_declined", "not accelerated")))
     report, weights = Report(rows), [x for x in model.parameters() if x.ndim > 1]
     packed = sum(x.numel() for x in weights if type(x) is PackedWeight)
@@ -54,9 +55,7 @@ def explain(model: nn.Module) -> Report:
     return report
 
 
-def _kind(module: nn.Module) -> str | None:
-    return next((x.kind for x in table.rules_for(table.original_class(module)) if x.kind), None)
-
-
 def _only_wraps_attention(module: nn.Module) -> bool:
-    return [*map(_kind, module.modules())].count("attention") > 1 and _kind(module) == "attention"
+    return [*map(kind_of, module.modules())].count("attention") > 1 and kind_of(
+        module
+    ) == "attention"

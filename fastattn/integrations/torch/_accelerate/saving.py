@@ -33,8 +33,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     settings = {x._quantize for x in model.modules() if isinstance(x, table.Converted)}
     if len(settings) != 1:
-        raise ValueError("model must be the result of one call of accelerate")
-    tensors, packed, names = {}, {}, dict[int, str]()
+        raise ValueError("model must have modules that one call of accelerate has converted")
+    tensors, packed, names = dict[str, Tensor](), {}, dict[int, str]()
     for name, _, _, x in _tensors(model):
         if names.setdefault(id(x), name) != name:
             continue
@@ -43,6 +43,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             packed[name] = str(x.dtype).removeprefix("torch."), x.matrix.settings
         else:  # safetensors refuses tensors that share memory
             tensors[name] = x.detach().clone(memory_format=torch.contiguous_format)
+    # transformers keeps these settings beside the config, so `from_config` does not restore them.
+    generation = getattr(model, "generation_config", None)
     description = {
         "format": _FORMAT,
         "quantize": settings.pop(),
@@ -51,13 +53,18 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         "tensors": {name: (names[id(x)], x.shape) for name, _, _, x in _tensors(model)},
         "state": [name for name, module, key, _ in _tensors(model) if _is_state(module, key)],
         "packed": packed,
+        "generation": generation and generation.to_json_string(),
     }
     text, target = json.dumps(description), Path(path).resolve()
+    target.parent.resolve(strict=True)
     with TemporaryDirectory(prefix=".fastattn-", dir=target.parent) as folder:
         draft = Path(folder, target.name)
+        draft.touch()
+        mode = (target if target.exists() else draft).stat().st_mode  # safetensors ignores umask
         save_file(tensors, draft, {"fastattn": text, "crc32": _checksum(text, tensors)})
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
+        draft.chmod(mode)
         draft.replace(target)
 
 
@@ -80,6 +87,8 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
                     made[first] = _restored(first, old, tensors, description["packed"].get(first))
                 setattr(module, attribute, made[first])
         conversion.convert(model.eval(), description["quantize"], description["skip"])
+    if description["generation"] and (old := getattr(model, "generation_config", None)):
+        model.generation_config = type(old).from_dict(json.loads(description["generation"]))
     return model
 
 
@@ -100,7 +109,7 @@ def _stays(module: nn.Module) -> bool:
     """Whether it was skipped, or is a layer that has since been added or given another weight."""
     if isinstance(module, table.Converted):
         return bool(module._rule.weight) and not module._packed_weights()
-    is_layer = any(rule.weight for rule in table.rules_for(module.__class__))
+    is_layer = any(rule.weight for rule in table.rules_for(table.original_class(module)))
     return bool(
         vars(module).get("_declined", is_layer and conversion.SKIPPED) == conversion.SKIPPED
     )
@@ -127,6 +136,7 @@ def _checksum(text: str, tensors: dict[str, Tensor]) -> str:
 def _read(path: Path) -> tuple[Any, dict[str, Tensor]]:
     from safetensors import SafetensorError, safe_open
 
+    path.open("rb").close()  # whose errors name the file
     try:
         with safe_open(path, "pt", backend="pread") as file:  # a mapped file could change later
             metadata = file.metadata() or {}
@@ -163,6 +173,7 @@ def _restored(name: str, old: Tensor, tensors: dict[str, Tensor], packed: Any) -
     if packed:
         keys = {part: f"{name}:{part}" for part in ("values", "levels", "scales")}
         parts = {part: tensors.pop(key) for part, key in keys.items() if key in tensors}
-        return Matrix(parts, getattr(torch, packed[0]), *packed[1]).weight()
+        settings = (tuple(x) if isinstance(x, list) else x for x in packed[1])
+        return Matrix(parts, getattr(torch, packed[0]), *settings).weight()
     x = tensors.pop(name)
     return nn.Parameter(x, old.requires_grad) if isinstance(old, nn.Parameter) else x

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from fastattn._core.quantize import Quantize, arithmetic_for
 from fastattn.integrations.torch._accelerate import pickles, weights
@@ -111,6 +112,13 @@ class Rule:
             return "its weight is pruned, parametrised or of a special class"
         return weights.refusal(weight, quantize)
 
+    def settings(self, module: nn.Module, quantize: Quantize, *rest: Any) -> weights.Settings:
+        """How to pack the weight. `rest` is whether it is tied, and the module's name."""
+        return weights.Settings(self.transposed, quantize, *rest)
+
+    def packed(self, module: nn.Module) -> Any:
+        return module._parameters.get(self.weight)
+
     def examples(self, module: nn.Module) -> Iterable[tuple[Any, ...]] | None:
         """Arguments on which to try the rule, if it stands in for more than a leaf."""
         return None
@@ -119,7 +127,7 @@ class Rule:
         """Finish a module that has its mixin and its packed weight."""
 
     def status(self, module: nn.Module) -> Status:
-        if type(weight := module._parameters.get(self.weight)) is not PackedWeight:
+        if type(weight := self.packed(module)) is not PackedWeight:
             return None, "its weight has been replaced or cannot be packed; accelerate it again"
         ran, (best, reason) = weight.matrix.linear.arithmetic, arithmetic_status(module._quantize)
         return ran, reason if ran == best else f"its shape does not suit {best}"
@@ -143,7 +151,37 @@ def is_stock(cls: Any) -> bool:
 
 
 def original_class(module: nn.Module) -> Any:
-    return module._original if isinstance(module, Converted) else type(module)
+    if isinstance(module, Converted):
+        return module._original
+    return parametrize.type_before_parametrizations(module)
+
+
+def set_class(module: nn.Module, cls: type) -> None:
+    """A parametrised module has a class of its own, which refers to it and must stay on top."""
+    module.__class__ = cls
+    if parametrize.is_parametrized(module):
+        parametrize._inject_new_class(module)
+        for name in module.parametrizations:
+            parametrize._inject_property(module, name)
+
+
+class _Memo(dict[str, Any]):
+    def __reduce__(self) -> Any:
+        return pickles.reduced("memo")
+
+
+pickles.READERS["memo"] = _Memo
+
+
+def memo(module: nn.Module) -> dict[str, Any]:
+    """A place for what the module can work out again. Copies and pickles of it start empty."""
+    if (found := vars(module).get("_memo")) is None:
+        found = module.__dict__["_memo"] = _Memo()
+    return found  # type: ignore[no-any-return]
+
+
+def kind_of(module: nn.Module) -> str | None:
+    return next((x.kind for x in rules_for(original_class(module)) if x.kind), None)
 
 
 @cache

@@ -9,16 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fastattn import _kernels
 from fastattn._core.quantize import Quantize
 from fastattn.integrations.torch._accelerate import pickles
 from fastattn.integrations.torch._operators import tensors
-from fastattn.layers.linear import WIDEST_STRIP, Linear, rounded
+from fastattn.layers.convolution import Convolution, as_rows, from_rows
+from fastattn.layers.linear import LARGEST_ROUNDED, WIDEST_STRIP, Linear, rounded
 
 aten = torch.ops.aten
 # A graph can hold only tensors, so it names a matrix by a key. Keys are random, so that a graph
 # which was saved cannot find another model's matrix in another process.
 _LINEARS: weakref.WeakValueDictionary[int, Linear] = weakref.WeakValueDictionary()
-_PLAIN = Tensor, nn.Parameter
 
 
 class Settings(NamedTuple):
@@ -26,19 +27,28 @@ class Settings(NamedTuple):
     quantize: Quantize
     is_tied: bool  # to an embedding or the like, for which it is also kept unpacked
     owner: str  # the module's name
+    taps: tuple[int, ...] = ()  # of a convolution
+    groups: int = 1
 
 
 class Matrix:
-    """The (outputs, inputs) values of a weight. It never changes, so copies of a model share it."""
+    """A weight with a packed row for each output. It never changes, so copies share it."""
 
     def __init__(self, stored: dict[str, Tensor], dtype: torch.dtype, *settings: Any) -> None:
         """`stored` has the "values", or their "levels" and "scales"."""
         self.dtype, self.settings = dtype, Settings(*settings)
+        _, quantize, _, _, taps, groups = self.settings
         if (rows := stored.get("values")) is None:
             array = rounded(*(tensors.as_array(x, stored[x]) for x in ("levels", "scales")))
         else:
-            array = tensors.as_array("weight", rows.detach().float().contiguous())
-        self.linear = Linear(array, None, quantize=self.settings.quantize)
+            array = as_rows(tensors.as_array("weight", rows.detach().float().contiguous()))
+        self.linear = (
+            Convolution(array, taps, groups, quantize)
+            if taps
+            else Linear(array, None, quantize=quantize)
+        )
+        outputs, depth = self.linear.shape
+        self.shape = outputs, depth // math.prod(taps), *taps
         with torch.inference_mode(False):
             self.key = torch.tensor(key := secrets.randbits(63), device="cpu")
             self.dense = torch.empty(0, dtype=dtype, device="cpu")
@@ -49,16 +59,17 @@ class Matrix:
     def stored(self) -> dict[str, Tensor]:
         if self.settings.is_tied:
             return {"values": self.dense}
-        if not (array := self.linear.parameters(as_stored=True)[0]).dtype.names:
-            return {"values": torch.from_numpy(array).to(self.dtype)}
+        if self.linear.arithmetic == "float32":
+            return {"values": _values(self.linear).to(self.dtype)}
+        array = self.linear.parameters(as_stored=True)[0]
         levels, scales = (torch.from_numpy(array[x].copy()) for x in ("levels", "scale"))
         return {"levels": levels, "scales": scales}
 
     def weight(self) -> Any:
         with torch.inference_mode(False):
-            layout = torch.empty(self.linear.shape, dtype=self.dtype, device="meta")
+            layout = torch.empty(self.shape, dtype=self.dtype, device="meta")
             layout = layout.T if self.settings.transposed else layout
-            weight = PackedWeight(self.key, self.dense, self.linear.shape, layout, self)
+            weight = PackedWeight(self.key, self.dense, self.shape, layout, self)
         weight._is_param = weight.is_whole = True
         return weight
 
@@ -76,7 +87,7 @@ def refusal(values: Tensor, quantize: Quantize) -> str:
         return "its weight is empty, sparse or not on the CPU"
     if values.ndim < 2:
         return "its weight is not a matrix"
-    if quantize and not all(x.isfinite() for x in values.aminmax()):
+    if quantize and not all(abs(float(x)) < LARGEST_ROUNDED for x in values.aminmax()):
         return "its weight is not finite, and so cannot be rounded"
     return ""
 
@@ -152,12 +163,17 @@ class PackedWeight(Tensor):  # type: ignore[misc]
 
     def _is_factor_of(self, x: Tensor) -> bool:
         """Whether `x @ self` is the product for which the matrix was packed."""
-        outputs, inputs = self.whole
-        fits = x.dtype == self.dtype and x.layout is torch.strided and x.shape[1:] == (inputs,)
+        outputs, inputs, *taps = self.whole
+        fits = (
+            not taps
+            and x.dtype == self.dtype
+            and x.layout is torch.strided
+            and x.shape[1:] == (inputs,)
+        )
         return bool(fits and _geometry(self) == ((inputs, outputs), (1, inputs), 0))
 
     def unpacked(self) -> Tensor:
-        rows = self.dense if self.dense.numel() else _unpack(self.key, *self.whole).to(self.dtype)
+        rows = self.dense if self.dense.numel() else _unpack(self.key, self.whole).to(self.dtype)
         return rows.as_strided(*_geometry(self))
 
     def copied(self) -> Tensor:
@@ -210,6 +226,15 @@ class PackedWeight(Tensor):  # type: ignore[misc]
         return PackedWeight(inner["key"], inner["dense"], whole, layout, None)
 
 
+def result_type(x: Tensor, weight: Any) -> Any:
+    """The type of the product of `x` and `weight`, or None if PyTorch must compute it."""
+    if type(weight) is not PackedWeight or not weight.is_whole or tensors.needs_grad(weight):
+        return None
+    if torch.is_autocast_enabled("cpu") and x.is_floating_point() and x.dtype != torch.float64:
+        return torch.get_autocast_dtype("cpu")
+    return x.dtype if x.dtype is weight.dtype else None
+
+
 def product(
     x: Any,
     weight: Any,
@@ -218,41 +243,52 @@ def product(
     activation: str = "identity",
     first: int = 0,
     count: int = 0,
+    residual: Any = None,
+    join: str = "add",
 ) -> Tensor | None:
-    """activation(x weight^T + bias), or `count` of its columns from `first`, on the kernel.
+    """activation(x weight^T + bias) and the residual, or `count` of those columns from `first`.
 
-    This is the short way, for a plain call. None means that the call must go through PyTorch,
-    which then gives gradients, graphs and errors of its own.
+    This is the short way to the kernel, for a plain call. None means that the call must go through
+    PyTorch, which then gives gradients, graphs and errors of its own.
     """
-    if type(weight) is not PackedWeight or type(x) not in _PLAIN or not tensors.is_plain(x, bias):
+    if x is None or not (tensors.is_plain(x, bias, residual) and (dtype := result_type(x, weight))):
         return None
-    (outputs, inputs), dtype = weight.whole, x.dtype
-    if x.shape[-1:] != (inputs,) or not (bias is None or bias.shape == (outputs,)):
+    matrix, (outputs, *inputs), shape = weight.matrix, weight.whole, [*x.shape]
+    if shape[-1:] != inputs or matrix.settings.transposed != transposed:
         return None
-    if torch.is_autocast_enabled("cpu") and x.is_floating_point() and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype("cpu")
-    elif dtype != weight.dtype:
+    shape[-1] = count or outputs
+    if not (bias is None or bias.shape == (outputs,)):
         return None
-    if (
-        tensors.needs_grad(weight)
-        or not weight.is_whole
-        or weight.matrix.settings.transposed != transposed
-    ):
+    if not (residual is None or ([*residual.shape] == shape and residual.dtype is dtype)):
         return None
-    y = _multiply(weight.matrix.linear, x, bias, activation, first, count or outputs)
+    y = _multiply(matrix.linear, x, shape, bias, activation, first, residual, join)
     return y if dtype is torch.float32 else y.to(dtype)
 
 
 def _multiply(
-    linear: Linear, x: Tensor, bias: Tensor | None, activation: str, first: int, count: int
+    linear: Linear,
+    x: Tensor,
+    shape: list[int],
+    bias: Tensor | None = None,
+    activation: str = "identity",
+    first: int = 0,
+    residual: Tensor | None = None,
+    join: str = "add",
 ) -> Tensor:
     x, skipped = _dense_float32(x), first % WIDEST_STRIP
-    bias = None if bias is None else _dense_float32(bias)
-    *leading, _ = x.shape
-    out = x.new_empty((*leading, skipped + count))
-    rows, biases = math.prod(leading), 0 if bias is None else bias.data_ptr()
-    linear.at(
-        x.data_ptr(), rows, biases, activation, out.data_ptr(), first - skipped, first + count
+    shape[-1] += skipped
+    out, depth = x.new_empty(shape), linear.shape[1]
+    linear.apply_at(
+        x.data_ptr(),
+        x.numel() // depth,
+        depth,
+        0 if bias is None else (bias := _dense_float32(bias)).data_ptr(),
+        _kernels.ACTIVATIONS[activation],
+        0 if residual is None else (residual := _dense_float32(residual)).data_ptr(),
+        _kernels.JOINS[join],
+        out.data_ptr(),
+        shape[-1],
+        first - skipped,
     )
     return out[..., skipped:].contiguous() if skipped else out
 
@@ -266,6 +302,10 @@ def _geometry(x: Tensor) -> tuple[Any, Any, int]:
     return x.shape, x.stride(), x.storage_offset()
 
 
+def _values(linear: Linear) -> Tensor:
+    return torch.from_numpy(from_rows(linear.parameters()[0], getattr(linear, "taps", ())))
+
+
 def _linear_for(key: Tensor) -> Linear:
     if (linear := _LINEARS.get(int(key))) is None:
         raise RuntimeError("a graph of an accelerated model runs only while that model is loaded")
@@ -273,16 +313,16 @@ def _linear_for(key: Tensor) -> Linear:
 
 
 @torch.library.custom_op("fastattn::unpack", mutates_args=())  # type: ignore[untyped-decorator]
-def _unpack(key: Tensor, outputs: int, inputs: int) -> Tensor:
-    return torch.from_numpy(_linear_for(key).parameters()[0]).clone()
+def _unpack(key: Tensor, shape: list[int]) -> Tensor:
+    return _values(_linear_for(key)).clone()
 
 
 @torch.library.custom_op("fastattn::linear", mutates_args=())  # type: ignore[untyped-decorator]
 def _traced_multiply(key: Tensor, x: Tensor, outputs: int) -> Tensor:
     if (linear := _linear_for(key)).shape != (outputs, x.shape[-1]):
         raise ValueError(f"x must have {linear.shape[1]} features, got shape {tuple(x.shape)}")
-    return _multiply(linear, x, None, "identity", 0, outputs)
+    return _multiply(linear, x, [*x.shape[:-1], outputs])
 
 
-_unpack.register_fake(lambda key, *shape: key.new_empty(shape, dtype=torch.float32))
+_unpack.register_fake(lambda key, shape: key.new_empty(shape, dtype=torch.float32))
 _traced_multiply.register_fake(lambda key, x, n: x.new_empty(*x.shape[:-1], n, dtype=torch.float32))

@@ -1,5 +1,7 @@
 """`nn.Linear`, and transformers' `Conv1D`, which is the same with its weight transposed."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,18 +12,22 @@ from fastattn.integrations.torch._accelerate.table import Converted, Rule
 class Packed(Converted):
     """A call that the kernel cannot take goes to the original `forward`, which reads the weight."""
 
-    def _product(self, x: Tensor, activation: str = "identity", *columns: int) -> Tensor | None:
-        name = self._rule.weight or ""
-        weight, bias = self._parameters.get(name), name.replace("weight", "bias")
-        if self.training and torch.is_grad_enabled() and not getattr(self, name).requires_grad:
+    def _product(self, x: Tensor, *options: Any) -> Tensor | None:
+        """`options` are those of `weights.product`, from `activation` on."""
+        self._expect_inference()
+        rule, parameters = self._rule, self._parameters
+        if (bias := "bias" if rule.weight == "weight" else "in_proj_bias") not in parameters:
+            return None
+        return weights.product(
+            x, parameters.get(rule.weight), parameters[bias], rule.transposed, *options
+        )
+
+    def _expect_inference(self) -> None:
+        if self.training and torch.is_grad_enabled() and not next(self.parameters()).requires_grad:
             raise RuntimeError(
                 "an accelerated model is frozen, and would not learn; keep it in eval() mode, or "
                 "train the original and accelerate it again"
             )
-        if bias not in self._parameters:
-            return None
-        operands = x, weight, self._parameters[bias]
-        return weights.product(*operands, self._rule.transposed, activation, *columns)
 
     def _get_name(self) -> str:
         return f"Packed{type(self).__name__}"
