@@ -46,7 +46,7 @@ def attention(
     for name in _UNSUPPORTED:
         if kwargs.get(name) is not None:
             raise NotImplementedError(f"fastattn does not support {name}, which this model passes")
-    output_attentions = output_attentions or _records_weights(module, output_attentions)
+    output_attentions = output_attentions or records_weights(module, output_attentions)
     q, k, v = tensors.autocast(query=query, key=key, value=value)
     (batch, _, queries, dim), (kv_batch, _, keys, _) = q.shape, k.shape
     if batch != kv_batch:  # learned queries, shared by the batch
@@ -91,7 +91,7 @@ def attention(
     return call(schemas.ATTENTION, options, like=like).transpose(1, 2).contiguous(), weights
 
 
-def _records_weights(module: torch.nn.Module, passed: bool | None) -> bool:
+def records_weights(module: torch.nn.Module, passed: bool | None) -> bool:
     """Whether the caller wants the weights. Some models, such as GPT-2, do not pass that on."""
     is_compiling = torch.compiler.is_compiling()
     recorded = _active_collector.global_var if is_compiling else _active_collector.get()

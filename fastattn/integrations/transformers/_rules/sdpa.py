@@ -22,7 +22,7 @@ from fastattn.integrations.torch._accelerate.table import Status, arithmetic_sta
 from fastattn.integrations.torch._operators import tensors
 from fastattn.integrations.transformers import _backend, _masks
 
-_SDPA = "fastattn_sdpa"
+NAME = "fastattn_sdpa"
 _CHOSEN = {"fastattn": None} | {name: quantize for quantize, name in _backend.NAMES.items()}
 # Arguments that "sdpa" reads, in this or a later release of transformers, and that we do not.
 _LEFT_TO_SDPA = {"softcap", "s_aux", *inspect.signature(sdpa_attention_forward).parameters}
@@ -62,8 +62,8 @@ def _attention(
     return _backend.attention(module._attends_in, module, *operands, 0, scaling, causal, **options)
 
 
-AttentionInterface.register(_SDPA, _attention)
-AttentionMaskInterface.register(_SDPA, _masks.make_sdpa_mask)
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _masks.make_sdpa_mask)
 
 
 class Sdpa(AttentionRule, name="sdpa"):
@@ -76,9 +76,9 @@ class Sdpa(AttentionRule, name="sdpa"):
 
     def refusal(self, module: nn.Module, quantize: Quantize) -> str:
         name = getattr(getattr(module, "config", None), "_attn_implementation", None)
-        if name in ("sdpa", _SDPA) and _asks_for_sdpa(type(module).__module__):
+        if name in ("sdpa", NAME) and _asks_for_sdpa(type(module).__module__):
             return 'its model acts on the name "sdpa", which therefore cannot be changed'
-        is_known = name in ("sdpa", _SDPA, *_CHOSEN)
+        is_known = name in ("sdpa", NAME, *_CHOSEN)
         return "" if is_known else f'its attention is set to "{name}", and only "sdpa" is replaced'
 
     def prepare(self, module: nn.Module) -> None:
@@ -86,7 +86,7 @@ class Sdpa(AttentionRule, name="sdpa"):
         if (name := module.config._attn_implementation) == "fastattn":
             module.config._attn_implementation_internal = _backend.NAMES[module._attends_in]
         elif name not in _CHOSEN:
-            module.config._attn_implementation_internal = _SDPA
+            module.config._attn_implementation_internal = NAME
 
     def status(self, module: nn.Module) -> Status:
         if (name := module.config._attn_implementation) in _CHOSEN:
@@ -94,7 +94,7 @@ class Sdpa(AttentionRule, name="sdpa"):
             return chosen, "" if _CHOSEN[name] == module._quantize else f'it is set to "{name}"'
         if any(x.dtype is torch.float64 for x in module.parameters()):
             return None, "it computes in float64"
-        if name == _SDPA:
+        if name == NAME:
             return super().status(module)
         return None, f'its attention has since been set to "{name}"'
 
