@@ -124,6 +124,7 @@ class AttentionProblem:
         dropout: float,
         seed: int,
     ) -> None: ...
+    def set_relative_tables(self, keys: Array | None, queries: Array | None) -> None: ...
     def set_visibility(
         self,
         queries: Split | None,

@@ -11,6 +11,7 @@ from fastattn import reference
 
 from support import Arrays, guarded, normal, widen
 
+RELATIVE_TABLES = "relative_keys", "relative_queries"
 LOWEST = float(np.finfo(np.float32).min)
 EDGES = [8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048, 4096]
 
@@ -86,6 +87,17 @@ def draw_score_options(rng, rows, heads, entries):
     }
 
 
+def draw_relative_tables(rng, heads, dim, names=None):
+    """The tables in `names`, or by default any or none."""
+    tables = {}
+    for name in [x for x in RELATIVE_TABLES if rng.random() < 0.25] if names is None else names:
+        radius = pick(rng, 0, size(rng, 20), size(rng, 200), size(rng, 600))
+        table = rng.standard_normal((pick(rng, 1, heads), 2 * radius + 1, dim)) / 4
+        table = table.astype(pick(rng, np.float32, np.float32, np.float64, np.float16))
+        tables[name] = guarded(table, side=pick(rng, "start", "end"))[:, :: pick(rng, 1, 1, -1)]
+    return tables
+
+
 def draw_pattern(rng, scores):
     """A mask in any form that broadcasts to the shape `scores`."""
     shape = [pick(rng, 1, n) for n in scores[:-1]] + [pick(rng, 1, *[scores[-1]] * 7)]
@@ -122,7 +134,7 @@ class Problem:
         options = dict(self.options)
         for name in {"bias", "relative_bias"} & set(options):
             options[name] = np.where(options[name] == -np.inf, -np.inf, 0)
-        options.update(alibi_slopes=None, sinks=None)
+        options.update(alibi_slopes=None, sinks=None, relative_keys=None, relative_queries=None)
         return reference.attention_weights(*widen(self.q[..., :0], self.k[..., :0]), **options) > 0
 
     def unseen(self):
@@ -136,9 +148,12 @@ class Problem:
         k = np.repeat(k, q.shape[-3] // k.shape[-3], -3)
         scale = self.options["scale"]
         scale = q.shape[-1] ** -0.5 if scale is None else abs(scale)
-        sizes = scale * (q @ k.swapaxes(-1, -2)) + np.abs(self.options.get("bias", 0))
+        places = {name: self.options.get(name) for name in ("q_offset", "kv_lengths")}
+        tables = {x: np.abs(self.options[x]) for x in RELATIVE_TABLES if x in self.options}
+        sizes = reference._attention._logits(q, k, scale=scale, **places, **tables)[0][..., :-1]
+        sizes = np.abs(sizes) + np.abs(self.options.get("bias", 0))
         for name in {"alibi_slopes", "relative_bias"} & set(self.options):
-            alone = {key: self.options.get(key) for key in (name, "q_offset", "kv_lengths")}
+            alone = {name: self.options[name], **places}
             sizes += np.abs(
                 reference._attention._logits(q[..., :0], k[..., :0], **alone)[0][..., :-1]
             )
@@ -179,7 +194,7 @@ def assert_within(got, expected, bound):
     assert excess.max(initial=0) <= bound
 
 
-def draw_problem(arrays, decoding, batches=((), (1,), (2,), (2,), (2, 1), (1, 2))):
+def draw_problem(arrays, decoding, batches=((), (1,), (2,), (2,), (2, 1), (1, 2)), tables=None):
     rng = arrays.rng
     batch, (heads, kv_heads, dim, value_dim) = pick(rng, *batches), draw_dims(rng)
     if decoding:
@@ -192,6 +207,7 @@ def draw_problem(arrays, decoding, batches=((), (1,), (2,), (2,), (2, 1), (1, 2)
     scores = (*batch, heads, queries, keys)
     options = draw_shared_options(rng, keys)
     options |= draw_score_options(rng, scores[:-1], heads, batch)
+    options |= draw_relative_tables(rng, heads, dim, tables)
     offsets = rng.integers(-queries, keys + 2, batch)
     plain = None if queries == keys else keys - queries
     options["q_offset"] = pick(rng, plain, "end", "end", offsets, int(offsets.flat[0]))
@@ -242,7 +258,7 @@ def heads_first(*arrays):
     return tuple(x.swapaxes(0, 1) for x in arrays)
 
 
-def draw_ragged_problem(arrays, *, max_sequences, max_queries, max_keys):
+def draw_ragged_problem(arrays, *, max_sequences, max_queries, max_keys, tables=None):
     rng = arrays.rng
     heads, kv_heads, dim, value_dim = draw_dims(rng)
     count = rng.integers(1, max_sequences + 1)
@@ -254,6 +270,7 @@ def draw_ragged_problem(arrays, *, max_sequences, max_queries, max_keys):
         split |= pick(rng, {"kv_lengths": kv_lengths}, {"kv_offsets": kv_starts})
     options = draw_shared_options(rng, 200)
     options |= draw_score_options(rng, (starts[-1], heads), heads, (count,))
+    options |= draw_relative_tables(rng, heads, dim, tables)
     drawn = heads, kv_heads, dim, value_dim, split, options
     arrays.draw(st.just(drawn), label="dims and options")
     q = arrays.input(starts[-1], heads, dim)

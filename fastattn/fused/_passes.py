@@ -48,6 +48,9 @@ def backward(
     lse: ArrayLike,
     out: tuple[Array, Array, Array] | None,
 ) -> tuple[Array, Array, Array]:
+    for name in _scoring.RELATIVE_TABLES:
+        if name in options:
+            raise ValueError(f"{name} must be None, since it has no backward pass")
     checks.expect_forward_seed(options.get("dropout", 0.0), options.get("seed"))
     problem, inputs = bound_problem(operands, options)
     shape = operands.output_shape

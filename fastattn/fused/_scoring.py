@@ -13,6 +13,7 @@ from fastattn._core.output import narrowed_but_finite
 from fastattn._kernels import AttentionProblem
 from fastattn.fused._operands import Operands
 
+RELATIVE_TABLES = "relative_keys", "relative_queries"  # which the backward pass cannot take
 _SOFTCAP_RANGE = 1e-30, 1e30  # float32 holds these and their inverses
 
 
@@ -31,7 +32,7 @@ def _bias(name: str, value: ArrayLike) -> Array:
 
 
 class ScoreOptions(TypedDict, total=False):
-    """logit = softcap(scale * q . k) + biases. Values are checked here, and shapes in `bind`."""
+    """logit = softcap(scale * (q . k + relative terms)) + biases. `bind` checks the shapes."""
 
     scale: Annotated[float | None, Option("By default 1 / sqrt(dim).", checks.finite)]
     softcap: Annotated[
@@ -47,6 +48,17 @@ class ScoreOptions(TypedDict, total=False):
             "(heads, 2R + 1), or like q with that last axis. Adds table[clip(key - query) + R].",
             checks.floats,
         ),
+    ]
+    relative_keys: Annotated[
+        ArrayLike | None,
+        Option(
+            "(heads or 1, 2R + 1, dim). Adds q . table[clip(key - query) + R] to q . k. "
+            "It has no backward pass.",
+            checks.floats,
+        ),
+    ]
+    relative_queries: Annotated[
+        ArrayLike | None, Option("Likewise, but adds k . table[...].", checks.floats)
     ]
     sinks: Annotated[
         ArrayLike | None,
@@ -85,6 +97,9 @@ def bind(
     dropout = options.get("dropout", 0.0)
     seed = options.get("seed", secrets.randbits(64)) if dropout else 0
     problem.set_scoring(query_scale, parameters, bias, tables, slopes, sinks, dropout, seed)
+    if "relative_keys" in options or "relative_queries" in options:
+        keys, queries = (_vectors(x, options.get(x), operands, inputs) for x in RELATIVE_TABLES)
+        problem.set_relative_tables(keys, queries)
 
 
 def _in_place(bias: Array, operands: Operands, inputs: list[Array]) -> Array:
@@ -112,6 +127,24 @@ def _tables_by_head(tables: Array, operands: Operands) -> Array:
     if tables.ndim == 2:
         return tables[(None,) * (operands.q.ndim - 3)][..., None, :]
     return operands.by_head(tables)
+
+
+def _vectors(
+    name: str, table: Array | None, operands: Operands, inputs: list[Array]
+) -> Array | None:
+    """A table with a vector for each distance, in the compute type."""
+    if table is None:
+        return None
+    heads, dim = operands.heads, operands.q.shape[-1]
+    if table.ndim != 3 or len(table) not in (1, heads) or table.shape[2] != dim:
+        raise checks.wrong_shape(name, table, f"({heads} or 1, 2R + 1, {dim})")
+    if table.shape[1] % 2 == 0:
+        raise ValueError(
+            f"{name} must have an odd number of rows, for the distances from -R to R, "
+            f"got {table.shape[1]}"
+        )
+    inputs.append(checks.readable(narrowed_but_finite(table, operands.compute), operands.compute))
+    return inputs[-1]
 
 
 def _slopes_by_entry(slopes: Array, operands: Operands) -> Array:

@@ -10,11 +10,13 @@ from fastattn._core.checks import Array
 from fastattn._core.options import Option, Options
 from fastattn._kernels import AttentionProblem
 from fastattn.fused._operands import Operands
+from fastattn.fused._scoring import RELATIVE_TABLES
 
 Window: TypeAlias = tuple[int | None, int | None] | None
 Chunk: TypeAlias = int | tuple[int, int | None] | None
 
-_POSITIONAL = frozenset(["chunk", "alibi_slopes", "relative_bias"])  # use positions as numbers
+# These use positions as numbers.
+_POSITIONAL = frozenset(["chunk", "alibi_slopes", "relative_bias", *RELATIVE_TABLES])
 _AT_START = np.zeros(1, np.int64)
 _FARTHEST = 2**60  # keeps the arithmetic on positions from overflowing
 
@@ -123,7 +125,7 @@ def _offsets(options: Options, operands: Operands, has_window: bool) -> Array | 
         if queries != keys:
             raise ValueError(
                 f"q_offset must be given to place {queries} queries among {keys} keys, as "
-                "causal, window, chunk, alibi_slopes and relative_bias need: 0 aligns the "
+                "causal, window, chunk, alibi_slopes and relative positions need: 0 aligns the "
                 "first query with the first key, as PyTorch does, and 'end' the last with the "
                 "last, as a cache needs"
             )

@@ -53,6 +53,24 @@ def _relative(tables: _Array, distances: _Array, shape: tuple[int, ...]) -> _Arr
     return np.take_along_axis(np.broadcast_to(tables, (*shape[:-1], 2 * radius + 1)), columns, -1)
 
 
+def _dots(
+    q: _Array, k: _Array, positions: _Array, keys: ArrayLike | None, queries: ArrayLike | None
+) -> _Array:
+    """q . k + q . keys[d] + k . queries[d], where d = clip(j - p, -R, R) + R."""
+
+    def term(x: _Array, table: ArrayLike, distances: _Array) -> _Array:
+        products = x @ np.asarray(table, x.dtype).swapaxes(-1, -2)
+        return _relative(products, distances, (*x.shape[:-1], distances.shape[-1]))
+
+    dots: _Array = q @ k.swapaxes(-1, -2)
+    if keys is not None:
+        dots = dots + term(q, keys, np.arange(k.shape[-2]) - positions)
+    if queries is not None:
+        distances = np.arange(k.shape[-2])[:, None] - positions.swapaxes(-1, -2)
+        dots = dots + term(k, queries, distances).swapaxes(-1, -2)
+    return dots
+
+
 def _with_sink(logits: _Array, sinks: ArrayLike | None) -> _Array:
     """A last column for the sink, which is -inf if there is none."""
     column = np.full((*logits.shape[:-1], 1), -np.inf, logits.dtype)
@@ -76,26 +94,29 @@ def _logits(
     chunk: int | tuple[int, int | None] | None = None,
     alibi_slopes: ArrayLike | None = None,
     relative_bias: ArrayLike | None = None,
+    relative_keys: ArrayLike | None = None,
+    relative_queries: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
 ) -> tuple[_Array, _Array, _Array | float]:
     """The logits (-inf where hidden) and the sink's, the visible pairs, and d logit / d (q . k)."""
     queries, keys = q.shape[-2], k.shape[-2]
+    valid = _per_entry(keys if kv_lengths is None else kv_lengths, q)
+    q_offset = 0 if q_offset is None else q_offset
+    offset = valid - queries if isinstance(q_offset, str) else _per_entry(q_offset, q)
+    positions = offset + np.arange(queries)[:, None]
+
     scale = _key_scale(scale, q.shape[-1])
-    logits = scale * (q @ _per_query_head(k, q).swapaxes(-1, -2))
+    logits = scale * _dots(q, _per_query_head(k, q), positions, relative_keys, relative_queries)
     slope = scale
     if softcap is not None:
         squashed = np.tanh(logits / softcap)
         logits, slope = softcap * squashed, scale * (1 - squashed**2)
 
-    valid = _per_entry(keys if kv_lengths is None else kv_lengths, q)
-    q_offset = 0 if q_offset is None else q_offset
-    offset = valid - queries if isinstance(q_offset, str) else _per_entry(q_offset, q)
     left, right = window or (None, None)
     visible = _in_window(queries, keys, offset, left, 0 if causal else right)
     visible = visible & (np.arange(keys) < valid)
     if mask is not None:
         visible = visible & mask
-    positions = offset + np.arange(queries)[:, None]
     if chunk is not None:
         visible = visible & _in_chunks(positions, keys, chunk)
     if alibi_slopes is not None:
@@ -161,6 +182,9 @@ def attention_backward(
     grad: _Array, q: _Array, k: _Array, v: _Array, **options: Any
 ) -> tuple[_Array, _Array, _Array]:
     """Gradients for q, k and v. A hidden pair adds nothing to any of them."""
+    for name in "relative_keys", "relative_queries":
+        if options.get(name) is not None:
+            raise ValueError(f"{name} must be None, since it has no backward pass")
     with np.errstate(all="ignore"):
         logits, visible, slope = _logits(q, k, **options)
         weights = np.where(visible, _weights(logits), 0)

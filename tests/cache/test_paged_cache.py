@@ -241,6 +241,7 @@ def test_options_reach_the_kernel():
         "softcap": 3.0,
     }
     options |= {"alibi_slopes": [0.1, 0.2], "relative_bias": np.eye(2, 5), "sinks": [0.0, 1.0]}
+    options |= {"relative_keys": k[:5].swapaxes(0, 1), "relative_queries": v[:7].swapaxes(0, 1)}
     options |= {"dropout": 0.1, "seed": 5, "return_lse": True}
     for left in 9, 4:
         expected = fastattn.ragged_attention(q, k, v, window=(left, 2), **options)

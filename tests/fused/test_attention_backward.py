@@ -55,7 +55,7 @@ def run(problem, grad, out=None):
 
 
 def draw_case(arrays, **choices):
-    problem = draw_problem(arrays, decoding=arrays.rng.random() < 0.2, **choices)
+    problem = draw_problem(arrays, decoding=arrays.rng.random() < 0.2, tables=(), **choices)
     return problem, arrays.input(*problem.q.shape[:-1], problem.v.shape[-1])
 
 
@@ -173,7 +173,7 @@ def test_one_long_head(isa, queries, options):
 @given(data=st.data())
 def test_ragged_sequences_are_as_if_alone(isa, data):
     arrays = seeded_arrays(data)
-    problem = draw_ragged_problem(arrays, max_sequences=4, max_queries=200, max_keys=300)
+    problem = draw_ragged_problem(arrays, max_sequences=4, max_queries=200, max_keys=300, tables=())
     q, k, v = problem.q, problem.k, problem.v
     grad = arrays.input(*q.shape[:-1], v.shape[-1])
 

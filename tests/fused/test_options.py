@@ -10,7 +10,7 @@ import fastattn
 from attention_cases import ones
 
 SHARED = {"causal", "window", "chunk", "scale", "softcap", "alibi_slopes", "relative_bias"}
-SHARED |= {"sinks", "dropout", "seed", "out"}
+SHARED |= {"relative_keys", "relative_queries", "sinks", "dropout", "seed", "out"}
 DENSE, PACKED = {"mask", "bias", "q_offset", "kv_lengths"}, {"lengths", "offsets"}
 RAGGED, FORWARD = PACKED | {"kv_lengths", "kv_offsets"}, {"quantize", "return_lse"}
 X, PAGES = ones(1, 1, 1), ones(1, 1, 1, 1)

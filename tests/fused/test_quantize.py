@@ -10,7 +10,14 @@ from hypothesis import strategies as st
 import fastattn
 from fastattn import reference
 
-from attention_cases import draw_problem, draw_ragged_problem, seeded_arrays, spoil
+from attention_cases import (
+    RELATIVE_TABLES,
+    draw_problem,
+    draw_ragged_problem,
+    draw_relative_tables,
+    seeded_arrays,
+    spoil,
+)
 from support import (
     BOUNDS,
     HALF_TYPES,
@@ -140,6 +147,9 @@ def widened(problem, arrays):
     dim, value_dim = arrays.rng.integers(60, 100, 2)
     q, k = (arrays.input(*x.shape[:-1], dim) for x in (problem.q, problem.k))
     options = problem.options | {"scale": None}
+    tables = [name for name in RELATIVE_TABLES if name in options]
+    heads = q.shape[1]  # of a ragged batch, or a dense one with one leading axis
+    options |= draw_relative_tables(arrays.rng, heads, dim, tables)
     v = arrays.input(*problem.v.shape[:-1], value_dim)
     return replace(problem, q=q, k=k, v=v, options=options)
 

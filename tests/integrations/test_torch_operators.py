@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention as theirs
 from torch.testing import assert_close
 
+import fastattn
 from fastattn.integrations.torch import (
     paged_attention,
     ragged_attention,
@@ -364,6 +365,20 @@ def test_arguments_keep_the_places_that_saved_programs_rely_on(operator, first):
     shared = "alibi_slopes relative_bias sinks seed causal window chunk scale softcap dropout"
     names = f"{first} {shared} quantize".split()
     assert [x.name for x in operator.op._schema.arguments][: len(names)] == names
+
+
+@pytest.mark.parametrize("name", ["relative_keys", "relative_queries"])
+def test_relative_tables_reach_the_kernel_and_refuse_gradients(name):
+    x, table = operands([(2, 3, 4), (2, 5, 4)])
+    options = {name: table}
+    want = torch.from_numpy(fastattn.attention(x, x, x, **options))
+    assert_close(ours(x, x, x, **options), want)
+    assert_close(torch.vmap(lambda y: ours(y, y, y, **options))(x[None])[0], want)
+    x.requires_grad_()
+    with pytest.raises(NotImplementedError, match=f"a call with {name}"):
+        ours(x, x, x, **options)
+    with pytest.raises(NotImplementedError, match=f"a call with {name}"):
+        torch.ops.fastattn.attention(x, x, x, **options)[0].sum().backward()
 
 
 @pytest.mark.parametrize("option", ["scale", "softcap"])

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 import fastattn
+from benches.memory import STATUS, in_fresh_process, resident_bytes
 from benches.peers import load, missing
-from benches.spec import Array, Call, Case, Peer, Row, Target, gaussian
+from benches.spec import Array, Benchmark, Call, Case, Gauge, Peer, Row, Target, gaussian
 from fastattn import reference
 
 HEADS, LENGTH, DIM, RADIUS = 8, 1024, 64, 128
+FRAMES, MANY_FRAMES = 1500, 16_384  # of speech
 # From a head, a query and a key, as tensors, to what the logit gains or whether it counts.
 Rule = Callable[[Any, Any, Any], Any]
 
@@ -100,10 +102,49 @@ def causal_bias() -> Case:
     return case({"bias": bias}, lambda _, i, j: j <= i, hides=True, causal=True)
 
 
-ROWS = [
+def with_shifted_products(operands: list[Array], table: Array) -> Call:
+    """Each query's products with every distance, read along their diagonals as a bias."""
+    torch = load("torch")
+    q, k, v, positions = map(torch.from_numpy, (*operands, table))
+
+    def attend() -> Any:
+        products = (q * DIM**-0.5) @ positions.mT
+        strides = *products.stride()[:2], 2 * FRAMES - 2, 1
+        bias = products.as_strided((1, HEADS, FRAMES, FRAMES), strides, FRAMES - 1)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, bias)
+
+    return attend
+
+
+def relative_keys() -> Case:
+    *operands, out, table = gaussian(*[(1, HEADS, FRAMES, DIM)] * 4, (HEADS, 2 * FRAMES - 1, DIM))
+    attend = partial(fastattn.attention, *operands, out=out)
+    return Case(
+        partial(attend, relative_keys=table),
+        [Peer("PyTorch, shifted", lambda _: with_shifted_products(operands, table), ["torch"])],
+        expected=partial(reference.attention, *operands, relative_keys=table),
+        plain=attend,
+    )
+
+
+def relative_keys_megabytes(threads: int) -> float:
+    fastattn.set_num_threads(threads)
+    shapes = *[(1, HEADS, MANY_FRAMES, DIM)] * 4, (HEADS, 2 * MANY_FRAMES - 1, DIM)
+    q, k, v, out, table = gaussian(*shapes)
+    before = resident_bytes("VmRSS")
+    fastattn.attention(q, k, v, relative_keys=table, out=out)
+    return (resident_bytes("VmHWM") - before) / 1e6
+
+
+ROWS: list[Benchmark] = [
     Row("alibi", "(1, 8, 1024, 64), with alibi_slopes", alibi, Target(gain=0.92)),
     Row("relative", "the same, with a relative_bias of R = 128", relative, Target(gain=0.9)),
     Row("sinks", "the same, with sinks", sinks, Target(gain=0.95)),
     Row("chunks", "the same, with chunk=(32, 4)", chunks, Target(gain=5)),
     Row("causal-bias", "a bias of 0 and -inf, against causal=True", causal_bias, Target(gain=0.8)),
+    Row("relative-keys", "(1, 8, 1500, 64), with Conformer's positions", relative_keys, Target(2)),
 ]
+if STATUS.exists():
+    about = f"peak memory beyond the arguments at {MANY_FRAMES:,} frames"
+    read = partial(in_fresh_process, relative_keys_megabytes)
+    ROWS.append(Gauge("relative-keys-memory", about, read, "MB", ceiling=100))

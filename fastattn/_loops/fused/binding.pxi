@@ -10,7 +10,7 @@ from libc.stdint cimport int64_t, uint64_t
 from fastattn._loops.fused.keys cimport key_storage_of
 from fastattn._loops.fused.operands cimport Entry, Operand
 from fastattn._loops.fused.problem cimport Problem
-from fastattn._loops.fused.tiles cimport MaskSpan, Scoring, kMostParameters
+from fastattn._loops.fused.tiles cimport MaskSpan, RelativeTable, Scoring, kMostParameters
 from fastattn._loops.fused.visibility cimport (
     MASK_ROWS_PER_TASK, MaskSpanJob, Visibility, keys_of_queries, mask_span_task,
     place_queries,
@@ -49,6 +49,10 @@ cdef Operand view_operand(array, tuple batch, list owners) except *:
     return result
 
 
+cdef RelativeTable relative_table(const Operand* table) noexcept:
+    return RelativeTable(table.shape[2] // 2, table.strides[2])
+
+
 @cython.final
 cdef class AttentionProblem:
     """One call's operands. Call set_scoring and then set_visibility before running any pass."""
@@ -71,6 +75,7 @@ cdef class AttentionProblem:
         p.source.v.storage = p.options.value_storage = storage_of(v)
         p.key_heads = p.source.k.array.shape[1]
         p.group = p.q.shape[1] // p.key_heads if p.key_heads else 0
+        p.options.group = p.group
         p.options.dim, p.options.value_dim = p.q.dim, p.source.v.array.dim
         p.options.query_storage, p.options.headroom = storage_of(q), 1
 
@@ -102,6 +107,14 @@ cdef class AttentionProblem:
         scoring.table_storage, scoring.radius = storage_of(tables), self.problem.tables.dim // 2
         self.problem.slopes = view_operand(slopes, (1,), self.owners)
         self.problem.sinks = view_operand(sinks, (), self.owners)
+
+    def set_relative_tables(self, keys, queries):
+        """Each is None, or (heads or 1, 2R + 1, dim) in the compute type."""
+        cdef Problem* p = &self.problem
+        p.relative_keys = view_operand(keys, (), self.owners)
+        p.relative_queries = view_operand(queries, (), self.owners)
+        p.options.scoring.relative_keys = relative_table(&p.relative_keys)
+        p.options.scoring.relative_queries = relative_table(&p.relative_queries)
 
     def set_visibility(self, Split queries, Split keys, offsets, left, right, chunk, mask):
         """Make the entries. A ragged batch gives both splits; a dense one may give `keys` alone.

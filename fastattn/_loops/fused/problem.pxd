@@ -19,6 +19,8 @@ cdef struct Problem:
     Operand q
     Operand bias
     Operand tables
+    Operand relative_keys  # by head and distance
+    Operand relative_queries
     Operand slopes  # by entry number
     Operand sinks
     Operand output
@@ -46,10 +48,14 @@ cdef inline int64_t number_tasks(Problem* p) noexcept nogil:
     return tasks
 
 
+cdef inline int64_t relative_terms(const Problem* p) noexcept nogil:
+    return (p.relative_keys.data != NULL) + (p.relative_queries.data != NULL)
+
+
 cdef inline double head_work(const Problem* p, const Entry* entry) noexcept nogil:
     """The forward work of one key head, in the scheduler's units."""
     cdef double pairs = (entry.queries * p.group + 8.0) * (keys_in_window(entry) + 8.0)
-    return pairs * (p.options.dim + p.options.value_dim + 16) / 12
+    return pairs * (p.options.dim * (1 + relative_terms(p)) + p.options.value_dim + 16) / 12
 
 
 cdef inline double total_work(const Problem* p) noexcept nogil:

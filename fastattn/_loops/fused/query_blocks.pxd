@@ -53,6 +53,8 @@ cdef inline void describe_rows(
         row.lse = row_of(&p.lse, index, head, position)
         row.bias = row_of(&p.bias, index, head, query)
         row.table = row_of(&p.tables, index, head, position)
+        row.relative_keys = row_of(&p.relative_keys, 0, head, 0)
+        row.relative_queries = row_of(&p.relative_queries, 0, head, 0)
         row.slope, row.sink = row_of(&p.slopes, entry.number, head, 0), row_of(&p.sinks, 0, head, 0)
         row.position = entry.position + query
         row.identity = entry.identity + <uint64_t>head * p.q.shape[2] + position
@@ -80,7 +82,11 @@ cdef inline void move_to_next_head(const Problem* p, Query* rows, int64_t count)
         rows[i].identity += identity
     cdef int64_t table = p.group * p.tables.strides[1], slope = p.group * p.slopes.strides[1]
     cdef int64_t sink = p.group * p.sinks.strides[1]
-    for i in range(count if table or slope or sink else 0):
+    cdef int64_t keys = p.group * p.relative_keys.strides[1]
+    cdef int64_t queries = p.group * p.relative_queries.strides[1]
+    for i in range(count if table or slope or sink or keys or queries else 0):
+        rows[i].relative_keys += keys
+        rows[i].relative_queries += queries
         rows[i].table += table
         rows[i].slope += slope
         rows[i].sink += sink

@@ -12,6 +12,10 @@ cdef extern from "fused/tiles.h" namespace "fastattn" nogil:
     enum:
         kMostParameters
 
+    ctypedef struct RelativeTable:
+        int64_t radius
+        int64_t stride
+
     ctypedef struct Scoring:
         double query_scale
         double parameters[kMostParameters]
@@ -19,11 +23,14 @@ cdef extern from "fused/tiles.h" namespace "fastattn" nogil:
         bint bias_per_key
         Storage table_storage
         int64_t radius
+        RelativeTable relative_keys
+        RelativeTable relative_queries
         double dropout
 
     ctypedef struct AttentionOptions:
         int64_t dim
         int64_t value_dim
+        int64_t group
         Scoring scoring
         double headroom
         Storage query_storage
@@ -38,6 +45,8 @@ cdef extern from "fused/tiles.h" namespace "fastattn" nogil:
         char* lse
         char* bias
         char* table
+        char* relative_keys
+        char* relative_queries
         char* slope
         char* sink
         int64_t position

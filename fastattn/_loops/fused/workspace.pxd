@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t
 
-from fastattn._loops.fused.problem cimport Problem
+from fastattn._loops.fused.problem cimport Problem, relative_terms
 from fastattn._loops.fused.query_blocks cimport (
     BLOCK_ROWS, ROUNDED_BLOCK_ROWS, QueryBlock, narrowest_panel,
 )
@@ -28,7 +28,8 @@ cdef inline int64_t staging_bytes(const Problem* p) noexcept nogil:
 
 
 cdef inline int64_t tile_bytes(const Problem* p) noexcept nogil:
-    return 3 * kKeyBlock * p.tiles.panel_width * p.itemsize
+    cdef int64_t for_tables = 2 * padded_bytes(p, p.options.dim) if relative_terms(p) else 0
+    return kKeyBlock * (3 * p.tiles.panel_width * p.itemsize + for_tables)
 
 
 cdef inline Workspace workspace(const Problem* p, char* scratch) noexcept nogil:

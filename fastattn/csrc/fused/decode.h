@@ -70,6 +70,36 @@ void add_centres(int64_t dim, const KeyBlock& block, const float* queries, float
   }
 }
 
+// Adds the relative terms to one query's dot products. A lone query has no diagonals to share, so
+// each key takes one dot product for each table. `room` holds a key that must be widened.
+template <class T>
+void add_relative_row(const AttentionOptions& options, const Query& query, const KeyBlock& block,
+                      const T* scaled_query, T* dots, char* room) {
+  const Scoring& scoring = options.scoring;
+  const int64_t count = block.end - block.begin, first = block.begin - query.position;
+  const auto dot = [&](const void* x, T factor, const void* y) FASTATTN_LAMBDA {
+    Vec<T> sum{};
+    for_each_vector<T>(options.dim, [&](int64_t k, auto lanes) FASTATTN_LAMBDA {
+      sum = fma(lanes.load(static_cast<const T*>(x) + k) * factor,
+                lanes.load(static_cast<const T*>(y) + k), sum);
+    });
+    return reduce<Sum>(sum)[0];
+  };
+  const char* known = nullptr;
+  T product = 0;
+  for (int64_t j = 0; query.relative_keys && j < count; ++j) {
+    const char* const vector = vector_at(scoring.relative_keys, query.relative_keys, first + j);
+    if (vector != known) known = vector, product = dot(vector, 1, scaled_query);
+    dots[j] += product;
+  }
+  const bool is_native = options.key_storage == kNative;
+  for (int64_t j = 0; query.relative_queries && j < count; ++j) {
+    if (!is_native) stage_rows<T>(1, options.dim, options.key_storage, {block.stored[j]}, {room});
+    dots[j] += dot(vector_at(scoring.relative_queries, query.relative_queries, first + j),
+                   scoring.query_scale, is_native ? block.stored[j] : room);
+  }
+}
+
 // Turns one query's dot products into weights, and returns the decay of what came before.
 template <class T>
 T weigh_row(const AttentionOptions& options, const Query& query, const KeyBlock& block,
@@ -167,6 +197,7 @@ void attend_decode(const AttentionOptions& options, Panel& panel, const KeyBlock
   const ForwardState<T> running(options, panel);
   const int64_t width = padded<T>(options.value_dim);
   T* const scores = reinterpret_cast<T*>(scratch);
+  T* const spare = scores + kKeyBlock * kWidth<T>;
   int64_t done = 0;
   const auto attend = [&](auto rows) FASTATTN_LAMBDA {
     constexpr int kRows = decltype(rows)::value;
@@ -182,8 +213,12 @@ void attend_decode(const AttentionOptions& options, Panel& panel, const KeyBlock
       }
       T decays[kRows];
       for (int i = 0; i < kRows; ++i) {
-        decays[i] = weigh_row(options, panel.rows[done + i], block, skip_hidden,
-                              scores + i * kKeyBlock, scores + kKeyBlock * kWidth<T>,
+        const Query& query = panel.rows[done + i];
+        if (query.relative_keys || query.relative_queries) {
+          add_relative_row(options, query, block, queries + i * padded<T>(options.dim),
+                           scores + i * kKeyBlock, reinterpret_cast<char*>(table_room(spare)));
+        }
+        decays[i] = weigh_row(options, query, block, skip_hidden, scores + i * kKeyBlock, spare,
                               running.peak[done + i], running.total[done + i]);
       }
       T* const outputs = running.outputs + done * width;

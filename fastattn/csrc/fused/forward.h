@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fused/dropout.h"
+#include "fused/scores.h"
 
 namespace fastattn {
 namespace {

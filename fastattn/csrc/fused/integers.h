@@ -124,6 +124,14 @@ struct IntegerProducts {
     }
   }
 
+  static KeyBlock as_keys(const AttentionOptions& options, Rows rows, int64_t count, float* room) {
+    const Rows keys = rounded_keys<Levels>(options, room);
+    for (int64_t j = 0; j < count; j += kLanes<float>)
+      round_keys<Levels>({rows, j, count}, options.dim, {row<char>(keys, j), keys.stride},
+                         room + j);
+    return {keys, {}, 0, count, room};
+  }
+
   template <int kVectors>
   static FASTATTN_INLINE void keys_by_queries(const AttentionOptions& options,
                                               const KeyBlock& block, const float* queries,

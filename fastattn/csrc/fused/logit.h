@@ -1,9 +1,11 @@
 // What a logit is, for the forward, decode, backward and weights tiles alike:
 //
-//   score = softcap * tanh(scale * dot(q, k) / softcap)
-//   logit = score - slope * |j - p| + (table[clip(j - p, -radius, radius) + radius] + bias)
+//   dot   = q . k + q . relative_keys[d] + k . relative_queries[d]      (relative.h)
+//   score = softcap * tanh(scale * dot / softcap)
+//   logit = score - slope * |j - p| + (table[d] + bias)
 //
-// for key j and a query at position p, or -inf for a hidden pair.
+// for key j and a query at position p, or -inf for a hidden pair. Each table has its own radius,
+// and d = clip(j - p, -radius, radius) + radius.
 #pragma once
 
 #include "fused/tiles.h"

@@ -182,12 +182,18 @@ FASTATTN_INLINE void round_values(const RowGroup& values, int64_t dim, Rows to, 
   });
 }
 
+// A rounded block starts with 2 * kKeyBlock scales, and its keys follow them.
+template <class Levels>
+FASTATTN_INLINE Rows rounded_keys(const AttentionOptions& options, float* scales) {
+  return {reinterpret_cast<char*>(scales + 2 * kKeyBlock),
+          padded<float>(options.dim) * 4 / Levels::kTerms};
+}
+
 template <class Levels>
 KeyBlock round_block(const AttentionOptions& options, const KeyBlock& block, char* to) {
   const int64_t count = block.end - block.begin;
   float* const scales = reinterpret_cast<float*>(to);
-  const Rows keys{to + sizeof(float[2 * kKeyBlock]),
-                  padded<float>(options.dim) * 4 / Levels::kTerms};
+  const Rows keys = rounded_keys<Levels>(options, scales);
   const Rows values{row<char>(keys, kKeyBlock), padded<float>(options.value_dim) * 4};
   for (int64_t j = 0; j < count; j += kLanes<float>) {
     round_keys<Levels>({block.keys, j, count}, options.dim, {row<char>(keys, j), keys.stride},

@@ -13,6 +13,11 @@ constexpr int64_t kKeyBlock = 128;
 constexpr int64_t kFar = int64_t(1) << 61;  // beyond any key, and safe to add a position to
 constexpr int kMostParameters = 8;
 
+// Each head's 2 * radius + 1 vectors, one for each distance, in the compute type.
+struct RelativeTable {
+  int64_t radius, stride;
+};
+
 // logit.h applies all of these but `dropout`, which dropout.h applies.
 struct Scoring {
   double query_scale;                  // multiplies each query as it is read
@@ -21,12 +26,14 @@ struct Scoring {
   bool bias_per_key;  // or one for the whole row
   Storage table_storage;
   int64_t radius;  // a table of relative biases has 2 * radius + 1
+  RelativeTable relative_keys, relative_queries;
   double dropout;
 };
 
 struct AttentionOptions {
   int64_t dim;
   int64_t value_dim;
+  int64_t group;  // query heads for each key head, whose rows are interleaved
   Scoring scoring;
   double headroom;  // 1, or a power of two that keeps sums of huge values finite
   Storage query_storage;
@@ -40,17 +47,19 @@ struct AttentionOptions {
 struct Query {
   char* q;
   char* output;
-  char* lse;           // may be null
-  char* bias;          // may be null; at key 0
-  char* table;         // of relative biases; may be null
-  char* slope;         // ALiBi's; may be null
-  char* sink;          // may be null
-  int64_t position;    // among the keys
-  char* mask;          // null unless it hides keys inside begin..end; at key 0
-  int64_t begin, end;  // no key outside begin..end is visible
-  char* grad;          // of the output; for the backward pass only
-  char* q_grad;        // likewise
-  uint64_t identity;   // the seed and this row's position, for dropout
+  char* lse;               // may be null
+  char* bias;              // may be null; at key 0
+  char* table;             // of relative biases; may be null
+  char* relative_keys;     // its head's table; may be null
+  char* relative_queries;  // likewise
+  char* slope;             // ALiBi's; may be null
+  char* sink;              // may be null
+  int64_t position;        // among the keys
+  char* mask;              // null unless it hides keys inside begin..end; at key 0
+  int64_t begin, end;      // no key outside begin..end is visible
+  char* grad;              // of the output; for the backward pass only
+  char* q_grad;            // likewise
+  uint64_t identity;       // the seed and this row's position, for dropout
 };
 
 struct Panel {
@@ -78,7 +87,8 @@ struct KeyBlock {
 // slower, and gives the same bits wherever the result was finite.
 struct ForwardTiles {
   void (*start)(const AttentionOptions&, const Panel&);
-  // `scratch` holds 2 * kKeyBlock * panel_width elements.
+  // `scratch` holds 3 * kKeyBlock * panel_width elements and, if there are relative keys or
+  // queries, 2 * kKeyBlock padded keys.
   void (*attend)(const AttentionOptions&, Panel&, const KeyBlock&, bool skip_hidden, Lookahead&,
                  char* scratch);
   // A `partial` output is in the compute type, with the row's maximum and total in place of lse.

@@ -9,12 +9,14 @@ from torch import Tensor
 
 import fastattn
 from fastattn._core import checks
+from fastattn.fused._scoring import RELATIVE_TABLES
 from fastattn.integrations.torch._operators import tensors
 
 Arguments: TypeAlias = dict[str, Any]  # by name
 Results: TypeAlias = tuple[Tensor, ...]
 Fold: TypeAlias = Callable[[Arguments, Mapping[str, int], int], Arguments | None]
 
+FORWARD_ONLY = "quantize", *RELATIVE_TABLES  # options with which a call has no gradient
 OPERATORS: dict[str, "Operator"] = {}
 _LIBRARY = torch.library.Library("fastattn", "DEF")
 _DOUBLE_BACKWARD = "fastattn has no double backward, so create_graph must be False"
@@ -61,8 +63,9 @@ class Operator:
         for name in wanted:
             if name not in self.differentiable:
                 raise tensors.no_gradient(f"{name} in {self.name}")
-        if wanted and arguments.get("quantize") is not None:
-            raise tensors.no_gradient("a call with quantize")
+        for name in FORWARD_ONLY if wanted else ():
+            if arguments.get(name) is not None:
+                raise tensors.no_gradient(f"a call with {name}")
 
     def _named(self, args: Any) -> Arguments:
         return {name: x for name, x in zip(self.arguments, args, strict=False) if x is not None}
@@ -90,6 +93,7 @@ class Operator:
     def save(self, ctx: Any, inputs: Any, output: Tensor | Results) -> None:
         known = self._named(inputs) | dict(zip(self.results, as_tuple(output), strict=True))
         ctx.options = {name: x for name, x in known.items() if not isinstance(x, Tensor)}
+        ctx.options |= {name: True for name in FORWARD_ONLY if name in known}  # to be refused
         if self.gradient:
             ctx.saved_names = [x for x in self.gradient.arguments if torch.is_tensor(known.get(x))]
             ctx.save_for_backward(*(known[name] for name in ctx.saved_names))

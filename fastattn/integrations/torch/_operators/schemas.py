@@ -10,8 +10,15 @@ import fastattn
 from fastattn._core import checks
 from fastattn._core.quantize import Quantize
 from fastattn.fused._options import DenseForward, PagedForward, RaggedForward
+from fastattn.fused._scoring import RELATIVE_TABLES
 from fastattn.fused._visibility import Chunk, Window
-from fastattn.integrations.torch._operators.operator import Arguments, Fold, Operator, Results
+from fastattn.integrations.torch._operators.operator import (
+    FORWARD_ONLY,
+    Arguments,
+    Fold,
+    Operator,
+    Results,
+)
 from fastattn.integrations.torch._operators.tensors import result_type
 
 Names = tuple[str, ...]
@@ -66,8 +73,8 @@ def _attention(
         dtype = result_type([q.dtype, k.dtype, v.dtype, torch.float32])
         return tuple(q.new_empty(shape, dtype=dtype) for shape in shapes)
 
-    saved = {"output": "Tensor", "lse": "Tensor"} | options
-    del saved["quantize"]
+    saved = {"output": "Tensor", "lse": "Tensor"}
+    saved |= {x: kind for x, kind in options.items() if x not in FORWARD_ONLY}
     gradient = _gradient(name, data, saved, fold) if hasattr(fastattn, f"{name}_backward") else None
     return Operator(name, data, options, ("output", "lse"), fake, kernel, gradient, fold)
 
@@ -75,6 +82,7 @@ def _attention(
 def _as_leading_axis(given: Arguments, axes: Mapping[str, int], size: int) -> Arguments | None:
     """Make the vmapped axis a batch axis, if every other tensor is one that all entries share."""
     shared_ranks = {"alibi_slopes": 1, "relative_bias": 2, "sinks": 1, "q_offset": 0}
+    shared_ranks |= dict.fromkeys(RELATIVE_TABLES, 3)
     rank, folded = given["q"].ndim + ("q" not in axes), dict(given)
     for name, x in given.items():
         if name in ("q", "k", "v", "grad", "output", "lse", "mask", "bias"):
