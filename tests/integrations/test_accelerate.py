@@ -371,6 +371,25 @@ def test_huge_key_biases(quantize):
     assert error(accelerate(model, quantize)(ids)[0], want) < bound
 
 
+def test_a_huge_key_bias_without_rope_stays_in_int16():
+    model, ids = tiny("bert").requires_grad_(False), torch.randint(99, (2, 300))
+    mask = (torch.arange(300) < torch.tensor([[300], [200]])).long()
+    usual = str(explain(accelerate(model, "int16")))
+    for layer in model.encoder.layer:
+        layer.attention.self.key.bias.normal_(0, 3000)
+        layer.attention.self.query.weight.mul_(10)
+        layer.attention.output.dense.weight.mul_(30)
+    fast = accelerate(model, "int16")
+    assert str(explain(fast)) == usual
+    assert error(fast(ids, mask)[0], model(ids, mask)[0]) < BOUNDS["int16"]
+
+
+def test_a_huge_key_bias_under_rope_leaves_int16():
+    model = tiny("qwen2").requires_grad_(False)
+    model.layers[0].self_attn.k_proj.bias.normal_(0, 300)
+    assert "would blur its keys" in str(explain(accelerate(model, "int16")))
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
 def test_generate_with_beams(never_unpacks, kind):
     auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM

@@ -59,7 +59,9 @@ def _attention(
         )
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     options = {"position_bias": position_bias, "output_attentions": kwargs.get("output_attentions")}
-    return _backend.attention(module._attends_in, module, *operands, 0, scaling, causal, **options)
+    key, quantize = module._keys_to_round(query, key)
+    operands = query, key, value, attention_mask
+    return _backend.attention(quantize, module, *operands, 0, scaling, causal, **options)
 
 
 AttentionInterface.register(NAME, _attention)
