@@ -121,7 +121,8 @@ def test_every_position_is_right_and_no_matrix_is_made(name, settings, calls, mo
 
 @families
 def test_one_frame(name):
-    model, (x, _) = build(name), inputs(name)
+    # A group norm over one frame would magnify any rounding.
+    model, (x, _) = build(name, feat_extract_norm="layer"), inputs(name)
     x = x[:, : 4 if "conv_dim" in BASES[name] else 1]
     assert error(run(accelerate(model), x, None), run(model, x, None)) < 2e-5
 
@@ -265,3 +266,11 @@ def test_mpnets_bias_is_made_only_if_it_is_read():
     bias = accelerate(model).encoder.compute_position_bias(x)
     assert bias.dense is None
     assert torch.equal(bias, model.encoder.compute_position_bias(x))
+
+
+def test_wavlm_attends_in_int16_despite_a_large_key_bias(calls):
+    model, batch = build("wavlm"), inputs("wavlm")
+    model.encoder.layers[1].attention.k_proj.bias.mul_(20)
+    fast = accelerate(model, "int16")
+    assert error(run(fast, *batch), run(model, *batch)) < 0.005
+    assert calls[-1]["quantize"] == "int16"

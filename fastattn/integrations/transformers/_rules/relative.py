@@ -36,13 +36,10 @@ class Relative(Attention):
     ) -> Tensor:
         """Take (batch, heads, length, dim), and return (batch, length, heads * dim)."""
         visibility, blind = reduced(mask)
-        operands = {"q": q, "k": k, "v": v, **options}
+        operands = {"q": q, "k": k, "v": v, "quantize": self._attends_in, **options}
         operands = {name: x.float() if torch.is_tensor(x) else x for name, x in operands.items()}
         like = q.new_empty(len(q), q.size(2), q.size(1), v.size(3)).transpose(1, 2)
-        y = call(
-            schemas.ATTENTION, operands | visibility | {"quantize": self._attends_in}, like=like
-        )
-        y = y.to(v.dtype)
+        y = call(schemas.ATTENTION, operands | visibility, like=like).to(v.dtype)
         if blind is not None:  # these models give all such keys the lowest score, and so one weight
             mean = v.mean(2, keepdim=True).repeat_interleave(q.size(1) // v.size(1), 1)
             torch.where(blind, mean, y, out=y)
