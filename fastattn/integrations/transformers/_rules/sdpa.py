@@ -70,6 +70,7 @@ AttentionMaskInterface.register(NAME, _masks.make_sdpa_mask)
 
 class Sdpa(AttentionRule, name="sdpa"):
     rank = 1
+    subtracts_key_bias = True
 
     def matches(self, cls: type) -> bool:
         """Whether `forward` looks up the registry. A mistake here would cost only speed."""

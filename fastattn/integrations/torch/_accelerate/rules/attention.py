@@ -36,13 +36,16 @@ class Attention(Converted):
 
 class AttentionRule(Rule):
     kind, mixin = "attention", Attention
+    subtracts_key_bias = False  # whether its keys go through `_keys_to_round`
 
     def prepare(self, module: nn.Module) -> None:
         vectors = ((name, x.float()) for name, x in module.named_parameters() if x.ndim == 1)
         large = [name for name, x in vectors if not x.square().mean().sqrt() <= _LARGE_BIAS]
         module._attends_in = "int16" if module._quantize and not large else None
         layer = next((x for x in _KEY_LAYERS if large == [f"{x}.bias"]), None)
-        is_curable = module._quantize and layer and _keeps_key_bias(module)
+        is_curable = (
+            self.subtracts_key_bias and module._quantize and layer and _keeps_key_bias(module)
+        )
         module._biased_keys = layer if is_curable else None
 
     def status(self, module: nn.Module) -> Status:
