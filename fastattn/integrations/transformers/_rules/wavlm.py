@@ -77,6 +77,7 @@ def _product(layer: nn.Module, x: Tensor) -> Tensor:
 
 
 class WavLM(RelativeRule, name="wavlm attention"):
+    subtracts_key_bias = True
     types, mixin = ("transformers.models.wavlm.modeling_wavlm.WavLMAttention",), Gated
 
     def examples(self, module: nn.Module) -> Iterator[tuple[Any, ...]]:
