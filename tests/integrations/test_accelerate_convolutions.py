@@ -20,7 +20,7 @@ LAYERS = {
     "depthwise": lambda: nn.Conv1d(130, 130, 7, padding=3, groups=130),
     "image": lambda: nn.Conv2d(130, 140, (2, 3), stride=(2, 1), padding=(0, 2), dilation=(1, 2)),
     "pointwise": lambda: nn.Conv2d(130, 140, 1),
-    "depthwise image": lambda: nn.Conv2d(130, 130, (3, 2), padding="same", groups=130),
+    "same image": lambda: nn.Conv2d(3, 50, (3, 2), padding="same"),
     "normed": lambda: parametrizations.weight_norm(nn.Conv1d(130, 140, 3, groups=2), dim=2),
 }
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -105,7 +105,7 @@ def test_what_pytorch_keeps_has_a_reason():
     rows = explain(accelerate(nn.ModuleList([*kept, nn.Linear(2, 2)]).eval()))[:-1]
     assert [(row.kind, row.arithmetic) for row in rows] == [("convolution", None)] * 4
     assert all(
-        map(str.__contains__, [x.reason for x in rows], ["reflect", "narrow", "three", "three"])
+        map(str.__contains__, [x.reason for x in rows], ["reflect", "faster", "three", "three"])
     )
 
 
@@ -116,8 +116,8 @@ class Viewer(nn.Module):
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm2d, lambda n: nn.GroupNorm(4, n)])
 def test_a_norm_is_folded_in_and_other_code_can_still_view(norm):
-    first = nn.Conv2d(3, 20, 3), norm(20), nn.ReLU(inplace=True)
-    model = trained(nn.Sequential(nn.Sequential(*first, Viewer(), nn.Conv2d(20, 8, 1)), Viewer()))
+    first = nn.Conv2d(3, 52, 3), norm(52), nn.ReLU(inplace=True)
+    model = trained(nn.Sequential(nn.Sequential(*first, Viewer(), nn.Conv2d(52, 48, 1)), Viewer()))
     fast, x = accelerate(model), torch.randn(2, 3, 9, 8)
     assert not any(name in operators(fast, x) for name in ("convolution", "_norm", "relu"))
     seen = []
@@ -136,7 +136,7 @@ def test_a_norm_is_folded_in_and_other_code_can_still_view(norm):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        ("resnet", {"depths": [1, 2], "hidden_sizes": [128, 256]}),
+        ("resnet", {"depths": [1, 2], "hidden_sizes": [256, 512]}),
         ("resnet", {"depths": [2], "hidden_sizes": [128], "layer_type": "basic"}),
         ("wav2vec2", {"feat_extract_norm": "group"}),
         ("wav2vec2", {"feat_extract_norm": "layer", "conv_bias": True}),

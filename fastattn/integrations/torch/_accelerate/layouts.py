@@ -1,11 +1,22 @@
 """Tensors of (batch, channels, *sizes), and the arrays with channels last that the kernels take."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from fastattn import _kernels
 from fastattn._core.checks import FLOAT32, Array
 from fastattn.integrations.torch._operators import tensors
+
+_POOLED = 2**18  # elements, from which faulting in fresh memory costs more than the pool does
+
+
+def new_floats(shape: list[int]) -> Tensor:
+    """An empty float32 tensor. A large one comes from the pool, and so cannot be resized."""
+    if math.prod(shape) < _POOLED:
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
+    return torch.from_numpy(_kernels.temporary(tuple(shape), FLOAT32))
 
 
 def channels_last(x: Tensor) -> Array:
@@ -30,7 +41,7 @@ def as_pytorch_would(y: Tensor, x: object = None) -> Tensor:
     is_transposed = y.ndim > 2 and y.movedim(1, -1).is_contiguous()
     if not (is_transposed and y.dtype is torch.float32 and tensors.is_plain(y)):
         return y.contiguous()
-    out, (batch, channels) = y.new_empty(y.shape), y.shape[:2]
+    out, (batch, channels) = new_floats([*y.shape]), y.shape[:2]
     columns = tensors.as_array("out", out).reshape(batch, channels, -1)
     _kernels.transpose(channels_last(y).reshape(batch, -1, channels), columns)
     return out

@@ -1,25 +1,19 @@
 """Weights that are held once, in packed form, and still read as the tensors that they were."""
 
 import math
-import secrets
-import weakref
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastattn import _kernels
 from fastattn._core.quantize import Quantize
-from fastattn.integrations.torch._accelerate import pickles
+from fastattn.integrations.torch._accelerate import pickles, products
 from fastattn.integrations.torch._operators import tensors
-from fastattn.layers.convolution import Convolution, as_rows, from_rows
-from fastattn.layers.linear import LARGEST_ROUNDED, WIDEST_STRIP, Linear, rounded
+from fastattn.layers.convolution import Convolution, as_rows
+from fastattn.layers.linear import LARGEST_ROUNDED, Linear, rounded
 
 aten = torch.ops.aten
-# A graph can hold only tensors, so it names a matrix by a key. Keys are random, so that a graph
-# which was saved cannot find another model's matrix in another process.
-_LINEARS: weakref.WeakValueDictionary[int, Linear] = weakref.WeakValueDictionary()
 
 
 class Settings(NamedTuple):
@@ -50,17 +44,16 @@ class Matrix:
         outputs, depth = self.linear.shape
         self.shape = outputs, depth // math.prod(taps), *taps
         with torch.inference_mode(False):
-            self.key = torch.tensor(key := secrets.randbits(63), device="cpu")
+            self.key = products.key_for(self.linear)
             self.dense = torch.empty(0, dtype=dtype, device="cpu")
             if rows is not None and self.settings.is_tied:
                 self.dense = self.dense.new_empty(rows.shape).copy_(rows.detach())
-        _LINEARS[key] = self.linear
 
     def stored(self) -> dict[str, Tensor]:
         if self.settings.is_tied:
             return {"values": self.dense}
         if self.linear.arithmetic == "float32":
-            return {"values": _values(self.linear).to(self.dtype)}
+            return {"values": products.values(self.linear).to(self.dtype)}
         array = self.linear.parameters(as_stored=True)[0]
         levels, scales = (torch.from_numpy(array[x].copy()) for x in ("levels", "scale"))
         return {"levels": levels, "scales": scales}
@@ -156,8 +149,14 @@ class PackedWeight(Tensor):  # type: ignore[misc]
         if func in (aten.mm.default, aten.addmm.default) and not kwargs:
             *bias, x, weight = args
             if not isinstance(x, cls) and isinstance(weight, cls) and weight._is_factor_of(x):
-                y = _traced_multiply(weight.key, x, weight.whole[0])
+                y = products.traced_multiply(weight.key, x, weight.whole[0])
                 return (y + bias[0] if bias else y).to(x.dtype)
+        if func is aten.convolution.default and isinstance(weight := args[1], cls):
+            x, _, bias, *steps, transposed, _, groups = args
+            if not transposed and weight._is_kernel_for(x, groups) and not isinstance(bias, cls):
+                return products.traced_convolve(weight.key, x, bias, weight.whole, *steps).to(
+                    x.dtype
+                )
         args, kwargs = tree_map_only(cls, cls.unpacked, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -172,8 +171,18 @@ class PackedWeight(Tensor):  # type: ignore[misc]
         )
         return bool(fits and _geometry(self) == ((inputs, outputs), (1, inputs), 0))
 
+    def _is_kernel_for(self, x: Tensor, groups: int) -> bool:
+        """Whether this is a convolution's whole weight, and takes `x` in one group."""
+        fits = x.dtype == self.dtype and x.ndim == self.ndim > 2 and not isinstance(x, PackedWeight)
+        is_whole = self.shape == self.whole and self.is_contiguous()
+        return bool(fits and is_whole and groups == 1 and x.numel() and x.shape[1] == self.shape[1])
+
     def unpacked(self) -> Tensor:
-        rows = self.dense if self.dense.numel() else _unpack(self.key, self.whole).to(self.dtype)
+        rows = (
+            self.dense
+            if self.dense.numel()
+            else products.unpack(self.key, self.whole).to(self.dtype)
+        )
         return rows.as_strided(*_geometry(self))
 
     def copied(self) -> Tensor:
@@ -261,68 +270,9 @@ def product(
         return None
     if not (residual is None or ([*residual.shape] == shape and residual.dtype is dtype)):
         return None
-    y = _multiply(matrix.linear, x, shape, bias, activation, first, residual, join)
+    y = products.multiply(matrix.linear, x, shape, bias, activation, first, residual, join)
     return y if dtype is torch.float32 else y.to(dtype)
-
-
-def _multiply(
-    linear: Linear,
-    x: Tensor,
-    shape: list[int],
-    bias: Tensor | None = None,
-    activation: str = "identity",
-    first: int = 0,
-    residual: Tensor | None = None,
-    join: str = "add",
-) -> Tensor:
-    x, skipped = _dense_float32(x), first % WIDEST_STRIP
-    shape[-1] += skipped
-    out, depth = x.new_empty(shape), linear.shape[1]
-    linear.apply_at(
-        x.data_ptr(),
-        x.numel() // depth,
-        depth,
-        0 if bias is None else (bias := _dense_float32(bias)).data_ptr(),
-        _kernels.ACTIVATIONS[activation],
-        0 if residual is None else (residual := _dense_float32(residual)).data_ptr(),
-        _kernels.JOINS[join],
-        out.data_ptr(),
-        shape[-1],
-        first - skipped,
-    )
-    return out[..., skipped:].contiguous() if skipped else out
-
-
-def _dense_float32(x: Tensor) -> Tensor:
-    """Asking costs less than a conversion that has nothing to do."""
-    return x if x.dtype is torch.float32 and x.is_contiguous() else x.float().contiguous()
 
 
 def _geometry(x: Tensor) -> tuple[Any, Any, int]:
     return x.shape, x.stride(), x.storage_offset()
-
-
-def _values(linear: Linear) -> Tensor:
-    return torch.from_numpy(from_rows(linear.parameters()[0], getattr(linear, "taps", ())))
-
-
-def _linear_for(key: Tensor) -> Linear:
-    if (linear := _LINEARS.get(int(key))) is None:
-        raise RuntimeError("a graph of an accelerated model runs only while that model is loaded")
-    return linear
-
-
-@torch.library.custom_op("fastattn::unpack", mutates_args=())  # type: ignore[untyped-decorator]
-def _unpack(key: Tensor, shape: list[int]) -> Tensor:
-    return _values(_linear_for(key)).clone()
-
-
-@torch.library.custom_op("fastattn::linear", mutates_args=())  # type: ignore[untyped-decorator]
-def _traced_multiply(key: Tensor, x: Tensor, outputs: int) -> Tensor:
-    if (linear := _linear_for(key)).shape != (outputs, x.shape[-1]):
-        raise ValueError(f"x must have {linear.shape[1]} features, got shape {tuple(x.shape)}")
-    return _multiply(linear, x, [*x.shape[:-1], outputs])
-
-
-_unpack.register_fake(lambda key, shape: key.new_empty(shape, dtype=torch.float32))
-_traced_multiply.register_fake(lambda key, x, n: x.new_empty(*x.shape[:-1], n, dtype=torch.float32))

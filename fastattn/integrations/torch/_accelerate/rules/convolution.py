@@ -12,7 +12,7 @@ from fastattn.integrations.torch._accelerate.rules.linear import Packed
 from fastattn.integrations.torch._operators import tensors
 from fastattn.layers.convolution import Axis
 
-_NARROWEST_GROUP = 32  # outputs. Fewer would fill under half of the widest strip
+_FEWEST_OUTPUTS = 48  # in a group. Fewer leave too many lanes of the widest strip idle
 
 
 class PackedConvolution(Packed):
@@ -80,13 +80,11 @@ class Convolution(table.Rule, name="convolution"):
             return f'it pads by "{module.padding_mode}"'
         if type(module)._conv_forward not in (nn.Conv1d._conv_forward, nn.Conv2d._conv_forward):
             return "its class has a forward of its own"
-        is_depthwise = module.groups == module.in_channels == module.out_channels
-        if (
-            module.groups > 1
-            and not is_depthwise
-            and module.out_channels < _NARROWEST_GROUP * module.groups
-        ):
-            return "its groups are so narrow that PyTorch is faster"
+        is_depthwise = 1 < module.groups == module.in_channels == module.out_channels
+        if is_depthwise and len(module.kernel_size) > 1:
+            return "PyTorch is faster on a depthwise convolution of an image"
+        if not is_depthwise and module.out_channels < _FEWEST_OUTPUTS * module.groups:
+            return f"PyTorch is faster with under {_FEWEST_OUTPUTS} outputs in a group"
         return super().refusal(module, quantize)
 
     def settings(self, module: nn.Module, quantize: Quantize, *rest: Any) -> weights.Settings:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fastattn import _kernels
 from fastattn._core.quantize import Quantize
-from fastattn.integrations.torch._accelerate import table
+from fastattn.integrations.torch._accelerate import layouts, table
 from fastattn.integrations.torch._operators import tensors
 
 
@@ -27,7 +27,8 @@ class KernelNorm(table.Converted):
             return None
         if bias is not None and not (_is_dense(bias) and bias.shape == weight.shape):
             return None
-        out, size, biases = torch.empty_like(x), len(weight), 0 if bias is None else bias.data_ptr()
+        out, size = layouts.new_floats([*x.shape]), len(weight)
+        biases = 0 if bias is None else bias.data_ptr()
         operands = x.data_ptr(), x.numel() // size, size, weight.data_ptr(), biases
         _kernels.layer_norm_at(*operands, eps, isinstance(self, nn.LayerNorm), out.data_ptr())
         return out
