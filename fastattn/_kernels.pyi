@@ -181,7 +181,7 @@ class PackedMatrix:
     def convolve(
         self,
         x: Array,
-        axes: list[tuple[int, ...]],
+        axes: list[tuple[int, int, int, int, int]],
         is_depthwise: bool,
         gains: Array | None,
         bias: Array | None,

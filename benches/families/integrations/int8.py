@@ -22,7 +22,7 @@ def over_int16(rows: int, depth: int, width: int) -> Case:
     x, weight = gaussian((rows, depth), (width, depth))
     before = fastattn.info()["isa"]
     _kernels.select_isa("avx2")
-    int16, int8 = (nn.Linear.from_weights(weight, quantize=x) for x in ("int16", "int8"))  # type: ignore[arg-type]
+    int16, int8 = (nn.Linear.from_weights(weight, quantize=x) for x in ("int16", "int8"))
     _kernels.select_isa(before)
     out = int16(x)
     return Case(

@@ -97,7 +97,7 @@ class Trace(fx.proxy.GraphAppendingTracer):  # type: ignore[misc]
             raise RuntimeError("forward changes the block")
         return result
 
-    def _stand_in(self, child: nn.Module | None) -> Any:
+    def _stand_in(self, child: Any) -> Any:
         if type(child) is nn.ModuleList:
             self.seen.append(child)
             return [*map(self._stand_in, child)]

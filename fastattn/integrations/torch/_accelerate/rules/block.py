@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn.modules import module as every_module
 
 from fastattn._core.quantize import Quantize
-from fastattn.integrations.torch._accelerate import conversion, fusion, table, tracing
+from fastattn.integrations.torch._accelerate import conversion, table, tracing
+from fastattn.integrations.torch._accelerate.rules import fusion
 from fastattn.integrations.torch._operators import tensors
 
 _LARGEST_TRUNK = 2**26  # parameters in a block of blocks, since its trial copies it
@@ -73,6 +74,7 @@ class Block(table.Rule, name="block"):
     def examples(self, module: nn.Module) -> Iterator[tuple[Any, ...]] | None:
         if (cls := table.original_class(module)) is nn.Sequential:
             return None  # its trace is certain
+        shapes: list[tuple[int, ...]]
         count = len(tracing.argument_names(cls.forward))
         if (layer := _first_convolution(module)) is None:
             layers = (x for x in module.children() if table.kind_of(x) == "linear")

@@ -1,6 +1,6 @@
 """`nn.Conv1d` and `nn.Conv2d`, as a packed linear layer over windows."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -73,7 +73,8 @@ class PackedConvolution(Packed):
 
 class Convolution(table.Rule, name="convolution"):
     types = "torch.nn.modules.conv.Conv1d", "torch.nn.modules.conv.Conv2d"
-    kind, mixin, weight = "convolution", PackedConvolution, "weight"
+    kind, mixin = "convolution", PackedConvolution
+    weight: ClassVar[str | None] = "weight"
 
     def refusal(self, module: nn.Module, quantize: Quantize) -> str:
         if module.padding_mode != "zeros":
@@ -88,8 +89,8 @@ class Convolution(table.Rule, name="convolution"):
         return super().refusal(module, quantize)
 
     def settings(self, module: nn.Module, quantize: Quantize, *rest: Any) -> weights.Settings:
-        taps = module.kernel_size, module.groups
-        return weights.Settings(False, "int16" if quantize else None, *rest, *taps)
+        settings = super().settings(module, "int16" if quantize else None, *rest)
+        return settings._replace(taps=module.kernel_size, groups=module.groups)
 
     def status(self, module: nn.Module) -> table.Status:
         arithmetic, reason = super().status(module)

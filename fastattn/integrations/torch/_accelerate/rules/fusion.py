@@ -85,7 +85,7 @@ class Chain:
         if norm is not _unchanged:
             gains = norm.weight * (norm.running_var + getattr(norm, "eps", _FROZEN_EPS)).rsqrt()
             affine = [gains, norm.bias - norm.running_mean * gains]
-        return self.layer._convolved(x, *affine, self.kernel, other, self.join)  # type: ignore[no-any-return]
+        return self.layer._convolved(x, *affine, self.kernel, other, self.join)
 
 
 def kind_of(step: Any) -> str | None:
