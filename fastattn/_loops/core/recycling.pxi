@@ -70,7 +70,7 @@ def temporary(tuple shape, dtype):
 
 
 cdef int64_t spread(int64_t size) noexcept:
-    """A pitch for rows of that many bytes that aligns them, and spreads them over a cache's sets."""
+    """A pitch that aligns rows of that many bytes, and spreads them over the sets of a cache."""
     return aligned(size) + (0 if aligned(size) % 1024 else kAlignment)
 
 

@@ -1,4 +1,4 @@
-# The steps around a convolution, on arrays of (batch, rows, channels). A task takes a block of rows.
+# The steps around a convolution, on arrays of (batch, rows, channels). A task is a block of rows.
 
 from libc.stdint cimport int64_t
 
