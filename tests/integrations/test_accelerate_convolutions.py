@@ -93,6 +93,8 @@ def test_later_changes_to_a_layer_are_followed():
         lambda m: m.parametrizations.weight.original0.data.mul_(2),
         lambda m: setattr(m, "stride", (2,)),
         lambda m: setattr(m, "padding", (3,)),
+        lambda m: vars(m).update(stride=(1,), padding="same"),
+        lambda m: vars(m).update(stride=2, padding="valid"),
         lambda m: parametrize.remove_parametrizations(m, "weight"),
     ):
         fast(x), change(fast), change(model)
@@ -124,6 +126,7 @@ def test_a_norm_is_folded_in_and_other_code_can_still_view(norm):
     for change in (
         lambda m: m[0][1].weight.data.mul_(2),
         lambda m: setattr(m[0][1], "eps", 0.5),
+        lambda m: m[0][1]._buffers.update(running_mean=None, running_var=None),
         lambda m: m[0][1].train(),
         lambda m: m[0][0].register_forward_hook(lambda *y: seen.append(y[2].view(-1).clone())),
     ):
@@ -172,3 +175,20 @@ def test_norms_run_on_the_kernel_unless_they_are_another_function():
         assert_close([norm(given) for norm in fast[:-1]], [norm(given) for norm in norms])
     on_kernel = [not any(y in operators(z, x) for y in ("norm", "rsqrt")) for z in fast[:-1]]
     assert on_kernel == [True, True, False, True, False]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_jit_trace_follows_its_input_or_is_refused():
+    model, x = nn.Sequential(nn.Conv1d(8, 64, 3), nn.ReLU()).eval(), torch.randn(2, 8, 20)
+    fast = accelerate(model)
+    assert_close(torch.jit.trace(fast, x)(2 * x), model(2 * x))
+    with pytest.raises(RuntimeError):
+        torch.jit.trace(lambda y: torch.conv1d(y, fast[0].weight).relu() + y.sum(), x)
+
+
+def test_crops_and_tuples_keep_pytorchs_layout():
+    pool = nn.MaxPool2d(2, return_indices=True)
+    model = nn.Sequential(nn.Sequential(nn.Conv2d(8, 64, 3), pool)).eval()
+    x = torch.randn(2, 8, 9, 9)
+    for given in x, x.contiguous(memory_format=torch.channels_last)[:, :, 1:]:
+        assert accelerate(model)(given)[0].stride() == model(given)[0].stride()

@@ -1,6 +1,7 @@
 """Tensors of (batch, channels, *sizes), and the arrays with channels last that the kernels take."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,8 +35,10 @@ def channels_first(array: Array) -> Tensor:
     return torch.from_numpy(array).movedim(-1, 1)
 
 
-def as_pytorch_would(y: Tensor, x: object = None) -> Tensor:
+def as_pytorch_would(y: Any, x: object = None) -> Any:
     """`y` in the layout that PyTorch's convolutions make of `x`, since its user may `view` it."""
+    if type(y) is tuple:
+        return tuple(as_pytorch_would(part, x) for part in y)
     if not isinstance(y, Tensor) or y.is_contiguous() or _is_channels_last(x):
         return y
     is_transposed = y.ndim > 2 and y.movedim(1, -1).is_contiguous()
@@ -48,5 +51,8 @@ def as_pytorch_would(y: Tensor, x: object = None) -> Tensor:
 
 
 def _is_channels_last(x: object) -> bool:
-    is_image = isinstance(x, Tensor) and x.ndim == 4 and not x.is_contiguous()
-    return bool(is_image and x.is_contiguous(memory_format=torch.channels_last))  # type: ignore[attr-defined]
+    """As PyTorch judges it: by the order of the strides, so that a crop counts too."""
+    if not isinstance(x, Tensor) or x.ndim != 4 or x.is_contiguous():
+        return False
+    batch, channel, line, pixel = x.stride()
+    return bool(0 < channel < pixel <= line <= batch)

@@ -152,6 +152,10 @@ class PackedWeight(Tensor):  # type: ignore[misc]
                 y = products.traced_multiply(weight.key, x, weight.whole[0])
                 return (y + bias[0] if bias else y).to(x.dtype)
         if func is aten.convolution.default and isinstance(weight := args[1], cls):
+            if torch.jit.is_tracing():  # which would record the result as a constant
+                raise RuntimeError(
+                    "torch.jit.trace cannot follow a packed weight; use the original"
+                )
             x, _, bias, *steps, transposed, _, groups = args
             if not transposed and weight._is_kernel_for(x, groups) and not isinstance(bias, cls):
                 return products.traced_convolve(weight.key, x, bias, weight.whole, *steps).to(

@@ -44,8 +44,8 @@ def _state(modules: list[nn.Module]) -> list[Any]:
     return [
         (
             *map(id, _parts(x)),
-            len(x._forward_hooks) + len(x._forward_pre_hooks) + len(x._backward_hooks),
-            [y is None for y in x._parameters.values()],
+            tracing.is_plain_call(x),
+            [y is None for y in (*x._parameters.values(), *x._buffers.values())],
         )
         for x in modules
     ]

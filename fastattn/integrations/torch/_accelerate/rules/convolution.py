@@ -17,6 +17,8 @@ _FEWEST_OUTPUTS = 48  # in a group. Fewer leave too many lanes of the widest str
 
 class PackedConvolution(Packed):
     def forward(self, input: Tensor) -> Tensor:  # noqa: A002  # PyTorch's name
+        if torch.jit.is_tracing() and type(self.weight) is weights.PackedWeight:
+            return self._conv_forward(input, self.weight.clone(), self.bias)
         y = self._convolved(input)
         return super().forward(input) if y is None else layouts.as_pytorch_would(y, input)
 
@@ -66,9 +68,15 @@ class PackedConvolution(Packed):
         return layouts.channels_first(y).to(dtype)
 
     def _is_plain(self) -> bool:
-        """Whether it pads with zeros, and nobody has set `padding` since it was built."""
-        ends = self._reversed_padding_repeated_twice[::-2]
-        return self.padding_mode == "zeros" and self.padding in (tuple(ends), "same", "valid")
+        """Whether its settings have the form that its constructor gives them, and still agree."""
+        steps = self.stride, self.dilation
+        if not all(type(x) is tuple and len(x) == len(self.kernel_size) for x in steps):
+            return False
+        ends = self._reversed_padding_repeated_twice[::-1]
+        totals = [after + before for after, before in zip(ends[::2], ends[1::2], strict=True)]
+        reaches = [(n - 1) * d for n, d in zip(self.kernel_size, self.dilation, strict=True)]
+        agrees = {"same": totals == reaches, "valid": not any(totals), tuple(ends[::2]): True}
+        return self.padding_mode == "zeros" and any(self.padding == x for x in agrees if agrees[x])
 
 
 class Convolution(table.Rule, name="convolution"):
