@@ -42,6 +42,11 @@ def has_vnni() -> bool:
     return fastattn.info()["isa"] not in ("avx2", "baseline", "neon")
 
 
+def has_avx512() -> bool:
+    """Some targets are higher where vectors have 512 bits."""
+    return bool(fastattn.info()["isa"] == "avx512")
+
+
 def setting() -> dict[str, str]:
     """The machine, and the versions of the libraries that have taken part."""
     used = (name for name in LIBRARIES if name in sys.modules)

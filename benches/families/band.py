@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import fastattn
 from benches.limits import copy_of
-from benches.peers import load
+from benches.peers import has_avx512, load
 from benches.spec import Array, Call, Case, Peer, Row, Target, gaussian
 from fastattn import reference
 
@@ -132,17 +132,18 @@ def streams(count: int, frames: int) -> Case:
     )
 
 
+# With the targets for AVX-512, and for narrower vectors.
 RECIPES = [
-    ("swbd", Recipe(heads=15, key_dim=40, value_dim=80, taps=8, shift=128, rows=6400), 4),
-    ("gigaspeech", Recipe(heads=30, key_dim=15, value_dim=30, taps=22, shift=128, rows=6912), 8),
-    ("utterance", Recipe(heads=12, key_dim=40, value_dim=60, taps=8, shift=1, rows=500), 6),
+    ("swbd", Recipe(heads=15, key_dim=40, value_dim=80, taps=8, shift=128, rows=6400), 5, 3.2),
+    ("gigaspeech", Recipe(heads=30, key_dim=15, value_dim=30, taps=22, shift=128, rows=6912), 8, 6),
+    ("utterance", Recipe(heads=12, key_dim=40, value_dim=60, taps=8, shift=1, rows=500), 7.5, 5.3),
 ]
 
 ROWS = [
-    Row(name, str(recipe), partial(forward, recipe), Target(ratio))
-    for name, recipe, ratio in RECIPES
+    Row(name, str(recipe), partial(forward, recipe), Target(wide if has_avx512() else narrow))
+    for name, recipe, wide, narrow in RECIPES
 ] + [
     Row(f"{name}-backward", "within 2.5 forward passes", partial(backward, recipe), Target(1 / 2.5))
-    for name, recipe, _ in RECIPES
+    for name, recipe, *_ in RECIPES
 ]
 ROWS.append(Row("streams", "200 streams push 8 frames", partial(streams, 200, 8), Target(0.33)))
