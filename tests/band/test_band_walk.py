@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fastattn
-from fastattn import reference
+from fastattn import _kernels, reference
 
 from support import assert_close, assert_same_bits, guarded, normal
 
@@ -86,3 +86,31 @@ def test_backward_along_long_chains_is_the_same_on_a_team(shift, set_threads):
     alone = backward(1)
     for _ in range(20):
         assert_same_bits(backward(3), alone)
+
+
+def test_uneven_utterances_make_no_empty_tasks(set_threads):
+    set_threads(4)
+    layer = fastattn.RestrictedAttention(2, 4, 4, 2, 1)
+    x = normal(np.random.default_rng(0), (20_000, layer.input_dim))
+
+    def tasks(lengths):
+        runs = _kernels.time_tasks(lambda: layer(x, lengths=lengths))
+        return sum(len(marks) for _, marks in runs)
+
+    assert tasks([0] * 50 + [19_950] + [1] * 50) < 2 * tasks([10_000, 10_000])
+
+
+@pytest.mark.parametrize("edges", ["repeat", "zeros", "valid"])
+@pytest.mark.parametrize("dilation", [1, 3, 70])
+def test_uneven_utterances_have_the_bits_of_each_alone(dilation, edges, set_threads):
+    rng = np.random.default_rng(0)
+    layer = fastattn.RestrictedAttention(2, 4, 4, 2, 1, dilation=dilation)
+    lengths = [0, 1, 64 * dilation + 1, 0, 0, 2, 131 * dilation - 1, 8 * dilation, 0]
+    alone = [normal(rng, (length, layer.input_dim)) for length in lengths]
+    ys = [layer(x, edges=edges) for x in alone]
+    dxs = [layer.backward(y, x, edges=edges) for y, x in zip(ys, alone, strict=True)]
+    x, y, dx = map(np.concatenate, (alone, ys, dxs))
+    for threads in (1, 5):
+        set_threads(threads)
+        assert_same_bits(layer(x, edges=edges, lengths=lengths), y)
+        assert_same_bits(layer.backward(y, x, edges=edges, lengths=lengths), dx)

@@ -11,12 +11,15 @@ from fastattn._loops.band.steps cimport (
     to_input_step, to_output_step,
 )
 from fastattn._loops.band.streams cimport KeepJob, Stream, keep_task
-from fastattn._loops.band.walk cimport band_task, plan_walk, walks_back_once
+from fastattn._loops.band.walk cimport band_task, is_uneven, plan_walk, walks_back_once
 from fastattn._loops.core.arrays cimport Array, rows_from, view
 from fastattn._loops.target cimport Tiles
 
 
 cdef int walk(Band* band, Step step, Times whose) except -1:
+    if is_uneven(band):
+        memory = PyBytes_FromStringAndSize(NULL, (band.entries + 1) * sizeof(int64_t))
+        band.first_walks = <int64_t*>PyBytes_AS_STRING(memory)
     cdef int64_t tasks = plan_walk(band, step, whose)
     if not tasks:
         return 0

@@ -63,9 +63,9 @@ cdef struct Band:
 
     Step step
     Times times
-    int64_t chains
     int64_t head_block
     int64_t stretch  # the steps of a walk
+    int64_t* first_walks  # if entries differ in length: where each one's walks start, then the end
     int64_t walks
     int64_t walks_per_task
     double work

@@ -28,28 +28,54 @@ cdef struct Walk:
     int64_t steps
 
 
+cdef inline int64_t enter(const Band* band, int64_t entry, Place* at) noexcept nogil:
+    """Put `at` in an entry, and return how many of the entry's times are to be walked."""
+    at.entry = entry
+    at.inputs = band.offsets[entry + 1] - band.offsets[entry] if band.offsets else band.inputs
+    at.outputs = band.outputs - (band.inputs - at.inputs)
+    at.stream = &band.streams[entry] if band.streams else NULL
+    if at.stream:
+        at.inputs, at.outputs = at.stream.seen + at.stream.count, at.stream.outputs
+    return at.inputs if band.times & INPUTS else max(at.outputs, 0)
+
+
+cdef inline int64_t walks_through(const Band* band, int64_t times) noexcept nogil:
+    """Every chain has some whole stretches. The times left over start one more each, at most."""
+    cdef int64_t whole = times // band.dilation // band.stretch * band.dilation
+    return whole + min(times - whole * band.stretch, band.dilation)
+
+
+cdef inline int64_t entry_of(const Band* band, int64_t number) noexcept nogil:
+    """The last entry whose walks start at or before `number`."""
+    cdef int64_t entry = 0, count = band.entries, half
+    while count > 1:
+        half = count // 2
+        entry += half if band.first_walks[entry + half] <= number else 0
+        count -= half
+    return entry
+
+
 cdef inline void find_walk(
     const Band* band, int64_t number, Lookahead* ahead, Walk* walk
 ) noexcept nogil:
-    cdef int64_t blocks = ceil_div(band.heads, band.head_block)
+    """Entries of one length take turns, as their rows do. Others are walked one after another."""
+    cdef int64_t blocks = ceil_div(band.heads, band.head_block), entry
     cdef Place* at = &walk.start
     at.head = number % blocks * band.head_block
     number //= blocks
-    at.entry = number % band.entries
-    number //= band.entries
-    at.time = number % band.chains + number // band.chains * band.stretch * band.dilation
-    at.inputs = band.offsets[at.entry + 1] - band.offsets[at.entry] if band.offsets else band.inputs
-    at.outputs = band.outputs - (band.inputs - at.inputs)
-    at.stream = &band.streams[at.entry] if band.streams else NULL
-    if at.stream:
-        at.inputs, at.outputs = at.stream.seen + at.stream.count, at.stream.outputs
+    if band.first_walks:
+        entry = entry_of(band, number)
+        number -= band.first_walks[entry]
+    else:
+        entry = number % band.entries
+        number //= band.entries
+    cdef int64_t times = enter(band, entry, at)
+    at.time = number % band.dilation + number // band.dilation * band.stretch * band.dilation
     at.patch = Patch(0, min(band.head_block, band.heads - at.head), band.taps, ahead)
-
-    cdef int64_t end = at.inputs if band.times & INPUTS else at.outputs
-    walk.steps = min(ceil_div(end - at.time, band.dilation), band.stretch)
+    walk.steps = min(ceil_div(times - at.time, band.dilation), band.stretch)
     walk.band = band
-    if band.packed_outputs and walk.steps > 0:
-        walk.moved = packed_entry(band, at.entry)
+    if band.packed_outputs:
+        walk.moved = packed_entry(band, entry)
         walk.band = &walk.moved
 
 
@@ -111,27 +137,52 @@ cdef inline double step_work(const Band* band) noexcept:
     return 0.25 * band.heads * band.taps * (row_width(band) + 16)
 
 
+cdef inline bint is_uneven(const Band* band) noexcept:
+    return band.offsets or band.streams
+
+
+cdef inline int64_t total_times(const Band* band, int64_t longest) noexcept:
+    cdef int64_t total = 0, entry
+    cdef Place at
+    if not is_uneven(band):
+        return longest * band.entries
+    for entry in range(band.entries):
+        total += enter(band, entry, &at)
+    return total
+
+
+cdef inline int64_t number_walks(Band* band, int64_t longest) noexcept:
+    """Fill `first_walks`, if there is one, and return how many walks a block of heads has."""
+    cdef int64_t* first = band.first_walks
+    cdef int64_t entry
+    cdef Place at
+    if not first:
+        return walks_through(band, longest) * band.entries
+    first[0] = 0
+    for entry in range(band.entries):
+        first[entry + 1] = first[entry] + walks_through(band, enter(band, entry, &at))
+    return first[band.entries]
+
+
 cdef inline int64_t plan_walk(Band* band, Step step, Times whose) noexcept:
-    """Cut the band, and return the number of tasks."""
-    cdef int64_t times = band.inputs if whose & INPUTS else band.outputs
-    if not (times and band.entries and band.heads):
+    """Cut the band into walks, none of them empty, and return the number of tasks."""
+    band.step, band.times = step, whose
+    if not band.heads or whose == INPUTS and not has_input_columns(band):
         return 0
-    if whose == INPUTS and not has_input_columns(band):
+    cdef int64_t longest = band.inputs if whose & INPUTS else band.outputs
+    cdef int64_t times = total_times(band, longest)
+    if not times:
         return 0
     cdef int64_t fitting = WINDOW_BYTES // (row_width(band) * band.itemsize) // band.taps
     cdef int64_t blocks = ceil_div(band.heads, min(max(fitting, 1), kBandHeads))
-    cdef int64_t steps = ceil_div(times, band.dilation)
-    band.step, band.times = step, whose
     band.head_block = ceil_div(band.heads, blocks)
-    band.chains = min(band.dilation, times)
-    band.work = step_work(band) * (band.output.shape[0] if band.streams else times * band.entries)
-    if band.packed_outputs:
-        band.work = step_work(band) * band.offsets[band.entries]
-    cdef int64_t walks = band.chains * band.entries * ceil_div(band.heads, band.head_block)
+    band.work = step_work(band) * times
     cdef int64_t wanted = tasks_wanted(band.work)
-    cdef int64_t patches = ceil_div(steps * walks, kBandSteps * wanted)
-    band.stretch = steps if whose == BOTH else min(patches * kBandSteps, STEPS_PER_WALK)
-    band.walks = ceil_div(steps, band.stretch) * walks
+    cdef int64_t patches = ceil_div(times * blocks, kBandSteps * wanted)
+    band.stretch = min(patches * kBandSteps, STEPS_PER_WALK)
+    if whose == BOTH:
+        band.stretch = ceil_div(longest, band.dilation)
+    band.walks = number_walks(band, longest) * blocks
     band.walks_per_task = min(max(band.walks // wanted, 1), WALKS_PER_TASK)
     return ceil_div(band.walks, band.walks_per_task)
 
