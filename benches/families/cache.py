@@ -8,7 +8,7 @@ import numpy as np
 
 import fastattn
 from benches.families.integrations import pipeline
-from benches.peers import load, missing
+from benches.peers import has_avx512, load, missing
 from benches.spec import Benchmark, Call, Case, Gauge, Peer, Row, Target, gaussian
 
 SEQUENCES, KEYS, HEADS, KV_HEADS, DIM, PAGE = 16, 4096, 32, 8, 128, 32
@@ -18,21 +18,22 @@ NEW_TOKENS = 64
 
 def filled_cache(dtype: str, k: Any, v: Any) -> fastattn.PagedKVCache:
     """A page for each sequence in turn, so that no two of one sequence are neighbours."""
-    cache = fastattn.PagedKVCache(KV_HEADS, DIM, dtype=dtype, page_size=PAGE)
+    dim = k.shape[-1]
+    cache = fastattn.PagedKVCache(KV_HEADS, dim, dtype=dtype, page_size=PAGE)
     for at in range(0, KEYS, PAGE):
-        rows = (x[:, :, at : at + PAGE].swapaxes(1, 2).reshape(-1, KV_HEADS, DIM) for x in (k, v))
+        rows = (x[:, :, at : at + PAGE].swapaxes(1, 2).reshape(-1, KV_HEADS, dim) for x in (k, v))
         cache.append(IDS, *rows, lengths=[PAGE] * SEQUENCES)
     return cache
 
 
-def step(dtype: str, paged: bool) -> Case:
-    q, k, v = gaussian((SEQUENCES, HEADS, 1, DIM), *[(SEQUENCES, KV_HEADS, KEYS, DIM)] * 2)
+def step(dtype: str, paged: bool, dim: int = DIM) -> Case:
+    q, k, v = gaussian((SEQUENCES, HEADS, 1, dim), *[(SEQUENCES, KV_HEADS, KEYS, dim)] * 2)
     plain = partial(fastattn.attention, q, k, v)
     yardstick = [Peer("contiguous float32", lambda _: plain, unpack=lambda y: y[:, :, 0])]
     if paged:
         ours: Call = partial(filled_cache(dtype, k, v).attend, IDS, q[:, :, 0])
     else:
-        cache = fastattn.KVCache(SEQUENCES, KV_HEADS, DIM, dtype=dtype)
+        cache = fastattn.KVCache(SEQUENCES, KV_HEADS, dim, dtype=dtype)
         cache.append(k, v)
         ours = lambda: fastattn.attention(q, cache.keys, cache.values)[:, :, 0]  # noqa: E731
     return Case(ours, yardstick, exact=lambda: plain()[:, :, 0])
@@ -109,7 +110,7 @@ def perplexity_change(quantize: str | None, cache: str, threads: int) -> float:
 
 
 ABOUT = f"{SEQUENCES} sequences of {KEYS:,} keys, {HEADS} heads on {KV_HEADS}, dim {DIM}"
-TARGETS = {"float32": 0.9, "float16": 1.5, "bfloat16": 1.5, "int8": 2.2}
+TARGETS = {"float32": 0.9, "float16": 1.5, "bfloat16": 1.5, "int8": 2.6 if has_avx512() else 1.8}
 ROWS: list[Benchmark] = [
     *(
         Row(f"paged-{dtype}", ABOUT, partial(step, dtype, True), Target(ratio))
@@ -118,6 +119,12 @@ ROWS: list[Benchmark] = [
     *(
         Row(f"cache-{dtype}", "the same, in a KVCache", partial(step, dtype, False), Target(1.5))
         for dtype in ("float16", "bfloat16")
+    ),
+    Row(
+        "paged-int8-64",
+        "int8 pages, with heads of 64",
+        partial(step, "int8", True, 64),
+        Target(2.2 if has_avx512() else 1.8),
     ),
     Row("prompt-and-steps", "a prompt of 512 beside 15 decoding steps", mixed, Target(0.9)),
     Row("small-step", "(1, 12, 1, 64) on 32 keys", small, Target(1), threaded=False),

@@ -35,6 +35,6 @@ PROJECTED = {
     "causal-int16": 13,
     "one-entry": 10,
     "decode": 12,
-    "query": 6,
+    "query": 7,
     "sentences": 13,
 }
