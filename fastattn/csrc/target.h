@@ -17,6 +17,7 @@ struct Tiles {
   SequenceTiles sequence_softmax_backward;
   SequenceTiles sequence_sum;
   ListProductsTile list_products;
+  ListAttentionTiles list_attention;
   MaskTile mask;
   LinearTiles linear;
   RowTiles rows;

@@ -9,7 +9,7 @@ import numpy as np
 
 import fastattn
 from benches.limits import copy_of
-from benches.peers import load
+from benches.peers import has_avx512, load
 from benches.spec import Array, Call, Case, Peer, Row, Target, gaussian, offsets_of
 
 Graph = tuple[Array, Array, int]  # each query's number of edges, the edges' rows, and the keys
@@ -114,18 +114,22 @@ def summed(is_weighted: bool, nodes: int = 20_000, edges: int = 300_000) -> Case
 
 
 def row(
-    name: str, about: str, graph: Callable[[], Graph], heads: int, dim: int, ratio: float
+    name: str, about: str, graph: Callable[[], Graph], heads: int, dim: int, *ratios: float
 ) -> Row:
-    build = partial(attention, graph, heads, dim)
-    return Row(name, f"{about}; {heads} heads of {dim}", build, Target(ratio))
+    """`ratios` has the target for AVX-512, and then any other for narrower vectors."""
+    build, ratio = partial(attention, graph, heads, dim), ratios[0 if has_avx512() else -1]
+    return Row(name, f"{about}; {heads} head{'s' * (heads > 1)} of {dim}", build, Target(ratio))
 
 
 POINTS, MOLECULES = partial(scattered, 20_000, 16, 16, 200), partial(scattered, 30_000, 1, 4, 15)
-GRAPH = partial(scattered, 50_000, 1, 20, None)
+GRAPH, SHORT = partial(scattered, 50_000, 1, 20, None), partial(scattered, 30_000, 1, 12, 50)
+WIDE_GRID = partial(grid, span=11)
 
 ROWS = [
-    row("grid", "56 x 56 pixels with 7 x 7 neighbours", grid, 4, 32, 2.5),
+    row("grid", "56 x 56 pixels with 7 x 7 neighbours", grid, 4, 32, 3.8, 3.2),
+    row("wide-grid", "56 x 56 pixels with 11 x 11 neighbours", WIDE_GRID, 4, 64, 2.8, 1.8),
     row("points", "20,000 points with 16 nearby", POINTS, 6, 16, 4),
+    row("one-head", "30,000 nodes with 1 to 12 nearby", SHORT, 1, 48, 2),
     row("molecules", "30,000 atoms with 1 to 4 nearby", MOLECULES, 8, 16, 4),
     row("graph", "50,000 nodes with 1 to 20 anywhere", GRAPH, 4, 32, 1.1),
     row("top-k", "512 queries with 256 of 4,096 keys", top_k, 8, 64, 1.4),
