@@ -84,7 +84,7 @@ class BandLayout:
 def largest_unsigned(values: Array) -> int: ...
 def sort_by_index(index: Array, count: int, parts: int, places: Array) -> Split: ...
 def move_rows(places: Array, in_order: Array, sorted_rows: Array, sorting: bool) -> None: ...
-def sequence_softmax(split: Split, x: Array, out: Array) -> None: ...
+def sequence_softmax(split: Split, x: Array, out: Array, lse: Array | None = None) -> None: ...
 def sequence_softmax_backward(split: Split, grad: Array, y: Array, out: Array) -> None: ...
 def sequence_sum(
     split: Split,
@@ -103,17 +103,6 @@ def list_products(
     scale: float,
     bias: Array | None,
     out: Array,
-) -> None: ...
-def list_attention(
-    split: Split,
-    q: Array,
-    k: Array,
-    v: Array,
-    numbers: Array | None,
-    scale: float,
-    bias: Array | None,
-    out: Array,
-    lse: Array | None,
 ) -> None: ...
 def attention_padding_mask(
     scores: Array, group_rows: int, pad_begin: Array, value: float, out: Array

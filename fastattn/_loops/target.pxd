@@ -6,7 +6,7 @@ from fastattn._loops.fused.tiles cimport AttentionTiles
 from fastattn._loops.band.tiles cimport BandTiles
 from fastattn._loops.core.rows cimport Arithmetic, Rows
 from fastattn._loops.layers.tiles cimport LinearTiles, RowTiles
-from fastattn._loops.sequence.tiles cimport ListAttentionTiles, ListProducts, SequenceTiles
+from fastattn._loops.sequence.tiles cimport ListProducts, SequenceTiles
 
 
 cdef extern from "dispatch.h" namespace "fastattn" nogil:
@@ -18,7 +18,6 @@ cdef extern from "dispatch.h" namespace "fastattn" nogil:
         SequenceTiles sequence_softmax_backward
         SequenceTiles sequence_sum
         void list_products(ListProducts, int64_t, int64_t, int64_t) const
-        ListAttentionTiles list_attention
         void mask(int64_t, int64_t, int64_t, double, Rows, Rows) const
         LinearTiles linear
         RowTiles rows

@@ -24,7 +24,6 @@
 #include "layers/linear.h"
 #include "layers/rope.h"
 #include "layers/windows.h"
-#include "sequence/attention.h"
 #include "sequence/mask.h"
 #include "sequence/products.h"
 #include "sequence/short.h"
@@ -76,7 +75,6 @@ constexpr Tiles float_tiles(LinearTiles linear = {}, decltype(layer_norm)* norm 
       sequence_tiles<T, SequenceSoftmaxBackward<T>>(),
       {sum_sequences<T>, sum_piece<T>, store_merged_sum<T>},
       list_products<T>,
-      {attend_lists<T>, reduce_span<T>, finish_spans<T>},
       mask_rows<T>,
       linear,
       {norm, find_angles<T>, rotate<T>, rotate_row_back<>, gather_windows, depthwise_strip,

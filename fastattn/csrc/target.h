@@ -17,7 +17,6 @@ struct Tiles {
   SequenceTiles sequence_softmax_backward;
   SequenceTiles sequence_sum;
   ListProductsTile list_products;
-  ListAttentionTiles list_attention;
   MaskTile mask;
   LinearTiles linear;
   RowTiles rows;

@@ -1,8 +1,7 @@
-"""Attention in which each query has a list of keys."""
+"""Attention in which each query has a list of keys: dot products, a sequence softmax, and a sum."""
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Annotated, Literal, TypedDict, overload
 
 import numpy as np
@@ -80,9 +79,7 @@ def sparse_attention(
     has_lse = checks.flag("return_lse", return_lse)
     result = Output(out, p.output_shape, p.dtype, p.inputs, dense=True)
     lse = np.empty(p.q.shape[:2], p.compute) if has_lse else None
-    columns = result.buffer.reshape(len(p.q), p.q.shape[1] * p.v.shape[2])
-    split, named = p.lists.split, p.lists.rows
-    _kernels.list_attention(split, p.q, p.k, p.v, named, p.scale, p.bias, columns, lse)
+    p.lists.sum(p.v, p.weights(lse), result.buffer, p.hidden)
     return result.finish() if lse is None else (result.finish(), lse)
 
 
@@ -113,9 +110,7 @@ def sparse_attention_backward(
     dq, dk, dv = gradient_outputs(out, (p.q, p.k, p.v), p.dtype, [grad, *p.inputs], dense=True)
 
     # The softmax is done again. exp(logit - lse) would be no cheaper, and wrong under a huge bias.
-    weights = p.lists.products(p.q, p.k, p.scale, p.bias)
-    _kernels.sequence_softmax(p.lists.split, weights, weights)
-    dlogits = p.lists.products(grad, p.v, 1.0)
+    weights, dlogits = p.weights(None), p.lists.products(grad, p.v, 1.0)
     if p.hidden is not None:
         dlogits[p.hidden] = 0
     _kernels.sequence_softmax_backward(p.lists.split, dlogits, weights, dlogits)
@@ -160,7 +155,10 @@ class _Problem:
         self.q, self.k, self.v = (stored(x, compute) for x in (checks.readable(q, compute), k, v))
         self.inputs = [self.q, self.k, self.v]
         self.output_shape = (*q.shape[:2], v.shape[2])
-        self.bias = self._arranged(options["bias"]) if "bias" in options else None
+        self.bias = self.hidden = None
+        if "bias" in options:
+            self.bias = self._arranged(options["bias"])
+            self.hidden = hidden if (hidden := self.bias == -np.inf).any() else None
 
     def _arranged(self, bias: Array) -> Array:
         full = (*self.lists.shape, self.q.shape[1])
@@ -171,9 +169,11 @@ class _Problem:
         bias = narrowed_but_finite(np.atleast_1d(bias), self.compute)
         return self.lists.arrange(np.broadcast_to(checks.readable(bias, self.compute), full))
 
-    @cached_property
-    def hidden(self) -> Array | None:
-        return hidden if self.bias is not None and (hidden := self.bias == -np.inf).any() else None
+    def weights(self, lse: Array | None) -> Array:
+        """The softmax of the logits, as (edges, heads)."""
+        logits = self.lists.products(self.q, self.k, self.scale, self.bias)
+        _kernels.sequence_softmax(self.lists.split, logits, logits, lse)
+        return logits
 
 
 def _sum_over_groups(

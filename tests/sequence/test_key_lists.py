@@ -201,30 +201,6 @@ def test_a_hub_with_a_million_edges():
     assert_same_bits(hub, y[1:2])
 
 
-@pytest.mark.parametrize(("heads", "dim"), [(1, 48), (6, 16), (8, 16), (16, 3)])
-def test_a_list_of_any_length_is_right_and_has_the_bits_that_it_has_alone(heads, dim):
-    rng = np.random.default_rng(0)
-    lengths = [4097, 0, 1, 255, 256, 257, 4096, 8193, 4097, 5, 2, 3, 4, 4, 17, 0]
-    q, k, v = normal(rng, (3, len(lengths), heads, dim))
-    rows, cut = edges_in("offsets", lengths, len(k), rng)
-    bias = normal(rng, (len(rows), heads))
-    bias[:4096] = -np.inf  # a whole span
-    y, lse = fastattn.sparse_attention(q, k, v, rows, bias=bias, return_lse=True, **cut)
-    expected = reference.sparse_attention(*widen(q, k, v), rows, bias=bias, return_lse=True, **cut)
-    assert_close(y, expected[0])
-    assert_close(lse, expected[1])
-    for i, own in enumerate(map(slice, cut["offsets"], cut["offsets"][1:])):
-        alone = fastattn.sparse_attention(q[i, None], k, v, rows[None, own], bias=bias[None, own])
-        assert_same_bits(alone[0], y[i])
-
-
-def test_the_forward_pass_stores_no_logits():
-    rng, heads = np.random.default_rng(0), 32
-    q, k, v = normal(rng, (3, 50, heads, 4))
-    rows = rng.integers(0, 50, (50, 5000))
-    assert peak_memory(lambda: fastattn.sparse_attention(q, k, v, rows)) < rows.size * heads
-
-
 @pytest.mark.parametrize("heads", [1, 3])
 def test_bits_depend_on_neither_the_form_nor_the_thread_count(heads):
     rng = np.random.default_rng(0)

@@ -6,10 +6,11 @@
 # start in a block: a later piece of one sequence (slot 0) and the first of another (slot 1).
 # Columns are independent, so a wide array is also cut into strips.
 
-from libc.math cimport INFINITY, exp
+from libc.math cimport INFINITY, exp, log
 from libc.stdint cimport int64_t
 
 from fastattn._loops.core.integers cimport ceil_div, first_at_least
+from fastattn._loops.core.rows cimport rows_at
 from fastattn._loops.sequence.tiles cimport SequenceOperands, SequenceTiles
 
 
@@ -34,6 +35,7 @@ cdef struct SequenceJob:
     int64_t blocks
     int64_t task_rows  # whole blocks, if any sequence is long
     int64_t strips
+    int64_t itemsize
     double* stats  # [strip][block][slot][total, peak][column]
 
 
@@ -127,6 +129,7 @@ cdef inline void merge_softmax(const SequenceJob* job, int64_t sequence) noexcep
     cdef int64_t pieces = ceil_div(job.offsets[sequence + 1] - start, job.block_rows)
     cdef double total, peak
     cdef double* stats
+    cdef char* lse = rows_at(job.operands.lse, sequence).data
     for column in range(columns):
         total, peak = 0, -INFINITY
         for piece in range(pieces):
@@ -139,6 +142,10 @@ cdef inline void merge_softmax(const SequenceJob* job, int64_t sequence) noexcep
         for piece in range(pieces):
             stats = piece_stats(job, sequence, start + piece * job.block_rows) + column
             stats[0] = stats[columns] / total if total != 0 else 0
+        if lse and job.itemsize == 4:
+            (<float*>lse)[job.operands.first_column + column] = peak + log(total)
+        elif lse:
+            (<double*>lse)[job.operands.first_column + column] = peak + log(total)
 
 
 cdef inline void store_total(const SequenceJob* job, int64_t sequence) noexcept nogil:

@@ -7,8 +7,6 @@ from fastattn._loops.core.rows cimport Rows, Storage
 
 cdef extern from "sequence/tiles.h" namespace "fastattn" nogil:
     enum: kColumnBlock
-    const int64_t kListSpan
-    int64_t list_batch_bytes(int64_t, int64_t)
 
     ctypedef struct NamedRows:
         const int64_t* numbers
@@ -35,6 +33,7 @@ cdef extern from "sequence/tiles.h" namespace "fastattn" nogil:
         Rows out
         int64_t first_column
         int64_t columns
+        Rows lse
         NamedRows terms
         bint weights_by_column
         Rows hidden
@@ -43,13 +42,3 @@ cdef extern from "sequence/tiles.h" namespace "fastattn" nogil:
         void whole(SequenceOperands, const int64_t*, int64_t, int64_t) const
         void reduce(SequenceOperands, int64_t, int64_t, double*) const
         void finish(SequenceOperands, int64_t, int64_t, const double*) const
-
-    ctypedef struct ListAttention:
-        ListProducts logits
-        SequenceOperands sums
-        Rows lse
-
-    cppclass ListAttentionTiles:
-        void whole(ListAttention, int64_t, int64_t, char*) const
-        void reduce(ListAttention, int64_t, int64_t, int64_t, double*, char*) const
-        void finish(ListAttention, int64_t, double*, int64_t) const

@@ -73,15 +73,26 @@ struct SequenceSoftmax {
     for (int64_t i = s.begin; i < s.end; ++i) s.put(i, s.get(s.operands.out, i) * factor);
   }
 
-  static FASTATTN_INLINE void whole(const Flat<T>& s) { finish(s, normalizer<T>(reduce(s).total)); }
+  static void write_lse(Stats<T> stats, int64_t count, T* lse) {
+    for (int64_t k = 0; k < count; ++k) lse[k] = stats.peak[k] + log(stats.total[k]);
+  }
+
+  static FASTATTN_INLINE void whole(const Flat<T>& s, int64_t sequence) {
+    const Stats<T> stats = reduce(s);
+    finish(s, normalizer<T>(stats.total));
+    if (s.operands.lse.data) write_lse(stats, 1, row<T>(s.operands.lse, sequence));
+  }
   // The exponentials are kept on the stack rather than in `out`, since loading what a partial store
   // has just written stalls the CPU.
   template <class Lanes>
-  static FASTATTN_INLINE void whole(const Columns<T, Lanes>& s) {
+  static FASTATTN_INLINE void whole(const Columns<T, Lanes>& s, int64_t sequence) {
     Vec<T> terms[kColumnBlock];
     const auto keep = [&](int64_t i, Vec<T> e) FASTATTN_LAMBDA { terms[i - s.begin] = e; };
-    const Vec<T> factor = normalizer<T>(reduce(s, keep).total);
+    const Stats<T> stats = reduce(s, keep);
+    const Vec<T> factor = normalizer<T>(stats.total);
     for (int64_t i = s.begin; i < s.end; ++i) s.put(i, terms[i - s.begin] * factor);
+    if (s.operands.lse.data)
+      write_lse(stats, s.lanes.size, row<T>(s.operands.lse, sequence) + s.column);
   }
 };
 
@@ -112,7 +123,7 @@ struct SequenceSoftmaxBackward {
   }
 
   template <class Span>
-  static FASTATTN_INLINE void whole(const Span& s) {
+  static FASTATTN_INLINE void whole(const Span& s, int64_t) {
     finish(s, reduce(s).total);
   }
 };
@@ -133,7 +144,7 @@ void whole_sequences(const SequenceOperands& given, const int64_t* offsets, int6
   const SequenceOperands operands = given;
   for (int64_t i = first; i < end; ++i) {
     for_each_span<T>(operands, offsets[i], offsets[i + 1],
-                     [&](const auto& span, int64_t) FASTATTN_LAMBDA { Op::whole(span); });
+                     [&](const auto& span, int64_t) FASTATTN_LAMBDA { Op::whole(span, i); });
   }
 }
 

@@ -119,7 +119,7 @@ void softmax_batch(const SequenceOperands& operands, const int64_t* offsets, con
   for (int n = 0; n <= misfits; ++n)
     __builtin_memcpy(out + offsets[longer[n]], spared[n], sizeof(spared[n]));
   for (int n = 0; n < misfits; ++n)
-    SequenceSoftmax<T>::whole(Flat<T>{operands, offsets[longer[n]], offsets[longer[n] + 1]});
+    SequenceSoftmax<T>::whole(Flat<T>{operands, offsets[longer[n]], offsets[longer[n] + 1]}, 0);
 }
 
 // Takes the narrowest slot, from kSlot on, at which misfits cost less than widening it would.
@@ -142,7 +142,8 @@ template <class T>
 void softmax_sequences(const SequenceOperands& operands, const int64_t* offsets, int64_t first,
                        int64_t end) {
   constexpr auto one_by_one = whole_sequences<T, SequenceSoftmax<T>>;
-  int64_t batched = operands.columns == 1 ? end : first;  // those that have room to spill
+  const bool has_batches = operands.columns == 1 && !operands.lse.data;
+  int64_t batched = has_batches ? end : first;  // those that have room to spill
   while (batched > first && offsets[batched] + kWidestSlot > offsets[end]) --batched;
   for (; first + kBatch / 8 <= batched; first = least(first + kBatch, batched)) {
     const int64_t last = least(first + kBatch, batched);

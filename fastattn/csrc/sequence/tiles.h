@@ -23,6 +23,7 @@ struct SequenceOperands {
   Rows out;
   int64_t first_column;
   int64_t columns;
+  Rows lse;                // of the softmax, with a row for each sequence; may be null
   NamedRows terms;         // of a sum
   bool weights_by_column;  // or else by head
   Rows hidden;             // like weights by head: bytes that leave terms out; may be null
@@ -55,35 +56,6 @@ struct ListProducts {
 
 // Does edges begin..end, of which the first belongs to `list`.
 using ListProductsTile = void (*)(const ListProducts&, int64_t list, int64_t begin, int64_t end);
-
-// out[i] = the sum over list i's edges of softmax(logits) * the rows of x that they name.
-// Logits and weights stay in scratch, so `logits.out`, `y` and `hidden` are null.
-struct ListAttention {
-  ListProducts logits;
-  SequenceOperands sums;
-  Rows lse;  // contiguous, and (lists, heads); may be null
-};
-
-// A list with more edges is a hub. It is cut into spans of this many, counted from its own start.
-constexpr int64_t kListSpan = 16 * kColumnBlock;
-
-// `whole` does lists first..end, but for hubs. Each span of a hub is reduced to a state, and
-// `finish` joins those, which are adjacent. A state has each head's peak, total and output.
-struct ListAttentionTiles {
-  void (*whole)(const ListAttention&, int64_t first, int64_t end, char* scratch);
-  void (*reduce)(const ListAttention&, int64_t list, int64_t begin, int64_t end, double* state,
-                 char* scratch);
-  void (*finish)(const ListAttention&, int64_t list, double* states, int64_t count);
-};
-
-// What a batch of lists has room for, in each head. Lists are padded to vectors of up to 16 lanes.
-constexpr int64_t kBatchLists = 64, kBatchWeights = kColumnBlock + 32;
-constexpr int64_t kBatchLogits = kColumnBlock + kBatchLists * 2 * 16;
-
-// Scratch has a batch, then a row of the output as wide as doubles, and then a state.
-static inline int64_t list_batch_bytes(int64_t heads, int64_t itemsize) {
-  return heads * ((kBatchLogits + kBatchWeights + 2 * kBatchLists) * itemsize + kColumnBlock);
-}
 
 // out[i][k] = k < kept ? x[i][k] : value. `out` may be `x`.
 using MaskTile = void (*)(int64_t rows, int64_t dim, int64_t kept, double value, Rows x, Rows out);
