@@ -123,9 +123,10 @@ release-tools:
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 			apt-get install -qq --no-install-recommends $(RELEASE_TOOLS); \
 	fi
-	if ! python3.14 -c '' 2>/dev/null && [ ! -x "$(NEWEST_PYTHON)/bin/python" ] \
+	if ! python3.14t -c '' 2>/dev/null && [ ! -x "$(NEWEST_PYTHON)/bin/python" ] \
 			&& command -v micromamba >/dev/null; then \
-		micromamba create --quiet --yes --prefix "$(NEWEST_PYTHON)" --channel conda-forge python=3.14; \
+		micromamba create --quiet --yes --prefix "$(NEWEST_PYTHON)" --channel conda-forge \
+			python=3.14 python-freethreading; \
 	fi
 
 # Moves every package to its newest release. UPGRADE= moves only what the lists now demand.

@@ -1,4 +1,5 @@
 # distutils: language = c++
+# cython: freethreading_compatible = True
 """The operators' loops. Callers have checked every shape; nothing here is public.
 
 What Python calls, or what has state, is in a .pxi. The tasks and helpers are in .pxd modules.

@@ -3,7 +3,7 @@
 A build takes over a minute of CPU time, so three of them share the matrix:
 
     sdist, then a wheel   GCC          this Python   locked and oldest dependencies; older CPUs
-    git URL               Clang        Python 3.14   NumPy 2
+    git URL               Clang        Python 3.14t  NumPy 2; the tests of threads, with no GIL
     sdist                 no OpenMP    Python 3.10   NumPy 1.26
 
 `make test-install` runs what is not marked `release`: the first build, and one install of it.
@@ -236,14 +236,19 @@ def test_forcing_a_target_that_the_cpu_lacks(python, tmp_path):
 
 
 @pytest.mark.release
-def test_git_url_with_clang_on_the_newest_python(tmp_path):
-    base, clang, git = interpreter("3.14"), program("clang++", "clang"), program("git", "git")
+def test_git_url_with_clang_on_the_newest_python_with_no_gil(tmp_path):
+    base, clang, git = interpreter("3.14t"), program("clang++", "clang"), program("git", "git")
     # A repository of its own, so that uncommitted changes are tested too.
     tree = copy_checkout(tmp_path / "repository")
     identity = "-c", "user.name=Test", "-c", "user.email=test@example.com"
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Snapshot"]):
         run(git, *identity, *arguments, cwd=tree)
     python = install(tmp_path, f"git+{tree.as_uri()}", "numpy>=2", base=base, CXX=clang)
+    run(python, "-m", "pip", "install", "pytest", "hypothesis", "ml_dtypes", cwd=tmp_path)
+    script = "import sys, fastattn.nn; assert not sys._is_gil_enabled()"
+    run(python, "-W", "error", "-c", script, cwd=tmp_path)
+    tests = "runtime/test_concurrent_calls.py", "runtime/test_threads.py", "cache/test_guard.py"
+    run(python.with_name("pytest"), *(tree / "tests" / name for name in tests), cwd=tmp_path)
 
     probe = [clang, "-fopenmp", "-fsyntax-only", "-include", "omp.h", "-xc++", os.devnull]
     has_openmp = subprocess.run(probe, capture_output=True, check=False).returncode == 0

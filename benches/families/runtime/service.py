@@ -7,17 +7,18 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from itertools import cycle, islice
 from statistics import mean
 from threading import Barrier
+from timeit import repeat
 
 import numpy as np
 
 import fastattn
-from benches.embedders import OURS, corpus
-from benches.peers import missing
+from benches.embedders import MODEL, OURS, corpus
+from benches.peers import load, missing
 from benches.spec import Benchmark, Call, Gauge, gaussian
 
 TURNS, TURN_SECONDS = 3, 2.0
@@ -45,6 +46,16 @@ def shared_cores(int8: bool, threads: int) -> float:
     with context.Manager() as manager, ProcessPoolExecutor(threads, context) as pool:
         serve = partial(serve_queries, threads, int8, manager.Barrier(threads))
         return mean(job.result() for job in [pool.submit(serve) for _ in range(threads)])
+
+
+def request_threads(threads: int) -> float:
+    """The milliseconds that four threads take for each query, on one model that has `threads`."""
+    encoder = load("fastattn.models").Encoder(MODEL, quantize="int8")
+    query, queries = partial(encoder, np.arange(1000, 1016), lengths=[16]), 1000
+    fastattn.set_num_threads(threads)
+    with ThreadPoolExecutor(4) as pool:
+        times = repeat(lambda: [*pool.map(lambda _: query(), range(queries))], number=1, repeat=3)
+    return 1000 * min(times) / queries
 
 
 # Another process sends the signal: a thread would first have to wait for the GIL.
@@ -104,6 +115,7 @@ if not missing(OURS.packages):
     about = "a MiniLM query with a worker for each core, over the same on one thread each"
     ROWS += [
         interrupt("interrupt", "a long MiniLM encode", long_encode, 1),
+        Gauge("request-threads", "a MiniLM query among four threads'", request_threads, "ms", 2),
         Gauge("shared-cores", about, partial(shared_cores, False), "times", 1.5),
         Gauge("shared-cores-int8", f"{about}, int8", partial(shared_cores, True), "times", 1.5),
     ]

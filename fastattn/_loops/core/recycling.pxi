@@ -1,7 +1,7 @@
 # Memory for temporaries, such as the activations between layers.
 #
 # malloc gives large freed blocks back to the system, and faulting them in again for every layer
-# costs a tenth of a small model's time. So the latest few are kept. The GIL guards the list.
+# costs a tenth of a small model's time. So the latest few are kept.
 
 import math
 
@@ -20,6 +20,7 @@ cdef enum:
     MOST_KEPT_BLOCKS = 32
     MOST_KEPT_BYTES = 64 << 20
 
+cdef object spares_lock = object()  # whose critical section guards the next two, if no GIL does
 cdef list spare_blocks = []
 cdef int64_t spare_bytes = 0
 
@@ -40,11 +41,12 @@ cdef class Loan:
     def __cinit__(self, int64_t size):
         global spare_bytes
         cdef Py_ssize_t i
-        for i in range(len(spare_blocks) - 1, -1, -1):  # the latest is likeliest to be in cache
-            if size <= len(spare_blocks[i]) <= size + size // 2:
-                self.block = spare_blocks.pop(i)
-                spare_bytes -= len(self.block)
-                return
+        with cython.critical_section(spares_lock):
+            for i in range(len(spare_blocks) - 1, -1, -1):  # the latest is likeliest to be in cache
+                if size <= len(spare_blocks[i]) <= size + size // 2:
+                    self.block = spare_blocks.pop(i)
+                    spare_bytes -= len(self.block)
+                    return
         self.block = aligned_bytes(size + size // 8)  # an eighth more, in case the next is larger
 
     def __getbuffer__(self, Py_buffer* buffer, int flags):
@@ -52,7 +54,9 @@ cdef class Loan:
 
     def __dealloc__(self):
         global spare_bytes
-        if self.block is not None and spare_blocks is not None:
+        if self.block is None or spare_blocks is None or spares_lock is None:
+            return
+        with cython.critical_section(spares_lock):
             spare_blocks.append(self.block)
             spare_bytes += len(self.block)
             while spare_bytes > MOST_KEPT_BYTES or len(spare_blocks) > MOST_KEPT_BLOCKS:

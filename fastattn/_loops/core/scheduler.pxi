@@ -38,9 +38,11 @@ cdef PyThread_type_lock team_lock = PyThread_allocate_lock()
 # Changed only while team_lock is held, except that set_num_threads replaces it with a new one.
 cdef Account account = new_account()
 cdef bint pool_is_stale = False  # OpenMP may believe in workers that a fork has left behind
+# These two, like thread_count, are single words that any thread may write at any time. Each read is
+# only a hint: no result and no size of memory depends on two reads being equal.
 cdef int64_t awake_until = 0
 cdef int latest_team_size = 1
-cdef list task_log = None
+cdef list task_log = None  # of time_tasks, during which no other thread may call
 cdef int64_t logged_time, lap_start
 
 
