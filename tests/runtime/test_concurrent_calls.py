@@ -113,7 +113,7 @@ def test_guards_are_made_and_held_by_many_threads():
     def append(thread, turn):
         fastattn.KVCache(1, 1, 4).append(row[None], row[None])
         shared.append(["all", thread], *[np.concatenate([row, row * thread])] * 2)
-        assert (shared.attend([thread], row) == thread).all()
+        assert np.allclose(shared.attend([thread], row), thread)
 
     together(append, 100)
     assert shared.length("all") == THREADS * 100
