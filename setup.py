@@ -30,7 +30,14 @@ DIRECTIVES = "boundscheck=False,wraparound=False,cdivision=True,auto_pickle=Fals
 
 # Inherited flags to drop, by prefix. Fast math loses NaN and turns on flush-to-zero for the whole
 # process; link-time optimisation could move AVX code into a baseline caller.
-UNSAFE_FLAGS = ("-Ofast", "-ffast-math", "-ffinite-math-only", "-funsafe-math", "-flto")
+UNSAFE_FLAGS: tuple[str, ...] = (
+    "-Ofast",
+    "-ffast-math",
+    "-ffinite-math-only",
+    "-funsafe-math",
+    "-flto",
+)
+UNSAFE_FLAGS += ("-ffat-lto-objects", "-fuse-linker-plugin")
 # CPython's wrapping integers keep the compiler from simplifying the tiles' loop counters.
 WRAPPING_FLAGS = ("-fwrapv", "-fno-strict-overflow")
 
@@ -194,7 +201,8 @@ class BuildKernels(build_ext):
             compiler = [*without(WRAPPING_FLAGS, compiler), "-O1"]
         linker = without(UNSAFE_FLAGS, [*commands["compiler_cxx"], *link_flags])
         try:
-            banner = subprocess.check_output([*commands["compiler_cxx"], "--version"], text=True)
+            program = without(UNSAFE_FLAGS, commands["compiler_cxx"])
+            banner = subprocess.check_output([*program, "--version"], text=True)
         except (OSError, subprocess.CalledProcessError) as error:
             raise PlatformError(
                 f"fastattn needs a C++17 compiler: install g++ or clang++, or set CXX ({error})"
