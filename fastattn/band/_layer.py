@@ -27,6 +27,10 @@ class RestrictedAttention(Geometry):
 
     `edges` says what taps beyond the utterance read: "repeat" its first or last frame, or "zeros",
     frames that still take their share of the softmax. "valid" drops the outputs that have any.
+
+    Without dilation, `attention` gives the same weighted values for the frames that "valid" keeps.
+    Pass it `window=(left, right)`, and each query's biases as `relative_bias`, padded so that both
+    sides are equally long.
     """
 
     def __init__(

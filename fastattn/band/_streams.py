@@ -118,7 +118,10 @@ class RestrictedAttentionStream(_Streaming):
 
     @changes
     def flush(self) -> Array:
-        """End the utterance: return its remaining outputs, and get ready for the next."""
+        """End the utterance: return its remaining outputs, and get ready for the next.
+
+        If nothing was pushed, the result is an empty 2-D float32 array.
+        """
         y, batch = self._end(self._utterance), self._batch
         self._utterance, self._batch = None, ()
         self._guard.is_half_changed = False

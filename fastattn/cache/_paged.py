@@ -37,6 +37,14 @@ class PagedKVCache(names.ById[Chain]):
 
     A refused call changes nothing. `len`, `in` and iteration are over the ids.
 
+    The pool of pages doubles as needed. Once it would pass half of `max_tokens`, it grows straight
+    to that cap, so that the pages written stay under the cap even while the pool is copied.
+
+    A float16 cache refuses finite numbers of size 65,520 or more, and an int8 cache those of 1e38
+    or more. int8 pads each row to groups of 32 features, and rounds each group to 256 levels
+    between its extremes. If one feature is not finite, its whole group becomes NaN. A bias that all
+    keys share costs no accuracy, even under `rope` if its features rotate little within a page.
+
     Args:
         dtype: The stored type: "int8", float16, bfloat16 (with ml_dtypes), float32 or float64.
         max_tokens: A cap on the tokens that the pages in use can hold, rounded up to a whole page.

@@ -49,6 +49,10 @@ def attention(
     Arrays are (..., heads, length, dim). With fewer key heads, head h reads key head h // group.
     A query that sees nothing gives zeros. With `return_lse`, the result is a pair, whose second is
     the log-sum-exp of each query's logits, for the backward pass.
+
+    With `relative_keys` or `relative_queries`, keys further than R from a query cost much less than
+    near ones, and `quantize` rounds the tables too. When query heads share a key head, one table of
+    `relative_keys` for all heads is fastest; otherwise its cost grows with the size of the group.
     """
     return _passes.forward(dense_operands(q, k, v), checked(options, DenseForward), return_lse)
 

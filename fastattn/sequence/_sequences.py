@@ -29,7 +29,11 @@ def sequence_softmax(
 ) -> Array:
     """Softmax down the rows of each sequence, apart for each trailing column.
 
-    A sequence that is all -inf gives zeros. `out` may be `x`.
+    A sequence that is all -inf gives zeros. `out` may be `x`. With `index`, the input is copied in
+    sorted order, and large index values cost no extra memory.
+
+    On a GPU, reads are coalesced only if x has one column. Each call also groups its sequences by
+    length on the host, which is slow for millions of them.
     """
     x = _rows("x", x, gpu=True)
     if cuda.holds_any(x):
