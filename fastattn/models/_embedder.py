@@ -81,7 +81,7 @@ class Embedder(Model):
     similarity_fn_name = _setting(
         "similarity",
         lambda name: supported("similarity_fn_name", name or "cosine", _similarity.MEASURES),
-        "The measure that `similarity` uses.",
+        "The measure that `similarity` uses. Pickles of format 1 lack it, and load with cosine.",
     )
 
     @TEXTS_ALIASES
@@ -108,7 +108,10 @@ class Embedder(Model):
 
     @aliases(embeddings1="a", embeddings2="b")
     def similarity(self, a: ArrayLike, b: ArrayLike) -> Array:
-        """(rows of a, rows of b), by the checkpoint's measure: cosine unless it names another."""
+        """(rows of a, rows of b), by the checkpoint's measure: cosine unless it names another.
+
+        A single query, or a Euclidean or Manhattan distance, runs on one thread.
+        """
         return _like(a, b, _similarity.all_pairs(self.similarity_fn_name, a, b))
 
     @aliases(embeddings1="a", embeddings2="b")
