@@ -39,7 +39,7 @@ from fastattn.sequence._sequences import sequence_softmax, sequence_softmax_back
 from fastattn.sequence._sparse import sparse_attention, sparse_attention_backward
 from fastattn.sequence._sums import sequence_sum
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "KVCache",

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from release import record_accelerated
 
-from fastattn.integrations.torch import accelerate, explain
+from fastattn.integrations.torch import accelerate, explain, load
 
+DATA = Path(__file__).parents[1] / "data"
 CASES = {
-    f"{path.parent.name}-{name}": case
-    for path in sorted((Path(__file__).parents[1] / "data").glob("release_*/accelerated.pickle"))
+    f"{path.parent.name}-{name}": case | {"is_numbered": path.parent.name != "release_970cba5"}
+    for path in sorted(DATA.glob("release_*/accelerated.pickle"))
     for name, case in pickle.loads(path.read_bytes()).items()
 }
 BOUNDS = {None: 2e-5, "int16": 0.005, "int8": 0.03}  # against the original
@@ -51,11 +53,9 @@ def assert_near(got, want, bound):
 
 def assert_gives_its_result(model, case):
     got = output(model, case)
-    if (
-        case["quantize"] == "int8"
-    ):  # its weights were stored without a rotation, and are rounded again
+    if case["quantize"] == "int8":  # whose rounding depends on the CPU, and once had no rotation
         assert_near(got, case["original"], BOUNDS["int8"])
-    elif case["quantize"] and case["class"] == "GPT2LMHeadModel":
+    elif case["quantize"] and case["class"] == "GPT2LMHeadModel" and not case["is_numbered"]:
         # Its tied output layer was stored whole, and now runs in float32.
         assert error(got, case["original"]) <= error(case["output"], case["original"])
     else:
@@ -87,4 +87,14 @@ def test_it_can_be_accelerated_again(fast, case, quantize):
 
 
 def test_it_is_explained(fast, case):
-    assert (case["quantize"] or "float32") in {row.arithmetic for row in explain(fast)}
+    asked = case["quantize"] or "float32"
+    has_linear = any(row.kind == "linear" for row in explain(fast))  # convolutions stop at int16
+    assert (asked if has_linear or asked != "int8" else "int16") in {
+        row.arithmetic for row in explain(fast)
+    }
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("release_*/*.safetensors")), ids=lambda x: x.stem)
+def test_a_saved_file_loads(path, int8_isa):
+    model, _ = getattr(record_accelerated, path.stem.partition("-")[0])()
+    assert_gives_its_result(load(model, path), CASES[f"{path.parent.name}-{path.stem}"])

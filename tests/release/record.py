@@ -73,6 +73,9 @@ def layers():
         **{f"Linear-{a}": ((4, 5), {"activation": a}, plain) for a in ACTIVATIONS},
         **{f"Linear-{q}": ((4, 5), {"quantize": q}, plain) for q in ("int16", "int8")},
         "Linear-int8-wide": ((300, 20), {"quantize": "int8"}, wide),
+        "Linear-int16-wide": ((300, 128), {"quantize": "int16"}, wide),
+        "Conv1d": ((4, 6, 2), {"groups": 2, "padding": (1, 0)}, plain),
+        "Conv1d-int8": ((300, 5, 2), {"quantize": "int8", "dilation": 2}, wide),
         "RMSNorm": ((4,), {"eps": 0.5}, plain),
         "LayerNorm": ((4,), {}, plain),
         "LayerNorm-eps": ((4,), {"eps": 0.5}, plain),
@@ -256,14 +259,16 @@ def models():
         yield f"Reranker-{name}", model(Reranker, name, predict)
 
 
-def main(folder):
+def main(folder, *names):
+    """`names` are the families whose format is new, by default all."""
     folder.mkdir()  # a record is never replaced
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         for family in (layers, caches, paged_caches, decoders, restricted, models):
-            (folder / f"{family.__name__}.pickle").write_bytes(pickle.dumps(dict(family()), 4))
+            if family.__name__ in names or not names:
+                (folder / f"{family.__name__}.pickle").write_bytes(pickle.dumps(dict(family()), 4))
     print("recorded", fastattn.__file__)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+    main(Path(sys.argv[1]).resolve(), *sys.argv[2:])

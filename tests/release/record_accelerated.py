@@ -16,7 +16,7 @@ import transformers
 from torch import nn
 
 import fastattn
-from fastattn.integrations.torch import accelerate
+from fastattn.integrations.torch import accelerate, save
 
 WIDTH = 128  # the least at which int16 runs
 TOKENS = {"vocab_size": 128, "max_position_embeddings": 8, "bos_token_id": 1, "eos_token_id": 2}
@@ -71,6 +71,11 @@ def gpt2():
     return transformers.GPT2LMHeadModel(config), tokens()
 
 
+def convolutions():
+    block = nn.Sequential(nn.Conv1d(WIDTH, WIDTH, 2), nn.GroupNorm(2, WIDTH), nn.ReLU())
+    return nn.Sequential(block, nn.LayerNorm(4)), {"input": torch.randn(2, WIDTH, 5)}
+
+
 def mask():
     return torch.arange(5) < torch.tensor([[5], [3]])
 
@@ -83,8 +88,8 @@ def tokens():
 def randomised(model):
     """A matrix repeats seven rows, so that it compresses."""
     for name, x in model.named_parameters():
-        if x.ndim == 2:
-            rows = torch.randn(7, x.shape[1]) / x.shape[1] ** 0.5
+        if x.ndim > 1:
+            rows = torch.randn(7, *x.shape[1:]) / x.shape[1] ** 0.5
             x.copy_(rows[torch.randint(7, x.shape[:1])])
         else:
             x.normal_(name.endswith("weight"), 0.1)
@@ -116,15 +121,22 @@ def case(build, quantize, is_saved=False):
     }
 
 
+OF_PYTORCH = sequential, bfloat16, shared, attention, encoder, convolutions
+
+
 def main(folder):
     cases = {
         f"{build.__name__}-{quantize or 'float32'}": case(build, quantize)
-        for build in (sequential, bfloat16, shared, attention, encoder, bert, distilbert, gpt2)
+        for build in (*OF_PYTORCH, bert, distilbert, gpt2)
         for quantize in (None, "int16", "int8")
     }
     cases["gpt2-int8-saved"] = case(gpt2, "int8", is_saved=True)
     with (folder / "accelerated.pickle").open("xb") as file:  # a record is never replaced
         pickle.dump(cases, file, 4)
+    for build, quantize in (sequential, "int8"), (convolutions, "int16"):
+        torch.manual_seed(0)  # so that it is the model of the case of that name
+        fast = accelerate(randomised(build()[0]), quantize)
+        save(fast, folder / f"{build.__name__}-{quantize}.safetensors")
     print("recorded", fastattn.__file__)
 
 
