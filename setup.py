@@ -16,6 +16,7 @@ from itertools import dropwhile, pairwise
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, PlatformError
 
@@ -59,6 +60,13 @@ Install the run time (macOS: brew install libomp; Debian's Clang: apt install li
 LIBOMP_PREFIX to where it is, and build again.
 """
 
+# The folder of the Windows Python to build for, if any. tools/windows names one to build on Linux.
+CROSS_PYTHON = os.environ.get("FASTATTN_WINDOWS_PYTHON")
+WINDOWS_PYTHON = CROSS_PYTHON or (sys.base_prefix if sys.platform == "win32" else None)
+# GCC spills AVX vectors as if Windows aligned the stack for them, which it does not.
+WINDOWS_FLAGS = ["-DMS_WIN64", "-DNDEBUG", "-Wa,-muse-unaligned-vector-move"]
+NO_MINGW = "fastattn needs MinGW-w64's 64-bit g++ on the PATH: install it, as from winlibs.com"
+
 
 def without(prefixes: tuple[str, ...], command: Iterable[str]) -> list[str]:
     return [word for word in command if not word.startswith(prefixes)]
@@ -100,6 +108,24 @@ def openmp_flags(compiler: Sequence[str]) -> tuple[list[str], list[str]]:
             return flags, link
     print(NO_THREADS, file=sys.stderr, flush=True)
     return [], []
+
+
+def windows_toolchain() -> tuple[list[str], list[str], str]:
+    """As `BuildKernels._toolchain`, but with none of Python's own flags, which are for MSVC."""
+    program = shutil.which(os.environ.get("CXX", "g++"))
+    if not program or b"x86_64-w64-mingw32" not in subprocess.check_output(
+        [program, "-dumpmachine"]
+    ):
+        raise PlatformError(NO_MINGW)
+    banner = subprocess.check_output([program, "--version"], text=True)
+    return [program, *COMMON_FLAGS, *WINDOWS_FLAGS], [program, "-shared", "-static", "-s"], banner
+
+
+def windows_python_flags(folder: str) -> tuple[list[str], list[str]]:
+    """Those that compile and link against that Python."""
+    is_free = not CROSS_PYTHON and sysconfig.get_config_var("Py_GIL_DISABLED")
+    (library,) = Path(folder).glob("python3??t.dll" if is_free else "python3[0-9][0-9].dll")
+    return [f"-I{folder}/include", *(["-DPy_GIL_DISABLED=1"] if is_free else [])], [str(library)]
 
 
 def registered_targets(compiler: Sequence[str]) -> dict[str, list[str]]:
@@ -147,7 +173,11 @@ class BuildKernels(build_ext):
 
         targets = registered_targets(compiler)
         headers = [*CSRC.rglob("*.h"), CSRC / "targets.def"]
-        openmp, openmp_library = openmp_flags(compiler)
+        if WINDOWS_PYTHON:  # whose threads need no OpenMP
+            flags, libraries = windows_python_flags(WINDOWS_PYTHON)
+        else:
+            flags, libraries = openmp_flags(compiler)
+            flags = [*flags, *(f"-I{folder}" for folder in self.compiler.include_dirs)]
 
         def compile_object(name: str, source: Path, command: list[str]) -> Path:
             command = [*command, "-c", str(source)]
@@ -164,8 +194,7 @@ class BuildKernels(build_ext):
             source = make(
                 temp / "_kernels.cpp", [*cython, str(KERNELS)], inputs, version("Cython"), temp
             )
-            includes = [f"-I{folder}" for folder in (PACKAGE, *self.compiler.include_dirs)]
-            return compile_object("_kernels", source, [*compiler, *openmp, *includes])
+            return compile_object("_kernels", source, [*compiler, f"-I{PACKAGE}", *flags])
 
         with ThreadPoolExecutor(self.parallel or os.cpu_count()) as pool:
             jobs = [
@@ -174,7 +203,7 @@ class BuildKernels(build_ext):
             ]
         # Of duplicate weak symbols the linker keeps the first, so baseline code goes first.
         objects = [job.result() for job in jobs]
-        link = [*linker, *map(str, objects), *openmp_library]
+        link = [*linker, *map(str, objects), *libraries]
         make(Path(self.get_ext_fullpath(ext.name)), link, objects, compiler_version, temp)
 
     def copy_extensions_to_source(self) -> None:
@@ -189,8 +218,8 @@ class BuildKernels(build_ext):
 
     def _toolchain(self) -> tuple[list[str], list[str], str]:
         """The compile command, the link command and the compiler's version text."""
-        if self.compiler.compiler_type != "unix":
-            raise PlatformError("fastattn needs GCC or Clang; on Windows, install it under WSL")
+        if WINDOWS_PYTHON:
+            return windows_toolchain()
         commands = vars(self.compiler)
         compiler = [*without(UNSAFE_FLAGS, commands["compiler_so_cxx"]), *COMMON_FLAGS]
         # Link with the compiler itself. setuptools keeps Python's own linker when CXX is set, and
@@ -210,8 +239,19 @@ class BuildKernels(build_ext):
         return for_one_architecture(compiler), for_one_architecture(linker), banner
 
 
+class Wheel(bdist_wheel):
+    """Names a wheel after the Python that it is for, which may not be the one that builds it."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        if not CROSS_PYTHON:
+            return super().get_tag()
+        _, (library,) = windows_python_flags(CROSS_PYTHON)
+        python = Path(library).stem.replace("python", "cp")
+        return python, python, "win_amd64"
+
+
 if __name__ == "__main__":
     setup(
         ext_modules=[Extension("fastattn._kernels", [str(KERNELS)], language="c++")],
-        cmdclass={"build_ext": BuildKernels},
+        cmdclass={"build_ext": BuildKernels, "bdist_wheel": Wheel},
     )

@@ -118,10 +118,11 @@ def _select_requested_isa() -> None:
 _select_requested_isa()
 set_num_threads(_default_threads())
 threadpoolctl.register(_Controller)
-os.register_at_fork(
-    before=_kernels.before_fork,
-    after_in_parent=_kernels.after_fork_in_parent,
-    after_in_child=_kernels.after_fork_in_child,
-)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_kernels.before_fork,
+        after_in_parent=_kernels.after_fork_in_parent,
+        after_in_child=_kernels.after_fork_in_child,
+    )
 if _was_forked():
     _kernels.after_unseen_fork()

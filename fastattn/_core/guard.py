@@ -99,4 +99,5 @@ def _unlock_in_child() -> None:
             guard.lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_unlock_in_child)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)

@@ -9,8 +9,8 @@ from libc.stdint cimport int64_t, uint64_t
 from fastattn._loops.core.rows cimport kAlignment
 from fastattn._loops.core.tasks cimport Task
 from fastattn._loops.core.threads cimport (
-    claim, count_up, kTileFloatMode, spin_wait, start_stopwatch, swap_float_mode, time_on_core,
-    wall_time,
+    claim, count_up, kTileFloatMode, kUsesPool, spin_wait, start_stopwatch, swap_float_mode,
+    time_on_core, wall_time, work_in_pool,
 )
 
 
@@ -73,8 +73,15 @@ cdef inline void work_as_member(Team* team, int64_t thread) noexcept nogil:
     spin_wait(&team.done, team.tasks)
 
 
+cdef inline void work_as_guest(void* team, int64_t thread) noexcept nogil:
+    work_as_member(<Team*>team, thread)
+
+
 cdef inline void work_together(Team* team) noexcept nogil:
     cdef int threads = team.threads, thread
+    if kUsesPool:
+        work_in_pool(work_as_guest, team, threads)
+        return
     if team.deadline:
         for thread in prange(threads, num_threads=threads, schedule="static"):
             work_as_member(team, thread)

@@ -12,6 +12,7 @@ cdef extern from "core/float_mode.h" namespace "fastattn" nogil:
 
 cdef extern from "core/threads.h" namespace "fastattn" nogil:
     const bint kHasOpenmp
+    const bint kUsesPool
     const int64_t kStall
     void count_up(int64_t* counter, int64_t amount)
     bint claim(int64_t* counter, int64_t end, int64_t* claimed)
@@ -20,6 +21,7 @@ cdef extern from "core/threads.h" namespace "fastattn" nogil:
     int64_t wall_time()
     int64_t start_stopwatch()
     int64_t time_on_core(int64_t start)
+    void work_in_pool(void (*work)(void*, int64_t) noexcept nogil, void* team, int64_t threads)
     int openmp_threads()
     bint openmp_came_first()
     void dismiss_workers()

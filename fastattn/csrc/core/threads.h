@@ -1,11 +1,17 @@
 // What the scheduler needs of OpenMP, atomics and clocks. Compiled for the baseline.
 #pragma once
 
-#include <pthread.h>
 #include <stdint.h>
+
+#if defined(_WIN32)
+#include "core/windows_team.h"
+#define FASTATTN_EXPORT __declspec(dllexport)
+#else
+#include <pthread.h>
 #include <time.h>
 #include <unistd.h>
-
+#define FASTATTN_EXPORT __attribute__((visibility("default")))
+#endif
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -20,7 +26,7 @@
 
 extern "C" {
 // Exported so that threadpoolctl can tell this library from others of the same file name.
-__attribute__((visibility("default"))) int fastattn_thread_count = 1;
+FASTATTN_EXPORT int fastattn_thread_count = 1;
 }
 
 namespace fastattn {
@@ -46,7 +52,8 @@ inline void spin_wait(const int64_t* counter, int64_t goal) {
 }
 
 // Whether this is the thread that runs Python's signal handlers. The operating system is asked,
-// since gevent patches `threading`.
+// since gevent patches `threading`. Windows cannot say, so there every thread takes the GIL between
+// slices, and Python decides.
 #if defined(__linux__)
 inline bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
 #elif defined(__APPLE__)
@@ -59,6 +66,12 @@ inline bool is_main_thread() { return true; }
 // thread takes, and shorter than waiting for another process to give up a core.
 constexpr int64_t kStall = 500'000;
 
+#if defined(_WIN32)
+constexpr bool kUsesPool = true;
+#else
+constexpr bool kUsesPool = false;
+inline void work_in_pool(void (*)(void*, int64_t), void*, int64_t) {}
+
 inline int64_t read_clock(clockid_t clock) {
   timespec time;
   clock_gettime(clock, &time);
@@ -66,28 +79,36 @@ inline int64_t read_clock(clockid_t clock) {
 }
 
 inline int64_t wall_time() { return read_clock(CLOCK_MONOTONIC); }
+inline int64_t cpu_time() { return read_clock(CLOCK_THREAD_CPUTIME_ID); }
+constexpr int64_t kCpuTick = 0;
+#endif
 
 // A stopwatch for the time that this thread has a core. Reading its CPU clock is a system call, too
-// slow for every small region, so a reading is reused for up to kStall nanoseconds.
+// slow for every small region, so a reading is reused for up to kStall nanoseconds. A coarse clock
+// is allowed a whole tick more: it may miss a short stall, but never invents one.
 inline thread_local int64_t cpu_reading, wall_reading;
 
 inline int64_t start_stopwatch() {
   const int64_t now = wall_time();
-  if (now - wall_reading > kStall) {
+  if (now - wall_reading > kStall + kCpuTick) {
     wall_reading = now;
-    cpu_reading = read_clock(CLOCK_THREAD_CPUTIME_ID);
+    cpu_reading = cpu_time();
   }
   return now;
 }
 
 inline int64_t time_on_core(int64_t start) {
   const int64_t elapsed = wall_time() - start;
-  if (elapsed < kStall) return elapsed;
-  const int64_t used = read_clock(CLOCK_THREAD_CPUTIME_ID) - cpu_reading;
+  if (elapsed < kStall + kCpuTick) return elapsed;
+  const int64_t used = cpu_time() - cpu_reading + kCpuTick;
   return used < elapsed ? used : elapsed;
 }
 
-#if defined(_OPENMP)
+#if defined(_WIN32)
+constexpr bool kHasOpenmp = true;  // the pool stands in for it
+inline void dismiss_workers() {}
+inline int openmp_threads() { return allowed_cores(); }
+#elif defined(_OPENMP)
 constexpr bool kHasOpenmp = true;
 inline void dismiss_workers() { omp_pause_resource_all(omp_pause_soft); }
 
