@@ -26,15 +26,21 @@ SANITIZED = PYTHONPATH=build/sanitize/lib LD_PRELOAD="$(shell g++ -print-file-na
 SANITIZED_TESTS := $(addprefix tests/,band cache core fused layers sequence)
 
 # The Debian packages and the newest Python that test-release needs.
-RELEASE_TOOLS := git clang libomp-dev qemu-user g++-aarch64-linux-gnu
+RELEASE_TOOLS := git clang libomp-dev qemu-user g++-aarch64-linux-gnu wine wine64
 NEWEST_PYTHON := $(abspath build/python3.14)
+
+# As in: make wheel-windows WINDOWS_PYTHON=3.13
+WINDOWS_PYTHON ?= 3.11
+WINDOWS := VENV=$(VENV) WINDOWS_PYTHON=$(WINDOWS_PYTHON) tools/windows
+WINDOWS_TESTS := $(addprefix tests/,band cache cli core fused layers models release runtime sequence)
+WINDOWS_TESTS += $(patsubst %,tests/integrations/test_%.py,accelerate_release accelerate_saving)
 
 GPU_TESTS := $(addprefix tests/,band cuda sequence)
 ON_GPU := cuda and not emulated
 WATCHED := kaldi or paddle or tensors or large_batches and float32
 
-.PHONY: demo test test-cuda test-install test-integrations test-sanitize test-release
-.PHONY: bench scaling gpu docs lint format build wheel lock test-packages release-tools clean
+.PHONY: demo test test-cuda test-install test-integrations test-sanitize test-windows test-release
+.PHONY: bench scaling gpu docs lint format build wheel wheel-windows lock test-packages release-tools clean
 .NOTPARALLEL:
 
 demo: build
@@ -53,6 +59,14 @@ test-install: build $(VENV)/test.installed $(VENV)/wheel.installed
 test-integrations: build $(patsubst %,$(VENV)/%.installed,test models integrations timm plot)
 	PYTHONDONTWRITEBYTECODE= $(PY) -m pytest $(PARALLEL) tests/integrations $(ARGS)
 
+# The Windows wheel under Wine. The emulated GPU needs a POSIX compiler, so its tests are left out.
+test-windows: wheel-windows $(VENV)/locker.installed
+	$(WINDOWS) packages
+	$(WINDOWS) install
+	$(WINDOWS) python -W error tests/install/smoke.py
+	FASTATTN_TEST_STRICT=1 $(WINDOWS) python -m pytest $(PARALLEL) $(WINDOWS_TESTS) \
+		-k 'not emulated' $(ARGS)
+
 # Run before a release, and after any change to the build or to a target. The stress tests run
 # alone, since they need the cores and the memory.
 test-release: release-tools build $(patsubst %,$(VENV)/%.installed,test wheel integrations timm)
@@ -60,6 +74,7 @@ test-release: release-tools build $(patsubst %,$(VENV)/%.installed,test wheel in
 	FASTATTN_TEST_STRICT=1 PATH="$$PATH:$(NEWEST_PYTHON)/bin" \
 		$(PY) -m pytest $(PARALLEL) --dist=loadfile tests/install $(ARGS)
 	$(PY) tests/integrations/accelerate_sweep.py
+	$(MAKE) test-windows ARGS=
 
 # The kernels' tests, on a separate build. `python -m pytest` would import the checkout instead.
 # The emulated GPU's kernels are not instrumented, so their tests would only repeat `make test`.
@@ -112,6 +127,9 @@ wheel: $(VENV)/wheel.installed
 	rm -rf build/wheel
 	$(LOCKED) $(PY) -m build --outdir build/wheel
 	PATH="$(abspath $(VENV))/bin:$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+
+wheel-windows: $(VENV)/base.installed $(VENV)/wheel.installed
+	$(WINDOWS) wheel
 
 # What the test targets install. With all of it there, `make test` covers the adapters too.
 test-packages: $(patsubst %,$(VENV)/%.installed,base test models integrations timm nvrtc plot)

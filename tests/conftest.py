@@ -30,13 +30,14 @@ threadpoolctl.threadpool_limits(1, user_api="blas")
 # The only reasons for which a test may skip under FASTATTN_TEST_STRICT=1, which .ci/run and
 # `make test-release` set.
 ABSENT_HARDWARE = re.compile(r"needs (CuPy and )?a GPU|x86-64|AVX|\b(cores|CPUs)\b")
+ABSENT_ON_WINDOWS = "Windows has no "  # from `support.not_on_windows`
 
 
 def fail_if_a_tool_is_missing(report):
     is_skip = report.skipped and not hasattr(report, "wasxfail")
     if is_skip and os.environ.get("FASTATTN_TEST_STRICT") == "1":
         *_, reason = report.longrepr
-        if not ABSENT_HARDWARE.search(reason):
+        if not ABSENT_HARDWARE.search(reason) and ABSENT_ON_WINDOWS not in reason:
             report.outcome = "failed"
             report.longrepr = (
                 f"{reason}\nWith FASTATTN_TEST_STRICT=1 only absent hardware may skip."

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,6 +23,10 @@ TOLERANCES = {"float64": 1e-13, "float32": 1e-5, "float16": 2**-10, "bfloat16": 
 # On relative_error, for Gaussian input.
 BOUNDS = {"int16": 0.001, "int8": 0.02}
 REAL_BOUNDS = {"int16": 0.0015, "int8": 0.04}  # with a real model's outliers
+
+
+def not_on_windows(lacking):
+    return pytest.mark.skipif(sys.platform == "win32", reason=f"Windows has no {lacking}")
 
 
 def computes_in(quantize):
@@ -77,11 +82,18 @@ def guarded(array, *, side="end"):
     page = mmap.PAGESIZE
     size = -(-array.nbytes // page) * page
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
-    mprotect = ctypes.CDLL(None).mprotect
     for start in (0, page + size):
-        assert mprotect(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(page), 0) == 0
+        _forbid(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(page))
     start = page + size - array.nbytes if side == "end" else page
     return _fill(np.ndarray(array.shape, array.dtype, memory, start), array)
+
+
+def _forbid(address, size):
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_ulong()
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
 
 
 def _fill(view, array):

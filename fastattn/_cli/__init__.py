@@ -1,6 +1,7 @@
 """The `fastattn` command: its subcommands, its arguments, and how it ends."""
 
 import argparse
+import errno
 import json
 import os
 import signal
@@ -15,24 +16,35 @@ from typing import Any
 import fastattn
 from fastattn._cli import reading, writing
 
+_ENDING_SIGNALS = "SIGTERM", "SIGHUP", "SIGBREAK"
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status, which for a signal is what a shell reports."""
     args = _parser().parse_args(argv)
     for number in signal.Signals:  # unwind as on Ctrl-C, to remove a partial output; obey `nohup`
-        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) != signal.SIG_IGN:
+        if number.name in _ENDING_SIGNALS and signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
         (_info if args.command == "info" else _run_model)(args)
-    except (BrokenPipeError, KeyboardInterrupt) as error:
-        return 141 if isinstance(error, BrokenPipeError) else 130
+    except KeyboardInterrupt:
+        return 130
     except Exception as error:  # the hub's and the tokenizer's errors share no narrower base
+        if _is_closed_pipe(error):
+            return 141
         message = " ".join(str(error).split())
         if isinstance(error, OSError) and error.filename and error.strerror:
-            message = f"{error.filename}: {error.strerror}"
+            message = f"{error.filename2 or error.filename}: {error.strerror}"
         print(f"fastattn: error: {message or type(error).__name__}", file=sys.stderr)
         return 1
     return 0
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    """Windows calls a write to one an invalid argument."""
+    if sys.platform == "win32" and isinstance(error, OSError) and not error.filename:
+        return error.errno in (errno.EINVAL, errno.EPIPE)
+    return isinstance(error, BrokenPipeError)
 
 
 def _info(_: argparse.Namespace) -> None:

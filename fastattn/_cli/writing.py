@@ -76,7 +76,8 @@ def open_output(path: Path | None, force: bool) -> AbstractContextManager[Binary
         return os.fdopen(os.dup(1), "wb") if is_real else nullcontext(sys.stdout.buffer)
     if (suffix := path.suffix[1:].lower()) in _UNWRITTEN_SUFFIXES.split():
         raise ValueError(f"{path}: .{suffix} files are not written; end the name in .npy or .jsonl")
-    numbered = re.fullmatch(r"/(?:dev|proc/self)/fd/(\d+)", _STREAMS.get(str(path), str(path)))
+    name = path.as_posix()
+    numbered = re.fullmatch(r"/(?:dev|proc/self)/fd/(\d+)", _STREAMS.get(name, name))
     if not numbered and (path.is_file() or not path.exists()):
         return _replacing(path, force)
     if suffix == "npy":

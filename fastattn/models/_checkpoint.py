@@ -80,7 +80,7 @@ class Checkpoint:
         it is taken to be absent, and the hub is not asked.
         """
         file = (self._subfolder / file).as_posix()
-        if Path(file).is_absolute() or ".." in Path(file).parts:
+        if Path(file).anchor or ".." in Path(file).parts:
             raise ValueError(f"{self.name} refers to {file!r}, which is outside it")
         if (self._root / file).is_file():
             return self._root / file

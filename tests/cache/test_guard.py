@@ -15,7 +15,7 @@ import pytest
 import fastattn
 from fastattn import KVCache, PagedKVCache, RestrictedAttention, nn
 
-from support import assert_same_bits, normal
+from support import assert_same_bits, normal, not_on_windows
 
 PACKAGE = os.path.dirname(fastattn.__file__)  # noqa: PTH120
 X = normal(np.random.default_rng(0), (40, 1, 4))
@@ -258,6 +258,7 @@ def test_calls_from_threads_act_as_if_in_turn(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@not_on_windows("fork")
 def test_a_child_does_not_wait_for_a_thread_that_it_lacks():
     cache, expected = paged(), use_paged(paged())
     entered, forked = threading.Event(), threading.Event()

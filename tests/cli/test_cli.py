@@ -20,6 +20,7 @@ from fastattn._cli import main, reading
 from fastattn.models import Classifier, Embedder, Reranker
 
 from checkpoints import HIDDEN, tiny_embedder, tiny_reranker
+from support import not_on_windows
 
 TEXTS = ["the cat sat", "", "café 東京 🙂", "one\u2028two\x0cthree\x85four\rfive", " a dog ", ""]
 PLAIN = "".join(f"{text}\n" for text in TEXTS)
@@ -133,11 +134,12 @@ def test_even_an_earlier_output_needs_force(run, embedder, name):
     assert run("embed", embedder, "-o", name) == (0, [], "")
     first = Path(name).read_bytes()
     Path(name).chmod(0o600)
+    mode = Path(name).stat().st_mode
     status, _, error = run("embed", embedder, "-o", name, stdin=b"cat")
     assert (status, Path(name).read_bytes(), "--force replaces it" in error) == (1, first, True)
     assert run("embed", embedder, "-o", name, "--force", stdin=b"cat") == (0, [], "")
     assert Path(name).stat().st_size < len(first)
-    assert Path(name).stat().st_mode & 0o777 == 0o600
+    assert Path(name).stat().st_mode == mode
 
 
 def test_a_users_file_is_refused_before_the_model_loads(run):
@@ -245,7 +247,7 @@ def test_no_id_is_lost(run, embedder, flags, stdin, message):
     [
         (["-o", "old.npy", "--force"], "standard input: line 4"),
         (["-i", "absent.txt", "-o", "new.npy"], "absent.txt: No such file"),
-        (["-o", "absent/new.npy"], "absent: No such file"),
+        (["-o", "absent/new.npy"], "absent: "),
         (["-i", "old.npy", "-o", "old.npy", "--force"], "is the input too"),
         (["--format", "jsonl", "-o", "new.npy"], "standard input: line 4"),
         (["-i", "old.npy", "--format=csv", "--field=a", "-o", "new.npy"], "no field 'a'"),
@@ -307,6 +309,7 @@ def shell(tmp_path, embedder, reranker):
         ("embed -i a.txt -o log >> log", "--force replaces it"),
     ],
 )
+@not_on_windows("POSIX shell")
 def test_no_name_or_redirection_loses_a_file(shell, tmp_path, line, message):
     result = shell(line)
     assert result.returncode == 1
@@ -326,6 +329,7 @@ def test_no_name_or_redirection_loses_a_file(shell, tmp_path, line, message):
         "mkfifo fifo; cat fifo >> log & embed -o fifo; wait",
     ],
 )
+@not_on_windows("POSIX shell")
 def test_a_stream_keeps_what_it_held(shell, tmp_path, line):
     assert shell(f"exec < a.txt; {line}").returncode == 0
     old, *rows = (tmp_path / "log").read_text().splitlines()
@@ -333,6 +337,7 @@ def test_a_stream_keeps_what_it_held(shell, tmp_path, line):
 
 
 @pytest.mark.parametrize("unbuffered", ["1", ""])
+@not_on_windows("POSIX shell")
 def test_a_short_write_is_a_failure(shell, tmp_path, unbuffered):
     (tmp_path / "log").write_text("x" * 1000)  # one row crosses the limit of 1,024 bytes
     result = shell(f"ulimit -f 1; echo a | PYTHONUNBUFFERED={unbuffered} embed >> log")
@@ -340,17 +345,20 @@ def test_a_short_write_is_a_failure(shell, tmp_path, unbuffered):
     assert b"File too large" in result.stderr
 
 
+@not_on_windows("SIGHUP")
 def test_nohup_is_obeyed(run):
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     run("info")
     assert signal.signal(signal.SIGHUP, before) == signal.SIG_IGN
 
 
+@not_on_windows("POSIX shell")
 def test_standard_output_may_be_closed(shell, tmp_path):
     assert shell("embed -i a.txt -o rows >&-").returncode == 0
     assert len((tmp_path / "rows").read_text().splitlines()) == 2
 
 
+@not_on_windows("way to replace an open file")
 def test_an_empty_file_is_replaced(run, embedder):
     Path("out").touch()
     with Path("out").open() as held:  # as by `flock out fastattn ...`
@@ -359,8 +367,12 @@ def test_an_empty_file_is_replaced(run, embedder):
     assert len(Path("out").read_text().splitlines()) == len(TEXTS)
 
 
-def test_a_device_or_a_socket_may_be_input_and_output(run, embedder):
+def test_a_device_may_be_input_and_output(run, embedder):
     assert run("embed", embedder, "-i", os.devnull, "-o", os.devnull) == (0, [], "")
+
+
+@not_on_windows("sockets as standard streams")
+def test_a_socket_may_be_input_and_output(embedder):
     ours, theirs = socket.socketpair()
     with ours, theirs:
         ours.sendall(b"a\n")
@@ -371,8 +383,37 @@ def test_a_device_or_a_socket_may_be_input_and_output(run, embedder):
         assert len(json.loads(ours.recv(1 << 16))) == HIDDEN
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_leaves_no_file(embedder, tmp_path, number):
+def test_ctrl_c_leaves_no_file(run, embedder, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: signal.raise_signal(signal.SIGINT))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    status = run("embed", embedder, "-o", "out.npy")[0]
+    signal.signal(signal.SIGINT, previous)
+    assert (status, list(Path().iterdir())) == (130, [])
+
+
+def test_a_file_that_is_open_is_replaced_or_named_and_kept(run, embedder):
+    Path("out").write_text("old")
+    with Path("out").open():
+        status, _, error = run("embed", embedder, "-o", "out", "--force")
+    assert [path.name for path in Path().iterdir()] == ["out"]
+    assert status == (Path("out").read_text() == "old") == (sys.platform == "win32")
+    assert not status or f"{Path('out').resolve()}: " in error
+
+
+def test_real_streams_and_names_ignore_the_code_page_and_its_line_ends(run, embedder):
+    data = "café 東京\r\n\x1a\r\na dog\r\n".encode()  # Ctrl-Z would end a Windows text stream
+    Path("東京 é.txt").write_bytes(data)
+    assert run("embed", embedder, "-i", "東京 é.txt", "-o", "é 東京.jsonl") == (0, [], "")
+    root = Path(fastattn.__file__).parents[1]
+    output = subprocess.check_output([*COMMAND, "embed", embedder], input=data, cwd=root)
+    assert output == Path("é 東京.jsonl").read_bytes()
+    assert (output.count(b"\n"), output.count(b"\r")) == (3, 0)
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+@not_on_windows("way to send these signals")
+def test_a_signal_leaves_no_file(embedder, tmp_path, name):
+    number = signal.Signals[name]
     with subprocess.Popen(
         [*COMMAND, "embed", embedder, "-o", tmp_path / "out.npy"],
         stdin=subprocess.PIPE,

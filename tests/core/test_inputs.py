@@ -1,5 +1,6 @@
 """What every operator promises about its inputs: their forms, layouts and types."""
 
+import tempfile
 from functools import partial
 
 import numpy as np
@@ -120,13 +121,13 @@ def test_conversion_leaves_broadcast_axes_unexpanded():
 
 
 ROWS_WITHOUT_COLUMNS = """
-import signal
+import faulthandler
 
 import numpy as np
 
 import fastattn
 
-signal.alarm(60)
+faulthandler.dump_traceback_later(60, exit=True)
 rows = 2**58
 x, pair = np.empty((rows, 0), np.float32), np.ones((1, 2), np.float32)
 assert fastattn.apply_scales_to_input(x[:1], pair, rows - 1).shape == x.shape
@@ -142,9 +143,9 @@ def test_rows_without_columns_take_no_time():
     run_python(ROWS_WITHOUT_COLUMNS)
 
 
-def test_rows_further_apart_than_32_bits_can_count(tmp_path):
-    sparse = np.memmap(tmp_path / "sparse", np.float32, "w+", shape=(3, 2**30))
-    (tmp_path / "sparse").unlink()
+def test_rows_further_apart_than_32_bits_can_count():
+    with tempfile.TemporaryFile() as file:
+        sparse = np.memmap(file, np.float32, "w+", shape=(3, 2**30))
     compact = normal(np.random.default_rng(0), (3, 14))
     far, offsets = sparse[:, :14], np.int32([0, 1, 3])
     far[...] = compact

@@ -1,5 +1,6 @@
 """Fused attention on small known cases, and what it promises about its arguments."""
 
+import tempfile
 from functools import partial
 
 import numpy as np
@@ -126,9 +127,9 @@ def test_empty_sequences_are_skipped():
     assert attend(lengths=[1, 1, 0], kv_lengths=[0, 1, 1]).ravel().tolist() == [0, 1]
 
 
-def test_rows_further_apart_than_32_bits_can_count(tmp_path):
-    sparse = np.memmap(tmp_path / "sparse", np.float32, "w+", shape=(3, 1, 2**30))
-    (tmp_path / "sparse").unlink()
+def test_rows_further_apart_than_32_bits_can_count():
+    with tempfile.TemporaryFile() as file:
+        sparse = np.memmap(file, np.float32, "w+", shape=(3, 1, 2**30))
     far, compact = sparse[..., :14], normal(np.random.default_rng(0), (3, 1, 14))
     far[...] = compact
     for call in (

@@ -26,6 +26,7 @@ from checkpoints import (
     tokenizer_for,
 )
 from fresh_process import run_python
+from support import not_on_windows
 
 TEXTS = ["", "a", "Two words.", "é 中文 🙂", "before [PAD] after", "far too long " * 20]
 PAIRS = [(query, text) for query in ("why?", "") for text in TEXTS]
@@ -349,6 +350,7 @@ def test_threads_share_a_model(folder):
         assert_array_equal(list(pool.map(model.encode, TEXTS * 20)), model.encode(TEXTS * 20))
 
 
+@not_on_windows("fork")
 def test_both_sides_of_a_fork(folder):
     run_python(f"""
         import os, signal

@@ -13,6 +13,7 @@ import fastattn
 from fastattn import _kernels
 
 from fresh_process import WORKLOAD, run_python
+from support import not_on_windows
 
 needs_openmp = pytest.mark.skipif(not fastattn.info()["openmp"], reason="a serial build")
 
@@ -120,6 +121,7 @@ def test_calls_release_the_gil():
     assert seen.is_set()
 
 
+@not_on_windows("fork")
 def test_fork_after_a_parallel_call():
     code = """
         for _ in range(2):
@@ -131,6 +133,7 @@ def test_fork_after_a_parallel_call():
     run_python(WORKLOAD, FORK, code)
 
 
+@not_on_windows("fork")
 def test_fork_while_another_thread_computes():
     code = """
         import threading
@@ -156,7 +159,8 @@ def test_fork_while_another_thread_computes():
     run_python(WORKLOAD, FORK, code)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads libc's environ")
+@not_on_windows("libc")
+@pytest.mark.skipif(sys.platform == "darwin", reason="reads libc's environ")
 def test_environment_is_unchanged():
     # os.environ would miss a setenv from C.
     before = """

@@ -3,10 +3,11 @@
 import pytest
 
 from fresh_process import run_python
+from support import not_on_windows
 
 # A handler that sees one instruction three times running was called from inside one kernel.
 ON_THIRD_SIGNAL = """
-import os, signal
+import os, signal, threading
 import numpy as np
 import fastattn
 
@@ -14,16 +15,22 @@ def zeros(*shape):
     return np.broadcast_to(np.zeros(shape[-1], np.float32), shape)
 
 def on_third_signal(call, act):
-    places = []
+    places, stop = [], threading.Event()
+
+    def send():
+        while not stop.wait(0.02):
+            signal.raise_signal(signal.SIGINT)
 
     def handler(number, frame):
         places.append((frame, frame.f_lasti))
-        if places[-3:] == places[-1:] * 3:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+        if places[-3:] == places[-1:] * 3 and not stop.is_set():
+            stop.set()
+            sender.join()
             act()
 
-    signal.signal(signal.SIGALRM, handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
+    signal.signal(signal.SIGINT, handler)
+    sender = threading.Thread(target=send, daemon=True)
+    sender.start()
     try:
         call()
     except KeyboardInterrupt:
@@ -67,6 +74,7 @@ def test_the_main_thread_is_known_when_threading_is_patched():
     run_python(as_gevent_does, ON_THIRD_SIGNAL, code)
 
 
+@not_on_windows("fork")
 def test_a_handler_may_call_and_fork():
     code = """
         def act():

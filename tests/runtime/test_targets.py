@@ -15,7 +15,7 @@ import fastattn
 import fastattn.nn
 
 from fresh_process import run_python
-from support import assert_same_bits, normal
+from support import assert_same_bits, normal, not_on_windows
 
 
 def test_info():
@@ -63,7 +63,7 @@ def test_import_applies_the_environment():
     assert run_python(code, FASTATTN_ISA="baseline", OMP_NUM_THREADS="5") == "baseline 5"
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no CPU affinity on this system")
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to choose its CPUs")
 def test_import_follows_affinity_and_takes_the_best_target():
     run_python("""
         import os
@@ -96,6 +96,7 @@ def inspected(build, tool, *options):
     return subprocess.check_output([tool, *options, objects[0]], text=True)
 
 
+@not_on_windows("ELF objects")
 def test_the_two_builds_of_avxvnni_differ_in_their_encoding_alone():
     vex, evex = (inspected(name, "objdump", "-dw") for name in ("avxvnni", "avxvnni_evex"))
     assert not re.search(r":\t62 ", vex)  # the first byte of every EVEX instruction
@@ -105,6 +106,7 @@ def test_the_two_builds_of_avxvnni_differ_in_their_encoding_alone():
 
 
 @pytest.mark.parametrize("build", ["avx2", "avxvnni", "avxvnni_evex", "avx512_bw", "avx512"])
+@not_on_windows("ELF objects")
 def test_vector_code_cannot_reach_a_baseline_caller(build):
     listing = inspected(build, "nm", "-C", "--defined-only")
     symbols = [line.split(maxsplit=2)[1:] for line in listing.splitlines()]
