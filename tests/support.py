@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import re
 import sys
 import tracemalloc
 from pathlib import Path
@@ -27,6 +28,11 @@ REAL_BOUNDS = {"int16": 0.0015, "int8": 0.04}  # with a real model's outliers
 
 def not_on_windows(lacking):
     return pytest.mark.skipif(sys.platform == "win32", reason=f"Windows has no {lacking}")
+
+
+def path_pattern(file):
+    """Matches a file's name as this system writes it."""
+    return re.escape(str(Path(file)))
 
 
 def computes_in(quantize):

@@ -433,6 +433,7 @@ def test_a_closed_pipe_is_quiet(embedder):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen([*COMMAND, "embed", embedder], **pipes) as process:
         process.stdout.close()
+        process.stdout = None  # or, on Windows, `communicate` would read it
         _, error = process.communicate(b"a\n", timeout=60)
     assert (process.returncode, error) == (141, b"")
 

@@ -15,6 +15,7 @@ from safetensors.numpy import load_file, save
 from fastattn.models import Embedder, Encoder, Reranker
 
 from checkpoints import HIDDEN, LAYERS, VOCABULARY, edit, tiny_embedder, tiny_reranker
+from support import path_pattern
 
 HUGE = 2**52  # items that no address space holds, although a broadcast view can have them
 IDS, TYPES = np.array([0, 9, 2, 0, 2]), np.array([0, 1, 1, 0, 0])
@@ -231,7 +232,9 @@ def test_spoiled_settings(tmp_path, architecture, file, key):
             assert np.isfinite(result).all(), value
             assert not np.array_equal(result, before), value
         else:
-            assert_refused(call, clashes.get(repr(value), f"{re.escape(file)}(: | has no ){key}"))
+            assert_refused(
+                call, clashes.get(repr(value), f"{path_pattern(file)}(: | has no ){key}")
+            )
 
 
 def test_spoiled_lists_of_modules_and_shards(folder):

@@ -20,6 +20,7 @@ from checkpoints import (
     tiny_reranker,
     tokenizer_for,
 )
+from support import path_pattern
 
 TEXTS = ["Two words.", "far too long " * 20]
 CONFIG, TOKENIZER, POOLING = "config.json", "tokenizer_config.json", "1_Pooling/config.json"
@@ -126,21 +127,22 @@ def test_an_unused_row_need_not_be_finite(tmp_path, table, value):
 )
 def test_errors_name_the_file_and_the_key(tmp_path, file, changes, message):
     edit(tiny_embedder(tmp_path) / file, **changes)
-    with pytest.raises(ValueError, match=re.escape(file + message)):
+    with pytest.raises(ValueError, match=path_pattern(file) + re.escape(message)):
         Embedder.from_pretrained(tmp_path).encode("a")
 
 
 @pytest.mark.parametrize("file", [CONFIG, "modules.json", "tokenizer.json"])
 def test_a_syntax_error_is_located(tmp_path, file):
     (tiny_embedder(tmp_path) / file).write_text('{\n  "version": "1.0"\n  "b": 2\n}')
-    with pytest.raises(ValueError, match=f"{file} .* line 3,? column 3.*; correct or replace it$"):
+    message = f"{path_pattern(file)} .* line 3,? column 3.*; correct or replace it$"
+    with pytest.raises(ValueError, match=message):
         Embedder.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("file", [MODULE, PROMPTS, POOLING, NORMALIZE])
 @pytest.mark.parametrize("value", [1, False])
 def test_an_unknown_key_is_refused(tmp_path, file, value):
-    with pytest.raises(ValueError, match=f"{file}: novelty is unknown"):
+    with pytest.raises(ValueError, match=f"{path_pattern(file)}: novelty is unknown"):
         results(tmp_path, "bert", file, {"novelty": value})
 
 

@@ -26,7 +26,7 @@ from checkpoints import (
     tokenizer_for,
 )
 from fresh_process import run_python
-from support import not_on_windows
+from support import not_on_windows, path_pattern
 
 TEXTS = ["", "a", "Two words.", "é 中文 🙂", "before [PAD] after", "far too long " * 20]
 PAIRS = [(query, text) for query in ("why?", "") for text in TEXTS]
@@ -269,10 +269,10 @@ def test_unimplemented_modules_and_heads_are_refused_by_name(folder, tmp_path):
 )
 def test_cut_off_and_missing_files_are_named(folder, file):
     (folder / file).write_bytes((folder / file).read_bytes()[:-9])
-    with pytest.raises(ValueError, match=f"{file} is cut off"):
+    with pytest.raises(ValueError, match=f"{path_pattern(file)} is cut off"):
         embed(folder)
     (folder / file).unlink()
-    with pytest.raises(FileNotFoundError, match=f"has no {file}"):
+    with pytest.raises(FileNotFoundError, match=f"has no {path_pattern(file)}"):
         embed(folder)
 
 

@@ -73,7 +73,7 @@ def test_dense_modules(folder):
 def test_another_dense_is_refused_by_its_key(folder, setting):
     add_dense(folder, HIDDEN, 8)
     edit(folder / "2_Dense/config.json", **setting)
-    with pytest.raises(ValueError, match=f"2_Dense/config.json: {next(iter(setting))}"):
+    with pytest.raises(ValueError, match=f"2_Dense.config.json: {next(iter(setting))}"):
         Embedder.from_pretrained(folder)
 
 
