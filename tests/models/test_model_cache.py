@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 import threading
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -78,8 +79,11 @@ def test_a_resolved_revision_is_its_commit_and_not_the_cached_branch(snapshot):
 @pytest.mark.parametrize("file", SETTINGS)
 def test_a_file_never_asked_for_is_not_taken_for_absent(snapshot, tmp_path, file):
     (snapshot / file).unlink()
-    (tmp_path / "link").symlink_to(snapshot)
-    for location in NAME, snapshot, tmp_path / "link":
+    locations = [NAME, snapshot]
+    if sys.platform != "win32":  # where a link takes a privilege
+        (tmp_path / "link").symlink_to(snapshot)
+        locations.append(tmp_path / "link")
+    for location in locations:
         with pytest.raises(FileNotFoundError, match=f"may have a {file} that is not in the cache"):
             Embedder.from_pretrained(location, local_files_only=True)
 
