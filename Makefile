@@ -33,7 +33,7 @@ NEWEST_PYTHON := $(abspath build/python3.14)
 WINDOWS_PYTHON ?= 3.11
 WINDOWS := VENV=$(VENV) WINDOWS_PYTHON=$(WINDOWS_PYTHON) tools/windows
 WINDOWS_TESTS := $(addprefix tests/,band cache cli core fused layers models release runtime sequence)
-WINDOWS_TESTS += $(patsubst %,tests/integrations/test_%.py,accelerate_release accelerate_saving)
+WINDOWS_TESTS += tests/integrations/test_accelerate_saving.py
 
 GPU_TESTS := $(addprefix tests/,band cuda sequence)
 ON_GPU := cuda and not emulated
