@@ -37,13 +37,14 @@ def _draw_ratios(axes: Any, timings: list[Timing]) -> None:
         ratios = np.array([timing.ratio for timing in own])
         label = f"{threads} thread{'s' * (threads > 1)}"
         bars = axes.barh(places, ratios - 1, height, left=1, label=label)
-        axes.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios], padding=2, fontsize="small")
+        axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=2, fontsize="small")
     axes.set_xscale("log", base=2)
+    axes.margins(x=0.1)  # room for the labels
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_xlabel("speed over the fastest peer")
     axes.set_yticks(range(len(rows)), rows.values())
     axes.invert_yaxis()
-    axes.legend(loc="upper right")
+    axes.legend(loc="lower right")
 
 
 def _draw_scaling(figure: Any, points: list[Scaling]) -> None:
