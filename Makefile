@@ -27,7 +27,7 @@ SANITIZED_TESTS := $(addprefix tests/,band cache core fused layers sequence)
 
 # The Debian packages and the newest Python that test-release needs.
 RELEASE_TOOLS := git clang libomp-dev qemu-user g++-aarch64-linux-gnu wine wine64
-NEWEST_PYTHON := $(abspath build/python3.14)
+NEWEST_PYTHON := $(abspath build/python3.14t)
 
 # As in: make wheel-windows WINDOWS_PYTHON=3.13
 WINDOWS_PYTHON ?= 3.11
@@ -141,7 +141,7 @@ release-tools:
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
 			apt-get install -qq --no-install-recommends $(RELEASE_TOOLS); \
 	fi
-	if ! python3.14t -c '' 2>/dev/null && [ ! -x "$(NEWEST_PYTHON)/bin/python" ] \
+	if ! python3.14t -c '' 2>/dev/null && [ ! -x "$(NEWEST_PYTHON)/bin/python3.14t" ] \
 			&& command -v micromamba >/dev/null; then \
 		micromamba create --quiet --yes --prefix "$(NEWEST_PYTHON)" --channel conda-forge \
 			python=3.14 python-freethreading; \
