@@ -33,7 +33,7 @@ NEWEST_PYTHON := $(abspath build/python3.14t)
 WINDOWS_PYTHON ?= 3.11
 WINDOWS := VENV=$(VENV) WINDOWS_PYTHON=$(WINDOWS_PYTHON) tools/windows
 WINDOWS_TESTS := $(addprefix tests/,band cache cli core fused layers models release runtime sequence)
-WINDOWS_TESTS += tests/integrations/test_accelerate_saving.py
+WINDOWS_TESTS += $(addprefix tests/integrations/test_accelerate_,release.py saving.py)
 
 GPU_TESTS := $(addprefix tests/,band cuda sequence)
 ON_GPU := cuda and not emulated
