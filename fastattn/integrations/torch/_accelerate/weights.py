@@ -278,5 +278,11 @@ def product(
     return y if dtype is torch.float32 else y.to(dtype)
 
 
+def project(layer: nn.Module, x: Tensor) -> Tensor:
+    """A linear layer's result, for a parent that reads its weights and never calls it."""
+    operands = x, layer.weight, layer.bias
+    return nn.functional.linear(*operands) if (y := product(*operands)) is None else y
+
+
 def _geometry(x: Tensor) -> tuple[Any, Any, int]:
     return x.shape, x.stride(), x.storage_offset()

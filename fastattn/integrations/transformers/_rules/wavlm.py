@@ -44,14 +44,16 @@ class Gated(Relative):
 
         gates = self.gru_rel_pos_linear(split(x, dim)).unflatten(-1, (2, 4)).sum(-1).sigmoid()
         gate = gates[..., :1] * (gates[..., 1:] * self.gru_rel_pos_const - 1) + 2
-        q, k, v = (split(_product(y, x), dim) for y in (self.q_proj, self.k_proj, self.v_proj))
+        layers = self.q_proj, self.k_proj, self.v_proj
+        q, k, v = (split(weights.project(layer, x), dim) for layer in layers)
         k, quantize = self._keys_to_round(q, k)
         # The gate is one more feature of the query, and meets only the bias.
         q, k = torch.cat([q, gate], -1), nn.functional.pad(k, (0, 1))
         keys = nn.functional.pad(table[..., None].float() * dim**0.5, (dim, 0))
         options = {"relative_keys": keys, "scale": dim**-0.5}
         seen = None if mask is None else mask.eq(1)[:, None, None]
-        y = _product(self.out_proj, self._attend(q, k, v, seen, quantize=quantize, **options))
+        y = self._attend(q, k, v, seen, quantize=quantize, **options)
+        y = weights.project(self.out_proj, y)
 
         def shares() -> Tensor:
             operands = {"q": q.float(), "k": k.float(), "mask": seen, **options}
@@ -68,12 +70,6 @@ class Gated(Relative):
             return relative.spread(table, batch, length).flatten(0, 1)
 
         return Lazy((batch * len(table), length, length), table.dtype, table=table, fill=fill)
-
-
-def _product(layer: nn.Module, x: Tensor) -> Tensor:
-    """WavLM reads the weights of its projections, and never calls them."""
-    operands = x, layer.weight, layer.bias
-    return nn.functional.linear(*operands) if (y := weights.product(*operands)) is None else y
 
 
 class WavLM(RelativeRule, name="wavlm attention"):

@@ -76,7 +76,7 @@ class PackedAttention(Packed, Attention):
             del operands["v"]
             shares = call(schemas.ATTENTION_WEIGHTS, operands)
             shares = shares.mean(1) if average else shares
-        return self._output(y.flatten(2)), shares
+        return weights.project(self.out_proj, y.flatten(2)), shares
 
     def _ragged(self, x: Tensor) -> tuple[Tensor, None] | None:
         """nn.TransformerEncoder turns a padded batch into a nested tensor."""
@@ -85,14 +85,8 @@ class PackedAttention(Packed, Attention):
             return None
         q, k, v = y.unflatten(-1, (3, self.num_heads, self.head_dim)).unbind(-3)
         operands = {"q": q, "k": k, "v": v, "lengths": lengths, "quantize": self._attends_in}
-        return nested(
-            self._output(call(schemas.RAGGED_ATTENTION, operands).flatten(1)), lengths
-        ), None
-
-    def _output(self, x: Tensor) -> Tensor:
-        """PyTorch reads the weight of `out_proj`, and never calls it."""
-        operands = x, self.out_proj.weight, self.out_proj.bias
-        return nn.functional.linear(*operands) if (y := weights.product(*operands)) is None else y
+        y = call(schemas.RAGGED_ATTENTION, operands).flatten(1)
+        return nested(weights.project(self.out_proj, y), lengths), None
 
 
 class MultiheadAttention(AttentionRule, name="multihead attention"):
