@@ -8,12 +8,12 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from fastattn._cli.reading import UNREAD_SUFFIXES
+from fastattn._core.files import drafted
 
 _UNWRITTEN_SUFFIXES = f"{UNREAD_SUFFIXES} csv tsv json gz bin dat raw f32 fvecs faiss pt pth"
 _STREAMS = {"/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}
@@ -87,21 +87,9 @@ def open_output(path: Path | None, force: bool) -> AbstractContextManager[Binary
 
 @contextmanager
 def _replacing(path: Path, force: bool) -> Iterator[BinaryIO]:
-    def refuse_to_replace() -> None:
+    def refuse_to_replace(target: Path) -> None:
         if not force and target.exists() and target.stat().st_size:
             raise ValueError(f"{path} exists and is not empty; --force replaces it")
 
-    target = path.parent.resolve(strict=True).joinpath(path.name).resolve()
-    refuse_to_replace()
-    with TemporaryDirectory(prefix=".fastattn-", dir=target.parent) as folder:
-        with Path(folder, target.name).open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        try:
-            os.link(file.name, target)  # unlike a rename, it fails if the name is taken by now
-        except OSError:  # it is, or the file system has no links
-            refuse_to_replace()
-            if target.exists():
-                Path(file.name).chmod(target.stat().st_mode)
-            Path(file.name).replace(target)
+    with drafted(path, refuse_to_replace) as draft, draft.open("wb") as file:
+        yield file

@@ -9,12 +9,12 @@ import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from fastattn._core.files import drafted
 from fastattn.integrations.torch._accelerate import conversion, table
 from fastattn.integrations.torch._accelerate.weights import Matrix, PackedWeight
 
@@ -55,17 +55,11 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         "packed": packed,
         "generation": generation and generation.to_json_string(),
     }
-    text, target = json.dumps(description), Path(path).resolve()
-    target.parent.resolve(strict=True)
-    with TemporaryDirectory(prefix=".fastattn-", dir=target.parent) as folder:
-        draft = Path(folder, target.name)
-        draft.touch()
-        mode = (target if target.exists() else draft).stat().st_mode  # safetensors ignores umask
+    text = json.dumps(description)
+    with drafted(Path(path)) as draft:
+        mode = draft.stat().st_mode  # safetensors ignores the umask
         save_file(tensors, draft, {"fastattn": text, "crc32": _checksum(text, tensors)})
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
         draft.chmod(mode)
-        draft.replace(target)
 
 
 def load(model: Model, path: str | os.PathLike[str]) -> Model:
