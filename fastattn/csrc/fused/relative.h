@@ -1,5 +1,5 @@
-// The two relative terms of logit.h's dot product: q . relative_keys[d] and k .
-// relative_queries[d].
+// The two relative terms of logit.h's dot product, where d is the distance:
+//   q . relative_keys[d] + k . relative_queries[d]
 //
 // A tile of m queries and n keys meets only m + n - 1 distances. So a stretch of one table stands
 // in for the keys, or of the other for the queries, in the panel's own product, and the result is

@@ -56,6 +56,5 @@ def explain(model: nn.Module) -> Report:
 
 
 def _only_wraps_attention(module: nn.Module) -> bool:
-    return [*map(kind_of, module.modules())].count("attention") > 1 and kind_of(
-        module
-    ) == "attention"
+    own, *inner = map(kind_of, module.modules())
+    return own == "attention" and "attention" in inner

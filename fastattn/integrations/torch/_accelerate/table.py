@@ -81,6 +81,7 @@ class Rule:
 
     name: ClassVar[str]
     types: ClassVar[tuple[str, ...]] = ()  # the classes, by full name, that it and theirs match
+    wrappers: ClassVar[tuple[str, ...]] = ()  # other libraries that may wrap their stock `forward`
     rank: ClassVar[int] = 2
     takes_root: ClassVar[bool] = True  # False if it is not worth changing the model's own class
     kind: ClassVar[str | None] = None  # the kind of its row in `explain`, if it has one
@@ -97,7 +98,7 @@ class Rule:
 
     def matches_forward(self, cls: type) -> bool:
         definer = next(x for x in cls.__mro__ if "forward" in vars(x))
-        return _full_name(definer) in self.types and is_stock(definer)
+        return _full_name(definer) in self.types and is_stock(definer, *self.wrappers)
 
     def refusal(self, module: nn.Module, quantize: Quantize) -> str:
         """Why the module must stay as it is, or "" if it can be converted."""
@@ -144,10 +145,10 @@ def arithmetic_status(quantize: Quantize) -> tuple[str, str]:
     return best, "" if best == (quantize or "float32") else f"this CPU is no faster in {quantize}"
 
 
-def is_stock(cls: Any) -> bool:
-    """Whether the class's `forward` comes from the class's own library."""
+def is_stock(cls: Any, *wrappers: str) -> bool:
+    """Whether the class's `forward` comes from the class's own library, or one of `wrappers`."""
     home = getattr(cls.forward, "__globals__", {}).get("__name__", "")
-    return bool(home.partition(".")[0] == cls.__module__.partition(".")[0])
+    return home.partition(".")[0] in (cls.__module__.partition(".")[0], *wrappers)
 
 
 def original_class(module: nn.Module) -> Any:

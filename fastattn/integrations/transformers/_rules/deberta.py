@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastattn.integrations.torch._accelerate.rules.attention import AttentionRule
 from fastattn.integrations.torch._accelerate.rules.linear import PackedLinear
 from fastattn.integrations.torch._accelerate.table import seeded
 from fastattn.integrations.torch._accelerate.weights import Matrix, PackedWeight
 from fastattn.integrations.torch._operators import tensors
 from fastattn.integrations.transformers._rules import relative
-from fastattn.integrations.transformers._rules.relative import Relative, RelativeRule, split
+from fastattn.integrations.transformers._rules.relative import Relative, split
 
 # The last projection of positions by each matrix, after all else that it depends on. A matrix never
 # changes and the rest is compared by value, so this cannot go stale. No module holds it.
@@ -85,7 +86,7 @@ def _projected(layer: nn.Module, x: Tensor, dim: int) -> Tensor:
     return known[2]
 
 
-class Deberta(RelativeRule, name="deberta attention"):
+class Deberta(AttentionRule, name="deberta attention"):
     types = ("transformers.models.deberta_v2.modeling_deberta_v2.DisentangledSelfAttention",)
     mixin = Disentangled
 

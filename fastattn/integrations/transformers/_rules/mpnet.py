@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fastattn._core.quantize import Quantize
+from fastattn.integrations.torch._accelerate.rules.attention import AttentionRule
 from fastattn.integrations.torch._accelerate.table import Converted, Rule, seeded
 from fastattn.integrations.torch._operators import tensors
 from fastattn.integrations.transformers._rules import relative
-from fastattn.integrations.transformers._rules.relative import Lazy, Relative, RelativeRule, split
+from fastattn.integrations.transformers._rules.relative import Lazy, Relative, split
 
 _FAMILY = "transformers.models.mpnet.modeling_mpnet"
 
@@ -27,12 +28,8 @@ class Biased(Relative):
         output_attentions: bool = False,
         **kwargs: Any,
     ) -> Any:
-        x, mask, bias, heads = (
-            hidden_states,
-            attention_mask,
-            position_bias,
-            self.num_attention_heads,
-        )
+        x, mask, bias = hidden_states, attention_mask, position_bias
+        heads = self.num_attention_heads
         if (
             output_attentions
             or not self._takes(x, mask, bias)
@@ -46,7 +43,7 @@ class Biased(Relative):
         return (self.o(self._attend(q, k, v, mask, relative_bias=table)),)
 
 
-class MPNet(RelativeRule, name="mpnet attention"):
+class MPNet(AttentionRule, name="mpnet attention"):
     types, mixin = (f"{_FAMILY}.MPNetSelfAttention",), Biased
 
     def examples(self, module: nn.Module) -> Iterator[tuple[Any, ...]]:
@@ -58,10 +55,8 @@ class MPNet(RelativeRule, name="mpnet attention"):
 class LazilyBiased(Converted):
     def compute_position_bias(self, x: Tensor, position_ids: Any = None, *a: Any, **kw: Any) -> Any:
         embedding = self.relative_attention_bias
-        is_plain = tensors.is_plain(x, *embedding.parameters()) and not relative.is_hooked(
-            embedding
-        )
-        if position_ids is not None or a or kw or not is_plain:
+        is_usual = position_ids is None and not (a or kw or relative.is_hooked(embedding))
+        if not (is_usual and tensors.is_plain(x, *embedding.parameters())):
             return super().compute_position_bias(x, position_ids, *a, **kw)
         return _bias(self, *x.shape[:2])
 

@@ -33,14 +33,7 @@ class FastConformer(conformer.Conforming):
 
 class Parakeet(conformer.ConformingRule, name="parakeet attention"):
     types = ("transformers.models.parakeet.modeling_parakeet.ParakeetEncoderAttention",)
-    mixin = FastConformer
-
-    def matches_forward(self, cls: type) -> bool:
-        """The package `kernels`, where it is installed, wraps the stock `forward`."""
-        definer = next(x for x in cls.__mro__ if "forward" in vars(x))
-        home = getattr(vars(definer)["forward"], "__globals__", {}).get("__name__", "")
-        is_stock = home.startswith(("transformers.", "kernels."))
-        return is_stock and f"{definer.__module__}.{definer.__qualname__}" in self.types
+    mixin, wrappers = FastConformer, ("kernels",)
 
     def examples(self, module: nn.Module) -> Iterator[tuple[Any, ...]]:
         width, frames = module.config.hidden_size, relative.padding(10)

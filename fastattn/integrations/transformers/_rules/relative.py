@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
-from fastattn.integrations.torch._accelerate.rules.attention import Attention, AttentionRule
-from fastattn.integrations.torch._accelerate.table import Status
+from fastattn.integrations.torch._accelerate.rules.attention import Attention
 from fastattn.integrations.torch._operators import schemas, tensors
 from fastattn.integrations.torch._operators.dispatch import call
 from fastattn.integrations.transformers._masks import LazyMask, Options
@@ -44,13 +43,6 @@ class Relative(Attention):
             mean = v.mean(2, keepdim=True).repeat_interleave(q.size(1) // v.size(1), 1)
             torch.where(blind, mean, y, out=y)
         return y.transpose(1, 2).flatten(2)
-
-
-class RelativeRule(AttentionRule):
-    def status(self, module: nn.Module) -> Status:
-        if any(x.dtype is torch.float64 for x in module.parameters()):
-            return None, "it computes in float64"
-        return super().status(module)
 
 
 class Lazy(LazyMask):

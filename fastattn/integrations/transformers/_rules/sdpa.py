@@ -95,8 +95,6 @@ class Sdpa(AttentionRule, name="sdpa"):
         if (name := module.config._attn_implementation) in _CHOSEN:
             chosen, _ = arithmetic_status(_CHOSEN[name])
             return chosen, "" if _CHOSEN[name] == module._quantize else f'it is set to "{name}"'
-        if any(x.dtype is torch.float64 for x in module.parameters()):
-            return None, "it computes in float64"
         if name == NAME:
             return super().status(module)
         return None, f'its attention has since been set to "{name}"'

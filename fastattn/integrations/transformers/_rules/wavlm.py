@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.integrations.torch._accelerate import weights
+from fastattn.integrations.torch._accelerate.rules.attention import AttentionRule
 from fastattn.integrations.torch._accelerate.table import seeded
 from fastattn.integrations.torch._operators import schemas
 from fastattn.integrations.torch._operators.dispatch import call
 from fastattn.integrations.transformers import _backend
 from fastattn.integrations.transformers._rules import relative
-from fastattn.integrations.transformers._rules.relative import Lazy, Relative, RelativeRule, split
+from fastattn.integrations.transformers._rules.relative import Lazy, Relative, split
 
 _RECORDER = "transformers.utils.output_capturing"  # its hooks stay, and are idle unless asked
 
@@ -72,7 +73,7 @@ class Gated(Relative):
         return Lazy((batch * len(table), length, length), table.dtype, table=table, fill=fill)
 
 
-class WavLM(RelativeRule, name="wavlm attention"):
+class WavLM(AttentionRule, name="wavlm attention"):
     subtracts_key_bias = True
     types, mixin = ("transformers.models.wavlm.modeling_wavlm.WavLMAttention",), Gated
 

@@ -49,6 +49,8 @@ class AttentionRule(Rule):
         module._biased_keys = layer if is_curable else None
 
     def status(self, module: nn.Module) -> Status:
+        if any(x.dtype is torch.float64 for x in module.parameters()):
+            return None, "it computes in float64"
         attends_in: Quantize = "int16" if module._biased_keys else module._attends_in
         if module._quantize and not attends_in:
             return "float32", "its biases or gains are so large that integers would blur its keys"
