@@ -131,6 +131,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
 def set_threads():
     """`set_num_threads`, undone when the test ends."""
     before = fastattn.get_num_threads()

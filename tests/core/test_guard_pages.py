@@ -19,11 +19,6 @@ pytestmark = pytest.mark.usefixtures("isa")
 SIZES = [1, 2, 3, 7, 8, 9, 15, 16, 17, 33, 65]
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 @pytest.fixture(params=["start", "end"])
 def guard(request):
     return lambda array: guarded(array, side=request.param)

@@ -32,11 +32,6 @@ OWN_SIZES = {
 IDS = torch.randint(3, 99, (2, 9), generator=torch.Generator().manual_seed(0))
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def error(got, want):
     assert (got.shape, got.dtype) == (want.shape, want.dtype)
     return ((got.double() - want).abs().sum() / want.double().abs().sum()).item()

@@ -26,11 +26,6 @@ LAYERS = {
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def input_for(layer):
     return torch.randn(2, layer.in_channels, *(11, 9)[: len(layer.kernel_size)])
 

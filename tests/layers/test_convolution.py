@@ -28,11 +28,6 @@ pytestmark = pytest.mark.usefixtures("isa", "small_int16")
 every_arithmetic = pytest.mark.parametrize("quantize", [None, *BOUNDS])
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def made(rng, inputs, outputs, taps, quantize=None, **options):
     weight = normal(rng, (outputs, inputs // options.get("groups", 1), taps))
     bias = normal(rng, outputs)

@@ -36,11 +36,6 @@ MAKERS = {
 }
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def randomised(layer, rng):
     layer.load_state_dict({k: normal(rng, v.shape) / 3 for k, v in layer.state_dict().items()})
     return layer

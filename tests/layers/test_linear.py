@@ -67,11 +67,6 @@ GATES = {
 }
 
 
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def loaded(weight, bias=None, activation=None, quantize=None):
     width = len(weight) // (2 if activation in GATES else 1)
     options = {"activation": activation, "quantize": quantize}

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 import numpy as np
-import pytest
 
 import fastattn
 from fastattn import _kernels, layers, nn
@@ -16,11 +15,6 @@ from fastattn import _kernels, layers, nn
 from support import assert_same_bits, normal
 
 THREADS = 4
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
 
 
 def together(work, turns):
