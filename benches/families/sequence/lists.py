@@ -76,7 +76,6 @@ def with_geometric(operands: list[Array], rows: Array, lengths: Array) -> Call:
 def attention(graph: Callable[[], Graph], heads: int, dim: int) -> Case:
     lengths, rows, keys = graph()
     q, k, v = operands = gaussian((len(lengths), heads, dim), *[(keys, heads, dim)] * 2)
-    named = np.broadcast_to(k[0], (len(rows), heads, dim))
     problem = operands, rows, lengths
     return Case(
         ours=lambda: fastattn.sparse_attention(q, k, v, rows, lengths=lengths),
@@ -84,7 +83,7 @@ def attention(graph: Callable[[], Graph], heads: int, dim: int) -> Case:
             Peer("PyTorch", lambda _: with_sparse_operators(*problem), ["torch"]),
             Peer("PyTorch Geometric", lambda _: with_geometric(*problem), ["torch_geometric"]),
         ],
-        limit=copy_of(named, named),
+        limit=copy_of(q, k, v, rows, q),  # a key that many edges name may come from the cache
     )
 
 
@@ -109,7 +108,7 @@ def summed(is_weighted: bool, nodes: int = 20_000, edges: int = 300_000) -> Case
         peers=[
             Peer("PyTorch", lambda _: with_index_add(x, rows, weights, index, nodes), ["torch"])
         ],
-        limit=copy_of(np.broadcast_to(x[0], (edges, 4, 32))),
+        limit=copy_of(x, index, x[:nodes]),
     )
 
 
