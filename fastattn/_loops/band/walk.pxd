@@ -2,6 +2,9 @@
 #
 # A walk is a stretch of one chain, with as many heads as keep its window of taps in cache. A task
 # takes a few walks in turn, and prefetches the start of each during the one before.
+#
+# If a chain's rows are a multiple of 4 KB apart, they compete for one set of the L1 cache. Wide
+# rows then need extra reads from L2, especially with 256-bit vectors.
 
 from libc.stdint cimport int64_t
 
