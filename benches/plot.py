@@ -16,7 +16,7 @@ def write_plot(results: Results, path: Path) -> None:
     figure = load("matplotlib.figure").Figure(figsize=(9, 5), layout="constrained")
     if timings := [timing for timing in results.timings if timing.ratio]:
         _draw_ratios(figure.subplots(), timings)
-        figure.set_figheight(1 + 0.2 * max(len(timings), 10))
+        figure.set_figheight(1 + 0.45 * max(len({timing.row for timing in timings}), 5))
     elif results.scaling:
         _draw_scaling(figure, results.scaling)
     elif results.projections:
@@ -28,12 +28,12 @@ def write_plot(results: Results, path: Path) -> None:
 
 def _draw_ratios(axes: Any, timings: list[Timing]) -> None:
     """For each row, a bar for each thread count. Bars start at 1x, and the scale is logarithmic."""
-    rows = {timing.row: timing.about for timing in timings}
+    rows = list(dict.fromkeys(timing.row for timing in timings))
     counts = sorted({timing.threads for timing in timings})
     height = 0.8 / len(counts)
     for index, threads in enumerate(counts):
         own = [timing for timing in timings if timing.threads == threads]
-        places = [[*rows].index(timing.row) + (index + 0.5) * height - 0.4 for timing in own]
+        places = [rows.index(timing.row) + (index + 0.5) * height - 0.4 for timing in own]
         ratios = np.array([timing.ratio for timing in own])
         label = f"{threads} thread{'s' * (threads > 1)}"
         bars = axes.barh(places, ratios - 1, height, left=1, label=label)
@@ -41,10 +41,17 @@ def _draw_ratios(axes: Any, timings: list[Timing]) -> None:
     axes.set_xscale("log", base=2)
     axes.margins(x=0.1)  # room for the labels
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_xlabel("speed over the fastest peer")
-    axes.set_yticks(range(len(rows)), rows.values())
+    axes.set_xlabel("speed-up")
+    axes.set_yticks(range(len(rows)), [_name_with_peers(row, timings) for row in rows])
     axes.invert_yaxis()
     axes.legend(loc="lower right")
+
+
+def _name_with_peers(row: str, timings: list[Timing]) -> str:
+    """The fastest peer may differ between thread counts."""
+    own = [timing for timing in timings if timing.row == row]
+    peers = dict.fromkeys(str(timing.fastest_peer) for timing in own)
+    return f"{own[0].about}\nagainst {' or '.join(peers)}"
 
 
 def _draw_scaling(figure: Any, points: list[Scaling]) -> None:
