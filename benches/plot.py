@@ -15,8 +15,7 @@ PANELS_ACROSS = 5
 def write_plot(results: Results, path: Path) -> None:
     figure = load("matplotlib.figure").Figure(figsize=(9, 5), layout="constrained")
     if timings := [timing for timing in results.timings if timing.ratio]:
-        _draw_ratios(figure.subplots(), timings)
-        figure.set_figheight(1 + 0.45 * max(len({timing.row for timing in timings}), 5))
+        _draw_ratios(figure, timings)
     elif results.scaling:
         _draw_scaling(figure, results.scaling)
     elif results.projections:
@@ -26,9 +25,11 @@ def write_plot(results: Results, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _draw_ratios(axes: Any, timings: list[Timing]) -> None:
+def _draw_ratios(figure: Any, timings: list[Timing]) -> None:
     """For each row, a bar for each thread count. Bars start at 1x, and the scale is logarithmic."""
     rows = list(dict.fromkeys(timing.row for timing in timings))
+    figure.set_figheight(1 + 0.45 * max(len(rows), 5))
+    axes = figure.subplots()
     counts = sorted({timing.threads for timing in timings})
     height = 0.8 / len(counts)
     for index, threads in enumerate(counts):
